@@ -1,0 +1,1 @@
+"""Timing and memory of odeadjoint beside its peers. Run the modules from the repository root."""

@@ -1,0 +1,91 @@
+"""One training step in each library: solve, take the mean square of all outputs, and differentiate."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import odeadjoint as oa
+from benchmarks.peak_memory import peak_bytes
+from benchmarks.workloads import Field, Workload
+
+Solver = Callable[[Workload, Field, Tensor, Tensor], Tensor]
+
+
+class Contestant(Protocol):
+    def __call__(self) -> list[Any]:
+        """Run one step to completion. Returns the gradient of each weight."""
+
+    def peak_bytes(self) -> int: ...
+
+
+class TorchContestant:
+    def __init__(self, solver: Solver, work: Workload, device: str, dtype: torch.dtype = torch.float32) -> None:
+        self._field = Field(work, device, dtype)
+        y0, ts = (torch.tensor(x, dtype=dtype, device=device) for x in (work.y0, work.ts))
+        self._solve, self._device = partial(solver, work, self._field, y0, ts), device
+
+    def __call__(self) -> list[Any]:
+        grads = torch.autograd.grad(self._solve().square().mean(), list(self._field.parameters()))
+        if self._device == "cuda":
+            torch.cuda.synchronize()
+        return list(grads)
+
+    def peak_bytes(self) -> int:
+        return peak_bytes(self, self._device)
+
+
+def with_odeadjoint(work: Workload, f: Field, y0: Tensor, ts: Tensor, **options: Any) -> Tensor:
+    return oa.solve(f, y0, ts, rtol=work.tol, atol=work.tol, **options).ys
+
+
+def with_torchdiffeq(work: Workload, f: Field, y0: Tensor, ts: Tensor, function: str, tighten: float = 1.0) -> Tensor:
+    import torchdiffeq
+
+    return getattr(torchdiffeq, function)(f, y0, ts, rtol=work.tol * tighten, atol=work.tol * tighten)
+
+
+def with_torchode(work: Workload, f: Field, y0: Tensor, ts: Tensor) -> Tensor:
+    import torchode
+
+    term = torchode.ODETerm(lambda t, y: f(t, y.view_as(y0)).flatten(1))
+    controller = torchode.IntegralController(work.tol, work.tol, term=term)
+    solver = torchode.AutoDiffAdjoint(torchode.Tsit5(term), controller, backprop_through_step_size_control=False)
+    return solver.solve(torchode.InitialValueProblem(y0.flatten(1), t_eval=ts.expand(len(y0), -1))).ys
+
+
+def _diffrax(adjoint: str, work: Workload, device: str) -> Contestant:
+    from benchmarks.diffrax_contestant import DiffraxContestant
+
+    return DiffraxContestant(adjoint, work, device)
+
+
+def _torch(solver: Callable[..., Tensor], **options: Any) -> Callable[[Workload, str], Contestant]:
+    return partial(TorchContestant, partial(solver, **options))
+
+
+CONTESTANTS: dict[str, Callable[[Workload, str], Contestant]] = {
+    "odeadjoint": _torch(with_odeadjoint),
+    "odeadjoint per_sample": _torch(with_odeadjoint, per_sample=True),
+    "odeadjoint interpolate": _torch(with_odeadjoint, adjoint="interpolate"),
+    "odeadjoint backsolve": _torch(with_odeadjoint, adjoint="backsolve"),
+    "odeadjoint eager": _torch(with_odeadjoint, engine="eager"),
+    "torchdiffeq odeint": _torch(with_torchdiffeq, function="odeint"),
+    "torchdiffeq odeint_adjoint": _torch(with_torchdiffeq, function="odeint_adjoint"),
+    "torchode": _torch(with_torchode),
+    "diffrax checkpoint": partial(_diffrax, "checkpoint"),
+    "diffrax backsolve": partial(_diffrax, "backsolve"),
+}
+
+
+def as_vector(grads: list[Any]) -> np.ndarray:
+    return np.concatenate([np.asarray(g.cpu() if isinstance(g, Tensor) else g, dtype=float).ravel() for g in grads])
+
+
+def reference_gradient(work: Workload, device: str) -> np.ndarray:
+    """From torchdiffeq in float64, at a thousandth of the tolerance."""
+    solver = partial(with_torchdiffeq, function="odeint", tighten=1e-3)
+    return as_vector(TorchContestant(solver, work, device, torch.float64)())

@@ -1,0 +1,86 @@
+"""Time one training step in odeadjoint and its peers: python -m benchmarks.speed cuda [small latent ...]"""
+
+import argparse
+import multiprocessing
+import os
+import statistics
+import time
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from benchmarks import workloads
+from benchmarks.contestants import CONTESTANTS, Contestant, as_vector, reference_gradient
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX shares the card with PyTorch
+torch.backends.cudnn.allow_tf32 = False
+
+
+class Result(NamedTuple):
+    milliseconds: float
+    error: float
+    mebibytes: float
+    first_call: float
+    second_call: float
+
+
+def timed(step: Contestant) -> float:
+    start = time.perf_counter()
+    step()
+    return time.perf_counter() - start
+
+
+def measure(step: Contestant, truth: np.ndarray, seconds: float) -> Result:
+    first, second = timed(step), timed(step)
+    times = [timed(step) for _ in range(3)]
+    while sum(times) < seconds:
+        times.append(timed(step))
+    error = np.linalg.norm(as_vector(step()) - truth) / np.linalg.norm(truth)
+    return Result(1e3 * statistics.median(times), float(error), step.peak_bytes() / 2**20, first, second)
+
+
+def run_workload(name: str, device: str, labels: list[str], seconds: float) -> None:
+    work = workloads.build(name)
+    truth = reference_gradient(work, device)
+    accurate = {}
+    for label in labels:
+        try:
+            result = measure(CONTESTANTS[label](work, device), truth, seconds)
+        except Exception as error:  # a library that is missing or fails is a row of the table too
+            print(f"| {name} | {label} | failed: {type(error).__name__}: {str(error)[:200]} |", flush=True)
+            continue
+        if result.error <= work.error_bound:
+            accurate[label] = result.milliseconds
+        print(
+            f"| {name} | {label} | {result.milliseconds:.1f} | {result.error:.1e}{'' if label in accurate else ' (over)'} "
+            f"| {result.mebibytes:.1f} | {result.first_call:.2f} | {result.second_call:.2f} |",
+            flush=True,
+        )
+    if "odeadjoint" in accurate:
+        peers = sorted((ms, label) for label, ms in accurate.items() if not label.startswith("odeadjoint"))
+        ratios = ", ".join(f"{ms / accurate['odeadjoint']:.2f}x {label}" for ms, label in peers)
+        print(f"| {name} | speed-up: {ratios or 'no accurate peer'} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("device", choices=["cpu", "cuda"])
+    parser.add_argument("workloads", nargs="*", default=workloads.NAMES, help=", ".join(workloads.NAMES))
+    parser.add_argument("--only", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS), metavar="CONTESTANT")
+    parser.add_argument("--seconds", type=float, default=1.5, help="how long to time each contestant")
+    options = parser.parse_args()
+    hardware = torch.cuda.get_device_name() if options.device == "cuda" else f"{torch.get_num_threads()} CPU threads"
+    print(f"{hardware}, torch {torch.__version__}\n")
+    print("| workload | contestant | ms | gradient error | peak MiB | first call, s | second call, s |")
+    print("|---|---|---|---|---|---|---|", flush=True)
+    for name in options.workloads:
+        # A process for each, so that no workload inherits another's caches or memory pools.
+        arguments = (name, options.device, options.only, options.seconds)
+        process = multiprocessing.get_context("spawn").Process(target=run_workload, args=arguments)
+        process.start()
+        process.join()
+
+
+if __name__ == "__main__":
+    main()

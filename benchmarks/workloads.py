@@ -1,0 +1,96 @@
+"""The five workloads. Their numbers are NumPy arrays, so that PyTorch and JAX start from the same ones."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    weights: list[np.ndarray]
+    y0: np.ndarray
+    ts: np.ndarray
+    tol: float = 1e-5  # both rtol and atol
+    error_bound: float = 3e-4  # a time counts only if the gradient's relative error is within this
+    probe: np.ndarray | None = None  # for Hutchinson's trace estimate
+
+
+def _layers(rng: np.random.Generator, *widths: int) -> list[np.ndarray]:
+    pairs = [(rng.normal(0, 2 / n**0.5, (m, n)), rng.normal(0, 0.1, m)) for n, m in pairwise(widths)]
+    return [array for pair in pairs for array in pair]
+
+
+def _small(rng: np.random.Generator) -> Workload:
+    return Workload("small", _layers(rng, 2, 64, 64, 2), rng.normal(size=(256, 2)), np.linspace(0, 5, 21))
+
+
+def _latent(rng: np.random.Generator) -> Workload:
+    return Workload("latent", _layers(rng, 32, 256, 256, 32), rng.normal(size=(1024, 32)), np.linspace(0, 3, 50))
+
+
+def _cnf(rng: np.random.Generator) -> Workload:
+    y0 = np.pad(rng.normal(size=(4096, 8)), ((0, 0), (0, 1)))  # the last column is the log-density
+    weights = _layers(rng, 9, 128, 128, 8)
+    return Workload("cnf", weights, y0, np.array([0.0, 1.0]), probe=rng.choice([-1.0, 1.0], size=(4096, 8)))
+
+
+def _conv(rng: np.random.Generator) -> Workload:
+    kernels = [rng.normal(0, 1 / 12, (64, 64, 3, 3)) for _ in range(2)]
+    return Workload("conv", kernels, rng.normal(size=(128, 64, 16, 16)), np.array([0.0, 1.0]), 1e-3, 1e-2)
+
+
+def _lorenz(rng: np.random.Generator) -> Workload:
+    count = 2**17
+    rates = np.column_stack([np.full(count, 10.0), rng.uniform(0, 21, count), np.full(count, 8 / 3)])
+    return Workload("lorenz", [rates], np.tile([1.0, 0.0, 0.0], (count, 1)), np.array([0.0, 1.0]))
+
+
+_BUILDERS = {"small": _small, "latent": _latent, "cnf": _cnf, "conv": _conv, "lorenz": _lorenz}
+NAMES = tuple(_BUILDERS)
+
+
+def build(name: str) -> Workload:
+    return _BUILDERS[name](np.random.default_rng(0))
+
+
+class Field(nn.Module):
+    """A workload's vector field in ordinary PyTorch."""
+
+    def __init__(self, work: Workload, device: str, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.kind = work.name
+        self.weights = nn.ParameterList(torch.tensor(w, dtype=dtype, device=device) for w in work.weights)
+        self.probe = None if work.probe is None else torch.tensor(work.probe, dtype=dtype, device=device)
+
+    def forward(self, t: Tensor, y: Tensor) -> Tensor:
+        special: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+            "cnf": self.flow,
+            "conv": self.conv,
+            "lorenz": self.lorenz,
+        }
+        return special[self.kind](t, y) if self.kind in special else self.mlp(y)
+
+    def mlp(self, x: Tensor) -> Tensor:
+        w1, b1, w2, b2, w3, b3 = self.weights
+        return functional.linear(functional.linear(functional.linear(x, w1, b1).tanh(), w2, b2).tanh(), w3, b3)
+
+    def flow(self, t: Tensor, y: Tensor) -> Tensor:
+        with torch.enable_grad():
+            z = y[:, :-1] if y.requires_grad else y[:, :-1].detach().requires_grad_()
+            velocity = self.mlp(torch.cat([z, t.reshape(-1, 1).expand(len(z), 1)], dim=1))
+            (pulled,) = torch.autograd.grad(velocity, z, self.probe, create_graph=True)
+        return torch.cat([velocity, -(pulled * self.probe).sum(1, keepdim=True)], dim=1)
+
+    def conv(self, t: Tensor, y: Tensor) -> Tensor:
+        first, second = self.weights
+        return functional.conv2d(functional.conv2d(y, first, padding=1).tanh(), second, padding=1)
+
+    def lorenz(self, t: Tensor, y: Tensor) -> Tensor:
+        (sigma, rho, beta), (u, v, w) = self.weights[0].unbind(-1), y.unbind(-1)
+        return torch.stack([sigma * (v - u), u * (rho - w) - v, u * v - beta * w], dim=-1)

@@ -1,0 +1,49 @@
+"""Neural ODEs in PyTorch: adaptive Runge-Kutta methods, adjoints that are right or loud, and CUDA graphs.
+
+Everything public is listed here. The submodules are private.
+"""
+
+from odeadjoint.api.gradient import Gradient, gradient
+from odeadjoint.api.layers import NeuralODE, ODEFunction
+from odeadjoint.api.solution import Solution, Stats
+from odeadjoint.api.solve import solve
+from odeadjoint.core.errors import (
+    AccuracyWarning,
+    FieldChanged,
+    MaxStepsExceeded,
+    NotFinite,
+    SolveError,
+    Status,
+    StepSizeUnderflow,
+    StiffProblem,
+)
+from odeadjoint.engines.selection import clear_graph_cache
+from odeadjoint.sensitivity.adjoints import Backsolve, Checkpoint, Interpolate
+from odeadjoint.solvers.control import PID
+from odeadjoint.solvers.tableau import Tableau
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "PID",
+    "AccuracyWarning",
+    "Backsolve",
+    "Checkpoint",
+    "FieldChanged",
+    "Gradient",
+    "Interpolate",
+    "MaxStepsExceeded",
+    "NeuralODE",
+    "NotFinite",
+    "ODEFunction",
+    "Solution",
+    "SolveError",
+    "Stats",
+    "Status",
+    "StepSizeUnderflow",
+    "StiffProblem",
+    "Tableau",
+    "clear_graph_cache",
+    "gradient",
+    "solve",
+]

@@ -1,0 +1,48 @@
+"""`solve` as an autograd Function and as a module."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from odeadjoint.api.solve import solve
+from odeadjoint.core.torch_private import tree_flatten, tree_unflatten
+from odeadjoint.sensitivity.function import AdjointFunction
+
+
+class ODEFunction(AdjointFunction):
+    """The `torch.autograd.Function` of a solve."""
+
+    @classmethod
+    def apply(cls, f: Callable[..., Any], y0: Any, t: Any, options: Mapping[str, Any] | None = None, *args: Any) -> Any:
+        """The states at `t`. `options` holds keyword arguments of `solve`, and `args` go to `f`.
+
+        Unlike other Functions, this one also gives gradients to tensors that are not among its arguments.
+        """
+        if not isinstance(options, Mapping | None):
+            raise TypeError(f"options must be a dict, not {type(options).__name__}. The arguments of f come after it.")
+        return solve(f, y0, t, **(options or {}), **({"args": args} if args else {})).ys
+
+
+class NeuralODE(nn.Module):
+    """A layer that integrates `f` from `t[0]` to `t[-1]`, and returns the final state.
+
+    `options` are keyword arguments of `solve`. The state dict holds that of `f` under the prefix
+    `f.`, and `t` only if it is a `Parameter`.
+    """
+
+    def __init__(self, f: Callable[..., Any], t: Any = (0, 1), **options: Any) -> None:
+        super().__init__()
+        inspect.signature(solve).bind(f, None, t, **options)  # a misspelt option should fail here
+        self.f, self.t, self.options = f, t, options
+
+    def forward(self, y0: Any, *args: Any) -> Any:
+        """Arguments after `y0` go to `f`, after any that were given as the option `args`."""
+        options = {**self.options, "args": (*self.options.get("args", ()), *args)}
+        states: list[Tensor]
+        states, structure = tree_flatten(solve(self.f, y0, self.t, **options).ys)
+        return tree_unflatten([x[-1] for x in states], structure)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in {"t": self.t, **self.options}.items())

@@ -1,0 +1,68 @@
+"""Checking the options of a solve, before any work is done."""
+
+import math
+import numbers
+from typing import Any
+
+from odeadjoint.core.host import read_numbers, requires_grad
+from odeadjoint.sensitivity.adjoints import NAMED_ADJOINTS, Adjoint
+from odeadjoint.solvers.attempt import Scheme
+from odeadjoint.solvers.control import PID
+from odeadjoint.solvers.methods import named_method, unknown_name
+from odeadjoint.solvers.tableau import Tableau
+
+_ENGINES = ("auto", "eager", "graph")
+
+
+def read_scheme(method: Any, dt: float | None, controller: Any) -> Scheme:
+    if not isinstance(method, str | Tableau):
+        raise TypeError(f"method must be a name or a Tableau, not {type(method).__name__}")
+    if not isinstance(controller, PID | None):
+        raise TypeError(f"controller must be a PID, not {type(controller).__name__}")
+    tableau = named_method(method) if isinstance(method, str) else method
+    if dt is not None:
+        return Scheme(tableau, None)
+    if not tableau._estimates:
+        raise ValueError(f"method {method!r} has no error estimate, so it needs a fixed step. Pass dt.")
+    return Scheme(tableau, controller or PID())
+
+
+def read_dt(dt: Any) -> float | None:
+    if dt is None:
+        return None
+    if requires_grad(dt):
+        raise ValueError("dt cannot require grad: step sizes are constants. Pass dt.detach().")
+    size = read_numbers(dt, "dt")
+    if size.size != 1 or not 0 < size.item() < math.inf:
+        raise ValueError(f"dt must be one positive, finite number, also when time runs backward, not {dt!r}")
+    return float(size.item())
+
+
+def read_adjoint(adjoint: Any) -> Adjoint:
+    if isinstance(adjoint, str):
+        if adjoint not in NAMED_ADJOINTS:
+            raise unknown_name("adjoint", adjoint, NAMED_ADJOINTS)
+        return NAMED_ADJOINTS[adjoint]
+    if not isinstance(adjoint, Adjoint):
+        raise TypeError(
+            f"adjoint must be a name, or an instance of Checkpoint, Interpolate or Backsolve, not {adjoint!r}"
+        )
+    return adjoint
+
+
+def read_args(args: Any) -> tuple[Any, ...]:
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple, not {type(args).__name__}. For one argument, write args=(x,).")
+    return tuple(args)
+
+
+def read_max_steps(max_steps: Any) -> int:
+    whole = isinstance(max_steps, numbers.Real) and math.isfinite(max_steps) and max_steps == math.floor(max_steps)
+    if not whole or max_steps < 1:
+        raise ValueError(f"max_steps must be a positive integer, not {max_steps!r}")
+    return int(max_steps)
+
+
+def check_engine(engine: Any) -> None:
+    if engine not in _ENGINES:
+        raise unknown_name("engine", str(engine), _ENGINES)

@@ -1,0 +1,55 @@
+"""What `solve` returns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from odeadjoint.core.errors import Status
+
+
+@dataclass
+class Stats:
+    """The work that a solve did.
+
+    Attributes:
+        steps, rejected: Accepted and rejected steps. With `per_sample=True`, one count per row.
+        f_evals: Evaluations of `f` on the whole batch, in the forward pass.
+        backward_f_evals: The same for backward passes so far, where a vector-Jacobian product and the
+            evaluation behind it count as one. `adjoint="direct"` leaves it at zero.
+        engine, engine_reason: The engine that ran, and why.
+    """
+
+    steps: int | Tensor
+    rejected: int | Tensor
+    f_evals: int
+    backward_f_evals: int
+    engine: str
+    engine_reason: str
+
+
+@dataclass(frozen=True, eq=False)
+class Solution:
+    """The result of `solve`. With `dense=True` it can be called with further times.
+
+    Attributes:
+        ts: The output times: `t` itself if it was a tensor, or else `t` in the state's dtype.
+        ys: The states, nested as `y0` is, each of shape `(len(t), *y0.shape)`.
+        success, status: Whether and how the solve ended. With `per_sample=True`, tensors with one
+            entry per row.
+    """
+
+    ts: Tensor
+    ys: Any
+    success: bool | Tensor
+    status: Status | Tensor
+    stats: Stats
+    _interpolate: Callable[[Any], Any] | None = field(repr=False)
+    _parameters: tuple[Tensor, ...] = field(repr=False)
+
+    def __call__(self, times: Any) -> Any:
+        """The states at `times`, in any order. For a single number, the state without a time dimension."""
+        if self._interpolate is None:
+            raise ValueError("this solution has no dense output. Solve with dense=True.")
+        return self._interpolate(times)

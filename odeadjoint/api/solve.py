@@ -1,0 +1,92 @@
+"""`solve`: the entry point that the rest of the API builds on."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from odeadjoint.api import options
+from odeadjoint.api.run import Request, Run
+from odeadjoint.api.solution import Solution
+from odeadjoint.core.torch_private import transform_is_active
+from odeadjoint.sensitivity.adjoints import Backsolve, Checkpoint, Interpolate
+from odeadjoint.solvers.control import PID
+from odeadjoint.solvers.tableau import Tableau
+
+
+def solve(
+    f: Callable[..., Any],
+    y0: Any,
+    t: Any,
+    *,
+    args: Sequence[Any] = (),
+    method: str | Tableau = "tsit5",
+    adjoint: str | Checkpoint | Interpolate | Backsolve = "checkpoint",
+    rtol: Any = None,
+    atol: Any = None,
+    dt: float | None = None,
+    stops: Any = None,
+    per_sample: bool = False,
+    dense: bool = False,
+    max_steps: int = 100_000,
+    controller: PID | None = None,
+    engine: str = "auto",
+    throw: bool = True,
+    progress: bool = False,
+) -> Solution:
+    """Solve `dy/dt = f(t, y, *args)` from `y(t[0]) = y0`, differentiably.
+
+    Args:
+        f: Any callable. Every tensor that it uses and that requires grad gets its gradient.
+        y0: A real or complex tensor, or a tuple, list or dict of them.
+        t: The output times, increasing or decreasing. With `per_sample`, also of shape (T, B).
+        args: Further arguments of `f`.
+        method: "tsit5", "dopri5", "dopri8", "bosh3" or "heun". With `dt`, also "euler", "midpoint"
+            or "rk4". Or a `Tableau`.
+        adjoint: "checkpoint", "interpolate", "backsolve" or "direct", or one of the first three
+            as an object with options.
+        rtol, atol: Numbers, tensors, or one for each tensor of `y0`. The defaults follow the dtype.
+        dt: A fixed step size. Outputs between steps are interpolated.
+        stops: Times at which `f` may jump. Steps end there.
+        per_sample: Give each row of dimension 0 its own steps. `f` then gets `t` of shape (B,), and
+            must treat rows independently.
+        dense: Keep every step, so that the solution can be called with further times.
+        max_steps: The most steps to attempt.
+        controller: The gains of the step size controller.
+        engine: "eager", "graph" or "auto".
+        throw: If False, a failed solve or row gives NaN instead of an exception.
+        progress: Show a progress bar.
+
+    Raises:
+        ValueError, TypeError: An argument is invalid, or `f` returns something unlike `y0`.
+        SolveError: The solve failed and `throw` is True.
+    """
+    if not callable(f):
+        raise TypeError(f"f must be callable, not {type(f).__name__}. The order is solve(f, y0, t).")
+    if transform_is_active():
+        raise NotImplementedError("solve does not support torch.func transforms or forward-mode differentiation")
+    options.check_engine(engine)
+    step = options.read_dt(dt)
+    request = Request(
+        f=f,
+        y0=y0,
+        t=t,
+        args=options.read_args(args),
+        scheme=options.read_scheme(method, step, controller),
+        adjoint=options.read_adjoint(adjoint),
+        rtol=rtol,
+        atol=atol,
+        dt=step,
+        stops=stops,
+        per_sample=bool(per_sample),
+        dense=bool(dense),
+        max_steps=options.read_max_steps(max_steps),
+        engine=engine,
+        throw=bool(throw),
+        progress=bool(progress),
+    )
+    if torch.is_inference_mode_enabled():
+        # Cached constants and graph buffers outlive this call, so they must be ordinary tensors.
+        with torch.inference_mode(False), torch.no_grad():
+            return Run(request).solution()
+    return Run(request).solution()

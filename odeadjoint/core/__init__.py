@@ -1,0 +1,1 @@
+"""State layout, clock, tolerances, the vector field, and the contract between loops and engines."""

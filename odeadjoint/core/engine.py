@@ -1,0 +1,64 @@
+"""The contract between loops and the engines that run them.
+
+A *body* is a hashable, pure, fixed-shape and branch-free function `body(dynamics, *args)` that
+returns a tuple. The host code calls it repeatedly through an engine, which need not know what it
+computes. Results that are tensors can be used at once. Other results may come back packed: pass
+them to another body as they are, or open them with `unpack`.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor
+
+Body = Callable[..., tuple[Any, ...]]
+
+
+class Dynamics(Protocol):
+    """`f` on the solver's terms: `t` has shape (rows, 1), `y` and the slope (rows, width)."""
+
+    def __call__(self, t: Tensor, y: Tensor) -> Tensor:
+        """The slope."""
+
+    def linearize(self, t: Tensor, y: Tensor) -> tuple[Tensor, Any]:
+        """The slope, and the activations that `pull` needs."""
+
+    def pull(self, activations: Any, cotangent: Tensor, parameters: bool) -> tuple[Tensor, Sequence[Tensor | None]]:
+        """The vector-Jacobian product for `y`, and for each parameter if `parameters` is set."""
+
+
+class Engine(Protocol):
+    name: str
+
+    def bind(self, body: Body) -> Body:
+        """`body` with its dynamics supplied."""
+
+    def pack(self, tree: Any) -> Any:
+        """Prepare an argument that many calls will share."""
+
+    def unpack(self, packed: Any) -> Any: ...
+
+    def reevaluating(self) -> AbstractContextManager[None]:
+        """The context in which bodies may evaluate `f` again after the forward pass."""
+
+    def lookahead(self, loop: Hashable, done: int) -> int | None:
+        """How many more calls of `loop` are expected, or None if the host should look after each."""
+
+    def remember(self, loop: Hashable, calls: int) -> None:
+        """Note how many calls `loop` needed, for the next solve's `lookahead`."""
+
+
+@dataclass
+class Usage:
+    """Running counts of calls to the three methods of `Dynamics`."""
+
+    slopes: int = 0
+    linearizations: int = 0
+    pulls: int = 0
+
+    def add(self, other: "Usage") -> None:
+        self.slopes += other.slopes
+        self.linearizations += other.linearizations
+        self.pulls += other.pulls

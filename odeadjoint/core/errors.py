@@ -1,0 +1,53 @@
+"""What a solve can report: a status per row, exceptions and a warning."""
+
+import enum
+import sys
+import warnings
+from types import FrameType
+
+
+class Status(enum.IntEnum):
+    """How a solve, or one row of a per-sample solve, ended."""
+
+    SUCCESS = 0
+    NOT_FINITE = 1
+    STEP_UNDERFLOW = 2
+    MAX_STEPS = 3
+    STIFF = 4
+
+
+class SolveError(RuntimeError):
+    """A solve, or its backward pass, could not be completed."""
+
+
+class NotFinite(SolveError):
+    """The state or its derivative is NaN or infinite."""
+
+
+class StepSizeUnderflow(SolveError):
+    """No step that the clock can represent meets the tolerance."""
+
+
+class MaxStepsExceeded(SolveError):
+    """The solve needs more than `max_steps` attempts."""
+
+
+class StiffProblem(MaxStepsExceeded):
+    """Stability, not accuracy, keeps the steps too small to finish."""
+
+
+class FieldChanged(SolveError):
+    """The backward pass cannot see the `f` that the forward pass saw."""
+
+
+class AccuracyWarning(UserWarning):
+    """The result may be less accurate than the tolerances ask."""
+
+
+def warn_accuracy(message: str) -> None:
+    """Issue an `AccuracyWarning` that points at the caller's own line."""
+    level = 1
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] in ("odeadjoint", "torch"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, AccuracyWarning, stacklevel=level)

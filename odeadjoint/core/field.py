@@ -1,0 +1,219 @@
+"""The user's `f`, called on the solver's terms. This is the one place where it is differentiated."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from odeadjoint.core.discovery import Edge, Watcher, isolated, outside_edges, owner
+from odeadjoint.core.engine import Usage
+from odeadjoint.core.errors import FieldChanged
+from odeadjoint.core.flat_function import FlatFunction, autocast_off
+from odeadjoint.core.layout import Layout
+from odeadjoint.core.scope import Scope
+from odeadjoint.core.torch_private import next_node_number, version
+
+Activations = tuple[Tensor, Tensor]  # the input and the output of one call, joined by its autograd graph
+
+
+class Field:
+    """`Dynamics` that run `f` itself, and collect its parameters from every call until `close`.
+
+    A parameter is any tensor that `f` uses, that requires grad, and that it did not make itself.
+    """
+
+    def __init__(self, f: Callable[..., Any], args: tuple[Any, ...], layout: Layout, state_requires_grad: bool) -> None:
+        self.function = FlatFunction(f, args, layout)
+        self.scope = Scope(f, args)
+        self.usage = Usage()
+        self.parameters: list[Tensor] = []
+        self.collecting = torch.is_grad_enabled()
+        self.retain_activations = False
+        self.activation_bytes = 0
+        self.reads_time = False
+        self._state_requires_grad = state_requires_grad and self.collecting
+        self._calls_autograd = False
+        self._watch_next_call = False
+        self._closed = False
+        self._edges: set[Edge] = set()
+        self._versions: dict[int, tuple[Tensor, int]] = {}
+        self._witnesses: list[tuple[Tensor, Tensor, Tensor]] = []
+
+    @property
+    def differentiable(self) -> bool:
+        """Whether anything seen so far needs a gradient."""
+        return self._state_requires_grad or bool(self.parameters)
+
+    @property
+    def probed(self) -> bool:
+        return bool(self._witnesses)
+
+    def probe(self, t: Tensor, y: Tensor, watcher: Watcher) -> tuple[Tensor, Activations | None]:
+        """Call `f` under `watcher`, to learn what it uses."""
+        activations = None
+        if self.collecting:
+            try:
+                slope, activations = self._linearize(t, y, watcher)
+                self.usage.linearizations += 1
+            except RuntimeError as error:
+                # A field written with NumPy can still be solved, as long as nothing needs its gradient.
+                if "numpy()" not in str(error) or self.differentiable:
+                    raise
+        if activations is None:
+            with watcher:
+                slope = self(t, y)
+            self._note_versions(watcher, t, y)
+        self.activation_bytes = watcher.made_bytes()
+        self.reads_time = id(self.function.last_time) in watcher.read
+        self._witnesses = [(t, y, slope)] * 2
+        return slope, activations
+
+    def __call__(self, t: Tensor, y: Tensor) -> Tensor:
+        self.usage.slopes += 1
+        if not (self._calls_autograd or (self.collecting and self.differentiable)):
+            slope = self._call_untracked(t, y)
+            if slope is not None:
+                return slope
+        return self._linearize(t, y)[0]
+
+    def under_autograd(self, t: Tensor, y: Tensor) -> Tensor:
+        """The slope, with its autograd history."""
+        self.usage.slopes += 1
+        return self.function(t, y).clone()
+
+    def linearize(self, t: Tensor, y: Tensor) -> tuple[Tensor, Activations]:
+        self.usage.linearizations += 1
+        return self._linearize(t, y)
+
+    def pull(
+        self, activations: Activations, cotangent: Tensor, parameters: bool
+    ) -> tuple[Tensor, Sequence[Tensor | None]]:
+        """Call within `isolated(self.parameters)`."""
+        self.usage.pulls += 1
+        y, slope = activations
+        inputs = [y, *self.parameters] if parameters else [y]
+        grads: Sequence[Tensor | None] = [None] * len(inputs)
+        if slope.requires_grad:
+            # Nodes behind a computed parameter belong to the caller's graph, which must survive.
+            retain = self.retain_activations or not all(x.is_leaf for x in inputs)
+            grads = torch.autograd.grad(slope, inputs, cotangent, retain_graph=retain, allow_unused=True)
+        return torch.zeros_like(y) if grads[0] is None else grads[0], grads[1:]
+
+    def close(self) -> None:
+        """End the forward pass. From here on, `f` must stay what it was."""
+        self._closed = self.collecting
+        self.collecting = False
+        self.scope.forget_changes()
+        self._versions = {key: entry for key, entry in self._versions.items() if version(entry[0]) == entry[1]}
+
+    def name_of(self, tensor: Tensor) -> str:
+        name = self.scope.tensor_names().get(id(tensor))
+        return f"`{name}`" if name else f"a tensor of shape {tuple(tensor.shape)}"
+
+    def captured(self) -> list[Tensor]:
+        """The tensors that `f` is known to read but not to write."""
+        return [tensor for tensor, _ in self._versions.values()]
+
+    @contextmanager
+    def differentiating(self) -> Iterator[None]:
+        """The context of a backward pass."""
+        self.require_unmodified()
+        with isolated(self.parameters), autocast_off(self.function.layout.device):
+            yield
+
+    def require_unmodified(self) -> None:
+        for tensor, expected in self._versions.values():
+            if version(tensor) != expected:
+                raise FieldChanged(
+                    f"{self.name_of(tensor)}, which f uses, was modified by an inplace operation after the solve. "
+                    "Call backward before changing it, or bind a new tensor instead of writing to this one."
+                )
+
+    @contextmanager
+    def as_in_forward(self) -> Iterator[None]:
+        """The context in which `f` may be called again after `close`."""
+        with self.scope.restored():
+            scale = 0.0
+            for t, y, before in self._witnesses:
+                finite = torch.isfinite(before)
+                sizes = torch.stack([before, self(t, y) - before]).where(finite, 0.0).abs().sum((1, 2)).tolist()
+                scale = max(scale, sizes[0])
+                if not sizes[1] <= scale * self.function.eps ** (2 / 3):
+                    raise FieldChanged(
+                        f"f no longer returns what it did during the solve, at t={t.flatten()[0].item():g}. It draws "
+                        "random numbers, or something that it reads has changed since and cannot be restored. "
+                        'Pass what changes through `args`, or use adjoint="direct".'
+                    )
+            yield
+
+    def _call_untracked(self, t: Tensor, y: Tensor) -> Tensor | None:
+        """The slope, or None if `f` turns out to need autograd."""
+        try:
+            with torch.set_grad_enabled(self.collecting):
+                slope = self.function(t, y.detach())
+        except RuntimeError as error:
+            if "not require grad" not in str(error):
+                raise
+            self._calls_autograd = True
+            return None
+        return None if slope.requires_grad and self.collecting else self._result(t, y, slope)
+
+    def _linearize(self, t: Tensor, y: Tensor, watcher: Watcher | None = None) -> tuple[Tensor, Activations]:
+        if watcher is None and self._watch_next_call:
+            watcher = Watcher()
+        with torch.enable_grad(), watcher or nullcontext():
+            first_node = next_node_number()
+            leaf = y.detach().requires_grad_()
+            slope = self.function(t, leaf)
+            inside = range(first_node, next_node_number())
+            result = self._result(t, y, slope)
+        if self.collecting or self._closed:
+            edges = [
+                e for e in outside_edges(slope, inside, self._edges) if getattr(e[0], "variable", None) is not leaf
+            ]
+            if watcher is not None:
+                self._adopt(edges, watcher)
+                self._note_versions(watcher, t, y)
+            elif edges:
+                # Only a watched call can tell which tensors these edges belong to.
+                return self._linearize(t, y, Watcher())
+        return result, (leaf, slope)
+
+    def _adopt(self, edges: list[Edge], watcher: Watcher) -> None:
+        self._watch_next_call = False
+        candidates = watcher.captured()
+        for edge in edges:
+            tensor = owner(edge, candidates)
+            if tensor is None:
+                raise ValueError(
+                    f"f uses the result of {edge[0].name()} in a way that no PyTorch operator shows, so it cannot "
+                    'get its gradient. Use adjoint="direct".'
+                )
+            if id(tensor) in watcher.made:
+                # `f` makes leaves of its own. They look like new parameters unless every call is watched.
+                self._watch_next_call = True
+            elif self._closed:
+                raise FieldChanged(
+                    f"after the solve, f used {self.name_of(tensor)}, which it did not use during it, so that gradient "
+                    'would be lost. Pass what changes through `args`, or use adjoint="direct".'
+                )
+            else:
+                self.parameters.append(tensor)
+                self._edges.add(get_gradient_edge(tensor)[:2])
+
+    def _note_versions(self, watcher: Watcher, *own: Tensor) -> None:
+        if not self._closed:
+            for tensor in watcher.captured():
+                if not any(tensor is x for x in own):
+                    self._versions.setdefault(id(tensor), (tensor, watcher.versions[id(tensor)]))
+
+    def _result(self, t: Tensor, y: Tensor, slope: Tensor) -> Tensor:
+        # A copy, because `f` may return a buffer that its next call overwrites.
+        result = slope.detach().clone()
+        calls = self.usage.slopes + self.usage.linearizations
+        if self.collecting and self._witnesses and calls & (calls - 1) == 0:
+            self._witnesses[1] = (t, y, result)  # a power of two falls in the later half of any solve
+        return result

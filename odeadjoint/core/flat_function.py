@@ -1,0 +1,77 @@
+"""Calls the user's `f` with a state matrix, and checks what it returns."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from odeadjoint.core.layout import Layout, Leaf
+from odeadjoint.core.torch_private import version
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """The dtype of the autocast region that is active for `device`, if there is one."""
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return torch.get_autocast_dtype(device.type)
+    return None
+
+
+def autocast_off(device: torch.device) -> Any:
+    """The context for the solver's own arithmetic."""
+    return nullcontext() if autocast_dtype(device) is None else torch.autocast(device.type, enabled=False)
+
+
+class FlatFunction:
+    """`f` from (rows, 1) times and a (rows, width) state to a (rows, width) slope, under plain autograd."""
+
+    def __init__(self, f: Callable[..., Any], args: tuple[Any, ...], layout: Layout) -> None:
+        self._f, self._args, self.layout = f, args, layout
+        self.autocast = autocast_dtype(layout.device)
+        dtypes = [leaf.dtype.to_real() for leaf in layout.leaves]
+        self.time_dtype = dtypes[0] if len(set(dtypes)) == 1 else layout.dtype
+        self.eps = max(torch.finfo(dtype).eps for dtype in [*dtypes, self.autocast or dtypes[0]])
+        self.last_time: Tensor | None = None
+        self._time_shape = (layout.rows,) if layout.per_sample else ()
+
+    def __call__(self, t: Tensor, y: Tensor) -> Tensor:
+        time = t.reshape(self._time_shape)
+        self.last_time = time if time.dtype == self.time_dtype else time.to(self.time_dtype)
+        writes = version(t) + version(y)
+        with self._precision():
+            result = self._f(self.last_time, self.layout.unflatten(y), *self._args)
+        if version(t) + version(y) != writes:
+            raise ValueError("f must not change t or y in place. Work on a clone.")
+        slopes = self.layout.split(result, "f(t, y)")
+        for leaf, slope in zip(self.layout.leaves, slopes, strict=True):
+            self._check(leaf, slope)
+        return self.layout.flatten(slopes)
+
+    def _precision(self) -> Any:
+        """The autocast state of the caller, which the solver and the backward pass do not share."""
+        if self.autocast is None:
+            return nullcontext()
+        # A cached cast would be one call's activation and the next call's parameter.
+        return torch.autocast(self.layout.device.type, self.autocast, cache_enabled=False)
+
+    def _check(self, leaf: Leaf, slope: Any) -> None:
+        if not isinstance(slope, Tensor):
+            found = "None" if slope is None else f"a {type(slope).__name__}"
+            raise TypeError(
+                f"f returned {found} for y0{leaf.path}, but must return a tensor of shape {tuple(leaf.shape)}"
+            )
+        if slope.shape != leaf.shape:
+            raise ValueError(f"f returned shape {tuple(slope.shape)}, but y0{leaf.path} has shape {tuple(leaf.shape)}")
+        if slope.device != self.layout.device:
+            raise ValueError(f"f returned a tensor on {slope.device}, but y0{leaf.path} is on {self.layout.device}")
+        if slope.dtype != leaf.dtype and not self._is_harmless_cast(slope.dtype, leaf.dtype):
+            raise TypeError(
+                f"f returned {slope.dtype}, but y0{leaf.path} is {leaf.dtype}. "
+                "Give y0 and every tensor that f uses the same dtype."
+            )
+
+    def _is_harmless_cast(self, found: torch.dtype, expected: torch.dtype) -> bool:
+        if self.autocast is not None and expected.is_floating_point and expected != torch.float64:
+            return found in (self.autocast, torch.float32)
+        return found == expected.to_real()

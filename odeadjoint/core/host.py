@@ -1,0 +1,60 @@
+"""Moving numbers between the host and the device without making a float64 tensor."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Array = NDArray[Any]
+
+
+def numpy_dtype(dtype: torch.dtype) -> type[np.floating[Any]]:
+    return np.float64 if dtype == torch.float64 else np.float32
+
+
+def read_numbers(value: Any, name: str) -> Array:
+    """A caller's tensor, array, sequence or number, as an int64 or float64 array."""
+    try:
+        array = np.asarray(_without_tensors(value))
+    except ValueError as error:
+        raise ValueError(f"{name} must be a rectangular array of numbers") from error
+    if array.dtype.kind not in "iuf":
+        raise TypeError(f"{name} must hold real numbers, not {type(value).__name__} of {array.dtype}")
+    return array.astype(np.float64 if array.dtype.kind == "f" else np.int64)
+
+
+def _without_tensors(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        # `tolist` reads float64 without making another float64 tensor, and knows bfloat16.
+        return value.tolist() if value.dtype in (torch.float64, torch.bfloat16) else value.numpy(force=True)
+    if isinstance(value, list | tuple):
+        return [_without_tensors(item) for item in value]
+    return value
+
+
+def requires_grad(value: Any) -> bool:
+    """Whether a caller's tensor, or any tensor in a caller's sequence, requires grad."""
+    if isinstance(value, list | tuple):
+        return any(map(requires_grad, value))
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+def upload(array: Array, like: Tensor) -> Tensor:
+    """`array` on the device of `like`, without waiting. Floats are cast to its dtype on the host."""
+    if array.dtype.kind == "f":
+        array = array.astype(numpy_dtype(like.dtype), order="C")
+    # Only CUDA promises to have read the source by the time an asynchronous copy returns.
+    return torch.from_numpy(np.ascontiguousarray(array)).to(like.device, non_blocking=like.is_cuda)
+
+
+def constant(values: tuple[Any, ...], like: Tensor) -> Tensor:
+    """A table of coefficients in the dtype and on the device of `like`. Never write to it."""
+    return _constant(values, like.dtype, like.device)
+
+
+@functools.lru_cache(maxsize=256)
+def _constant(values: tuple[Any, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.from_numpy(np.array(values, dtype=numpy_dtype(dtype))).to(device)

@@ -1,0 +1,143 @@
+"""The host's view of time: output times, stops, and the legs between them.
+
+The solver's clock counts *local* time, `direction * (t - origin)`, which always increases. The
+origin is subtracted here, before any cast, so a late start costs no precision.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from odeadjoint.core.host import Array, numpy_dtype, read_numbers, requires_grad
+from odeadjoint.core.layout import Layout
+
+
+class Leg(NamedTuple):
+    """A stretch of local time in which `f` does not jump. Each entry has one value per row."""
+
+    origin: Array
+    direction: Array
+    start: Array
+    end: Array
+    earliest: Array  # with `latest`, the range of absolute times at which `f` may be called
+    latest: Array
+
+
+class Timeline:
+    """Validated times. Arrays have one column per row of the state."""
+
+    def __init__(self, t: Any, stops: Any, layout: Layout) -> None:
+        self._layout = layout
+        self._real = numpy_dtype(layout.dtype)
+        times = self.read(t, "t")
+        if len(times) == 0:
+            raise ValueError("t is empty: give at least the start time")
+        self.direction = _direction(times)
+        self._first, self._last = times[0], times[-1]
+        self.span = np.abs(self._last - self._first).astype(np.float64)
+        # Near zero no shift is needed, and without one `f` gets times as exact as its dtype allows.
+        far = np.minimum(np.abs(self._first), np.abs(self._last)) > self.span
+        self._origin = np.where(far, self._first, 0)
+        self.outputs = self._to_local(times)
+        self._divide(self._read_stops(stops))
+
+    def read(self, value: Any, name: str) -> Array:
+        """A caller's list of times, checked and shaped (count, rows)."""
+        times, rows = read_numbers(value, name), self._layout.rows
+        if not (times.ndim == 1 or (self._layout.per_sample and times.ndim == 2 and times.shape[1] == rows)):
+            expected = f"(T,) or (T, {rows})" if self._layout.per_sample else "(T,), or (T, B) with per_sample=True"
+            raise ValueError(f"{name} has shape {times.shape}, but must have shape {expected}")
+        if not np.isfinite(times).all():
+            place = tuple(np.argwhere(~np.isfinite(times))[0].tolist())
+            raise ValueError(f"{name} must be finite, but {name}{list(place)} is {times[place]}")
+        if np.abs(times).max(initial=0) > np.finfo(self._real).max / 2:
+            raise ValueError(f"{name} is too large for {self._layout.dtype}. Rescale time.")
+        return np.broadcast_to(times[:, None] if times.ndim == 1 else times, (len(times), rows))
+
+    def locate(self, times: Array) -> Array:
+        """The local times of `times`, which must lie in the solved interval."""
+        local, first, last = self._to_local(times), self.outputs[0], self.outputs[-1]
+        slack = np.finfo(np.float32).eps * self.span  # the ends may have been through a cast
+        outside = (local < first - slack) | (local > last + slack)
+        if outside.any():
+            index, row = np.argwhere(outside)[0]
+            raise ValueError(
+                f"time {times[index, row]} is outside the solved interval [{self._first[row]}, {self._last[row]}]"
+            )
+        return np.clip(local, first, last)
+
+    def absolute(self, local: Array) -> Array:
+        return self._origin + self.direction * local.astype(np.float64)
+
+    def rounded(self, local: Array) -> Array:
+        """`local` as the device's clock holds it."""
+        return local.astype(self._real)
+
+    def leg_before(self, local: Array) -> Leg:
+        """For each row, the leg that contains the moment just before `local`."""
+        local = self.rounded(local)
+        index = ((self._table[:, 3] < local) | (self._table[:, 3] <= self._table[0, 2])).sum(axis=0)
+        return Leg(*self._table[np.minimum(index, len(self._table) - 1), :, np.arange(len(local))].T)
+
+    def field_times(self, local: Array) -> Array:
+        """The times to pass to `f` for `local`, of shape (count, rows). A stop counts as not yet passed."""
+        legs = [self.leg_before(row) for row in local]
+        return np.clip(self.absolute(local), [leg.earliest for leg in legs], [leg.latest for leg in legs])
+
+    def coarseness(self, eps: float) -> float:
+        """The rounding error of absolute times with precision `eps`, as a fraction of the interval."""
+        largest = np.maximum(np.abs(self._first), np.abs(self._last))
+        return float((eps / 2 * largest / np.where(self.span > 0, self.span, np.inf)).max(initial=0))
+
+    def _to_local(self, times: Array) -> Array:
+        return self.direction * (times - self._origin)
+
+    def _read_stops(self, stops: Any) -> Array:
+        if stops is None:
+            return np.empty((0, self._layout.rows))
+        if requires_grad(stops):
+            raise ValueError("stops cannot require grad. To learn a switching time, chain two solves that meet at it.")
+        numbers = read_numbers(stops, "stops")
+        return self.read(np.atleast_1d(numbers), "stops")
+
+    def _divide(self, stops: Array) -> None:
+        """Cut the interval into legs at `stops`."""
+        stops = np.take_along_axis(stops, np.argsort(self._to_local(stops), axis=0), axis=0)
+        edges = np.concatenate([self._first[None], stops, self._last[None]])
+        knots = self.rounded(self._to_local(edges))
+        jumps = (knots >= knots[0]) & (knots <= knots[-1])
+        jumps[0] = jumps[-1] = False
+        knots = np.clip(knots, knots[0], knots[-1])
+        # One representable time away from a stop, `f` is on the right side whichever way it compares.
+        edges = edges.astype(self._real)
+        gaps = jumps * self.direction * np.maximum(np.spacing(np.abs(edges)), np.finfo(self._real).tiny)
+        opening, closing = (edges + gaps)[:-1], (edges - gaps)[1:]
+        forward = self.direction > 0
+        lowest, highest = self._representable_interval()
+        earliest = np.clip(np.where(forward, opening, closing), lowest, highest)
+        latest = np.clip(np.where(forward, closing, opening), earliest, highest)
+        columns = np.broadcast_arrays(self._origin, self.direction, knots[:-1], knots[1:], earliest, latest)
+        table = np.stack(columns, axis=1).astype(self._real)
+        used = (knots[1:] > knots[:-1]).any(axis=1)
+        self._table = table[used] if used.any() else table[:1]
+        self.legs = [Leg(*entries) for entries in self._table]
+
+    def _representable_interval(self) -> tuple[Array, Array]:
+        """The interval's ends, rounded inwards so that `f` is never called outside it."""
+        low, high = np.minimum(self._first, self._last), np.maximum(self._first, self._last)
+        lowest, highest = low.astype(self._real), high.astype(self._real)
+        lowest = np.where(lowest < low, np.nextafter(lowest, self._real(np.inf)), lowest)
+        highest = np.where(highest > high, np.nextafter(highest, self._real(-np.inf)), highest)
+        return np.minimum(lowest, highest), highest
+
+
+def _direction(times: Array) -> Array:
+    direction = np.where(times[-1] < times[0], -1.0, 1.0)
+    turns = direction * np.diff(times, axis=0) < 0
+    if turns.any():
+        index, row = np.argwhere(turns)[0]
+        raise ValueError(
+            f"t must be sorted, increasing or decreasing, but it runs from {times[0, row]} to {times[-1, row]} "
+            f"and t[{index}] = {times[index, row]} is followed by {times[index + 1, row]}"
+        )
+    return direction

@@ -1,0 +1,104 @@
+"""Error tolerances, converted once on the host to the state's dtype."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odeadjoint.core.errors import warn_accuracy
+from odeadjoint.core.host import Array, numpy_dtype, read_numbers, upload
+from odeadjoint.core.layout import Layout, Leaf
+
+
+class Precision(NamedTuple):
+    rtol: float
+    atol: float
+    smallest_rtol: float  # below this, rounding errors dominate and more steps gain nothing
+
+
+_PRECISION = {
+    torch.float64: Precision(1e-8, 1e-9, 2e-16),
+    torch.float32: Precision(1e-5, 1e-6, 1e-7),
+    torch.float16: Precision(1e-3, 1e-4, 1e-4),
+    torch.bfloat16: Precision(1e-3, 1e-3, 1e-3),
+}
+
+
+class Tolerances(NamedTuple):
+    """Tolerances that broadcast against the state matrix.
+
+    Each is multiplied by the square root of its leaf's width. A plain sum of squared error ratios
+    is then the sum of the leaves' mean squares, so a large leaf cannot hide the error of a small one.
+    """
+
+    rtol: Tensor
+    atol: Tensor
+
+
+def make_tolerances(
+    rtol: Any, atol: Any, layout: Layout, like: Tensor, autocast: torch.dtype | None
+) -> tuple[Tolerances, float]:
+    """The tolerances for the state matrix `like`, and the tightest relative one."""
+    blocks, tightest = [], 1.0
+    for leaf, *given in zip(
+        layout.leaves, _per_leaf(rtol, layout, "rtol"), _per_leaf(atol, layout, "atol"), strict=True
+    ):
+        dtype = leaf.dtype.to_real()
+        pair = _resolve(given[0], given[1], leaf, autocast if autocast and dtype == torch.float32 else dtype)
+        tightest = min(tightest, float(pair[0].min(initial=1.0)))
+        limits = np.finfo(numpy_dtype(like.dtype))
+        # A floor above zero keeps 0 / 0 out of the norm.
+        weighted = np.clip(pair * max(leaf.width, 1) ** 0.5, limits.tiny, limits.max)
+        blocks.append(upload(weighted, like))
+    if len(blocks) == 1 and blocks[0].ndim == 1:
+        return Tolerances(*blocks[0].view(2, 1, 1)), tightest
+    spread = [_spread(block, leaf, layout.rows) for block, leaf in zip(blocks, layout.leaves, strict=True)]
+    return Tolerances(*torch.cat(spread, dim=2)), tightest
+
+
+def _per_leaf(value: Any, layout: Layout, name: str) -> list[Any]:
+    structured = layout.leaves[0].path != ""
+    if structured and isinstance(value, tuple | list | Mapping):
+        return layout.split(value, name)
+    return [value] * len(layout.leaves)
+
+
+def _resolve(rtol: Any, atol: Any, leaf: Leaf, dtype: torch.dtype) -> Array:
+    """One leaf's rtol and atol, stacked."""
+    precision = _PRECISION[dtype]
+    relative = _read(precision.rtol if rtol is None else rtol, "rtol", leaf)
+    absolute = _read(precision.atol if atol is None else atol, "atol", leaf)
+    if ((relative == 0) & (absolute == 0)).any():
+        raise ValueError("rtol and atol cannot both be zero")
+    if ((relative > 0) & (relative < 0.99 * precision.smallest_rtol)).any():
+        warn_accuracy(
+            f"rtol={relative[relative > 0].min():g} is beyond {dtype}, so {precision.smallest_rtol:g} is used. "
+            "Raise rtol, or solve in a wider dtype."
+        )
+    relative = np.maximum(relative, precision.smallest_rtol)
+    shape = leaf.shape if relative.ndim or absolute.ndim else ()
+    return np.stack([np.broadcast_to(relative, shape), np.broadcast_to(absolute, shape)])
+
+
+def _read(value: Any, name: str, leaf: Leaf) -> Array:
+    array = read_numbers(value, name).astype(np.float64)
+    if not (array >= 0).all():
+        raise ValueError(f"{name} must be zero or positive, not {array[~(array >= 0)][0]}")
+    if array.size == 1:
+        return array.reshape(())
+    try:
+        return np.broadcast_to(array, leaf.shape)
+    except ValueError:
+        raise ValueError(
+            f"{name} has shape {array.shape}, which does not broadcast to y0{leaf.path}'s shape {tuple(leaf.shape)}"
+        ) from None
+
+
+def _spread(pair: Tensor, leaf: Leaf, rows: int) -> Tensor:
+    if pair.ndim == 1:
+        return pair.view(2, 1, 1).expand(2, rows, leaf.width)
+    if leaf.dtype.is_complex:
+        pair = torch.stack([pair, pair], dim=-1)
+    return pair.reshape(2, rows, leaf.width)

@@ -1,0 +1,91 @@
+"""Every private PyTorch API that the package relies on. Each has a test."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+__all__ = ["tree_flatten", "tree_unflatten"]
+
+Operator = torch._ops.OpOverload
+
+
+class DispatchMode(TorchDispatchMode):
+    """A dispatch mode that does not import the compiler stack, which takes seconds."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def next_node_number() -> int:
+    """The number that this thread's next autograd node will get."""
+    return torch.autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def version(tensor: Tensor) -> int:
+    """A count of the in-place writes to `tensor`. Inference tensors keep none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def backward_retains_graph() -> bool:
+    """Whether the backward pass now running was started with `retain_graph=True`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def transform_is_active() -> bool:
+    """Whether a `torch.func` transform or forward-mode differentiation is in progress."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy many tensors with as few launches as possible."""
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources))
+
+
+def operator_name(operator: Operator) -> str:
+    """`"add"` for `aten.add.Tensor`. Operators from other namespaces keep their prefix."""
+    return operator._schema.name.removeprefix("aten::")
+
+
+def writes_in_place(operator: Operator) -> bool:
+    return operator._schema.is_mutable
+
+
+def named_arguments(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All arguments of a call by name, in the schema's order, with defaults filled in."""
+    return {
+        spec.name: args[index] if index < len(args) else kwargs.get(spec.name, spec.default_value)
+        for index, spec in enumerate(operator._schema.arguments)
+    }
+
+
+def written_arguments(operator: Operator) -> list[str]:
+    """The names of the arguments that `operator` changes in place."""
+    return [spec.name for spec in operator._schema.arguments if spec.alias_info and spec.alias_info.is_write]
+
+
+@contextmanager
+def hooks_suspended(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Keep the `register_hook` callbacks of `tensors` from firing."""
+    tables = [(hooks, dict(hooks)) for tensor in tensors if (hooks := tensor._backward_hooks)]
+    for hooks, _ in tables:
+        hooks.clear()
+    try:
+        yield
+    finally:
+        for hooks, entries in tables:
+            hooks.update(entries)

@@ -1,0 +1,128 @@
+"""Nested tuples of tensors laid out in one buffer, so that a single copy moves them all."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from odeadjoint.core.torch_private import copy_all
+from odeadjoint.engines.fusion.access import is_dense
+
+_ALIGNMENT = 256  # bytes, as the allocator gives and as the fastest library kernels want
+
+
+class Slot(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+
+
+class Schema:
+    """The nesting and the memory layout of a bundle. Schemas are interned, so they compare by identity."""
+
+    def __init__(self, skeleton: Any) -> None:
+        self._skeleton = skeleton
+        self.is_tensor = isinstance(skeleton, Slot)
+        self._slots = list(_slots(skeleton))
+        sizes = [math.prod(slot.shape) * slot.dtype.itemsize for slot in self._slots]
+        *self._starts, self.nbytes = itertools.accumulate((n + -n % _ALIGNMENT for n in sizes), initial=0)
+
+    def views(self, buffer: Tensor) -> list[Tensor]:
+        base = int(buffer.storage_offset())
+        return [
+            buffer.view(slot.dtype).as_strided(slot.shape, slot.stride, (base + start) // slot.dtype.itemsize)
+            for slot, start in zip(self._slots, self._starts, strict=True)
+        ]
+
+    def separate_views(self, buffer: Tensor) -> list[Tensor]:
+        """Views that each seem to own their memory, as the tensors of a trace did."""
+        storage, base = buffer.untyped_storage(), int(buffer.storage_offset())
+        ends = [*self._starts, self.nbytes][1:]
+        return [
+            buffer.new_empty(0, dtype=slot.dtype).set_(storage[base + start : base + end], 0, slot.shape, slot.stride)
+            for slot, start, end in zip(self._slots, self._starts, ends, strict=True)
+        ]
+
+    def nest(self, tensors: list[Tensor]) -> Any:
+        return _nest(self._skeleton, iter(tensors))
+
+
+class Bundle:
+    """An immutable value: either the tensors themselves, or a buffer that holds them."""
+
+    _serials = itertools.count()
+
+    def __init__(self, schema: Schema, contents: Tensor | list[Tensor]) -> None:
+        self.schema, self.contents = schema, contents
+        self.serial = next(self._serials)
+
+    @staticmethod
+    def of(tree: Any) -> "Bundle":
+        if isinstance(tree, Bundle):
+            return tree
+        tensors: list[Tensor] = []
+        return Bundle(_schema(_skeleton(tree, tensors)), tensors)
+
+    def tensors(self) -> list[Tensor]:
+        return self.contents if isinstance(self.contents, list) else self.schema.views(self.contents)
+
+    def unpack(self) -> Any:
+        return self.schema.nest(self.tensors())
+
+
+class Dock:
+    """Memory at a fixed address, into which bundles of one schema are loaded for a graph to read."""
+
+    def __init__(self, schema: Schema, device: torch.device) -> None:
+        self._buffer = torch.empty(schema.nbytes, dtype=torch.uint8, device=device)
+        self.tensors = schema.separate_views(self._buffer)
+        self._loaded = -1
+
+    def load(self, bundle: Bundle) -> None:
+        if bundle.serial == self._loaded:
+            return
+        self._loaded = -1  # in case the copy is interrupted
+        if isinstance(bundle.contents, Tensor):
+            self._buffer.copy_(bundle.contents)
+        else:
+            copy_all(self.tensors, bundle.contents)
+        self._loaded = bundle.serial
+
+
+@functools.lru_cache(maxsize=4096)
+def _schema(skeleton: Any) -> Schema:
+    return Schema(skeleton)
+
+
+def _skeleton(tree: Any, tensors: list[Tensor]) -> Any:
+    if isinstance(tree, Tensor):
+        tensors.append(tree)
+        return _slot(tree.dtype, tuple(tree.shape), tree.stride())
+    return None if tree is None else (type(tree), *[_skeleton(item, tensors) for item in tree])
+
+
+@functools.lru_cache(maxsize=4096)
+def _slot(dtype: torch.dtype, shape: tuple[int, ...], stride: tuple[int, ...]) -> Slot:
+    """A dense layout that keeps the tensor's order of dimensions, such as channels-last, if it has one."""
+    usual = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    unusual = any(size > 1 and a != b for size, a, b in zip(shape, stride, usual, strict=True))
+    return Slot(dtype, shape, stride if unusual and is_dense(shape, stride) else usual)
+
+
+def _slots(skeleton: Any) -> Iterator[Slot]:
+    if isinstance(skeleton, Slot):
+        yield skeleton
+    elif skeleton is not None:
+        for item in skeleton[1:]:
+            yield from _slots(item)
+
+
+def _nest(skeleton: Any, tensors: Iterator[Tensor]) -> Any:
+    if skeleton is None or isinstance(skeleton, Slot):
+        return skeleton and next(tensors)
+    kind, items = skeleton[0], [_nest(item, tensors) for item in skeleton[1:]]
+    return kind(*items) if hasattr(kind, "_fields") else kind(items)

@@ -1,0 +1,34 @@
+"""The engine that runs bodies as they are written: any `f`, on any device."""
+
+from collections.abc import Hashable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+from odeadjoint.core.engine import Body
+from odeadjoint.core.field import Field
+
+
+class EagerEngine:
+    name = "eager"
+
+    def __init__(self, field: Field) -> None:
+        self._field = field
+
+    def bind(self, body: Body) -> Body:
+        return partial(body, self._field)
+
+    def pack(self, tree: Any) -> Any:
+        return tree
+
+    def unpack(self, packed: Any) -> Any:
+        return packed
+
+    def reevaluating(self) -> AbstractContextManager[None]:
+        return self._field.as_in_forward()
+
+    def lookahead(self, loop: Hashable, done: int) -> None:
+        """A needless attempt would cost more than the wait it saves, and `f` could notice it."""
+
+    def remember(self, loop: Hashable, calls: int) -> None:
+        pass

@@ -1,0 +1,1 @@
+"""Merging the cheap operators of a program into a few generated kernels."""

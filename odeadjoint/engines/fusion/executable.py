@@ -1,0 +1,98 @@
+"""A scheduled program with its kernels compiled."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+
+from odeadjoint.engines.backend import Backend, Streams
+from odeadjoint.engines.fusion.access import resolve_views
+from odeadjoint.engines.fusion.codegen import THREADS, generate, module_source
+from odeadjoint.engines.fusion.formulas import formula_for
+from odeadjoint.engines.fusion.schedule import Call, Kernel, Schedule
+from odeadjoint.engines.tracing.program import Meta, Op, Program, Ref
+
+
+class Executable:
+    """Reads `inputs` and writes the program's outputs to `targets`, whose addresses never change."""
+
+    def __init__(self, program: Program, inputs: Sequence[Tensor], targets: Sequence[Tensor], backend: Backend) -> None:
+        self._device = backend.device
+        program, self._targets = _aim_outputs(program, targets)
+        self._schedule = schedule = Schedule(program)
+        self._fixed = dict(zip(program.inputs, inputs, strict=True))
+        self._fixed.update({ref: x for ref, x in self._targets.items() if ref in schedule.formulas})
+        self._sources = {
+            i: generate(task, schedule) for i, task in enumerate(schedule.tasks) if isinstance(task, Kernel)
+        }
+        self._texts = list(dict.fromkeys(source.text for source in self._sources.values()))
+        self._launch = backend.compile(module_source(self._texts)) if self._texts else None
+        # A task set aside may still be running when later ones start, so what it reads lives until the join.
+        self._last_read: dict[Ref, int] = {}
+        for index, task in enumerate(schedule.tasks):
+            until = schedule.join_at if isinstance(task, Call) and task.aside else index
+            self._last_read.update({ref: max(until, self._last_read.get(ref, 0)) for ref in task.reads})
+
+    def run(self, streams: Streams) -> None:
+        values = dict(self._fixed)
+        for index, task in enumerate(self._schedule.tasks):
+            if index == self._schedule.join_at:
+                streams.join()
+            if isinstance(task, Kernel):
+                self._run_kernel(index, task, values)
+            else:
+                with streams.aside() if task.aside else nullcontext():
+                    self._run_call(task.op, values)
+            values = {ref: x for ref, x in values.items() if ref in self._fixed or self._last_read.get(ref, 0) > index}
+        streams.join()
+
+    def _run_kernel(self, index: int, kernel: Kernel, values: dict[Ref, Tensor]) -> None:
+        assert self._launch is not None
+        values.update({ref: self._allocate(ref) for ref in kernel.writes if ref not in values})
+        source = self._sources[index]
+        self._launch(
+            f"kernel{self._texts.index(source.text)}", source.blocks, THREADS, [values[x] for x in source.arguments]
+        )
+
+    def _run_call(self, op: Op, values: dict[Ref, Tensor]) -> None:
+        def view(ref: Ref) -> Tensor:
+            access = self._schedule.accesses[ref]
+            root = values[access.root]
+            return root.as_strided(access.shape, access.stride, root.storage_offset() + access.offset)
+
+        for ref, result in op.call(view):
+            if ref in self._targets:
+                self._targets[ref].copy_(result)
+            # Everything that reads this result was planned for the layout that it had in the trace.
+            planned = self._schedule.accesses[ref]
+            values[ref] = (
+                result
+                if planned._replace(stride=result.stride()).in_step_with(planned)
+                else self._allocate(ref).copy_(result)
+            )
+
+    def _allocate(self, ref: Ref) -> Tensor:
+        meta = self._schedule.metas[ref]
+        return torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, device=self._device)
+
+
+def _aim_outputs(program: Program, targets: Sequence[Tensor]) -> tuple[Program, dict[Ref, Tensor]]:
+    """Give each target a tensor of its own: the output itself if a kernel can write that in place, or else a copy."""
+    accesses, ops, metas = resolve_views(program), list(program.ops), list(program.metas)
+    generated = {op.results[0] for op in ops if not op.is_view and formula_for(op, accesses, metas)}
+    aimed: dict[Ref, Tensor] = {}
+    for ref, target in zip(program.outputs, targets, strict=True):
+        assert ref is not None
+        access = accesses[ref]
+        whole = access.numel == accesses[access.root].numel and access.in_step_with(
+            access._replace(stride=target.stride(), offset=0)
+        )
+        if whole and access.root in generated and access.root not in aimed:
+            aimed[access.root] = target
+        else:
+            copy = Ref(len(metas))
+            metas.append(Meta.of(target))
+            ops.append(Op(torch.ops.aten.clone.default, (ref,), {}, (copy,)))
+            aimed[copy] = target
+    return Program(program.inputs, ops, list(aimed), metas), aimed

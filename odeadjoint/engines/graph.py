@@ -1,0 +1,119 @@
+"""The engine that traces each loop body once, fuses it, and replays it as a CUDA graph.
+
+A graph reads and writes fixed addresses. Arguments are copied in and results are copied out, so what
+a solve keeps is ordinary memory of its own, and any number of solves can share the graphs.
+"""
+
+import itertools
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from odeadjoint.core.engine import Body, Usage
+from odeadjoint.core.field import Field
+from odeadjoint.engines.backend import Backend
+from odeadjoint.engines.bundles import Bundle, Dock
+from odeadjoint.engines.fusion.executable import Executable
+from odeadjoint.engines.lru import LRU
+from odeadjoint.engines.tracing.program import Program
+from odeadjoint.engines.tracing.recorder import Recorder
+from odeadjoint.engines.tracing.traced_dynamics import TracedDynamics
+
+_MAX_GRAPHS = 48  # per field. A solve and its gradient use from four to a dozen.
+
+
+class CompiledField:
+    """What is shared by all solves whose `f` has the same trace."""
+
+    def __init__(self, program: Program, constants: Bundle, backend: Backend) -> None:
+        self.backend = backend
+        self.constants = Dock(constants.schema, backend.device)
+        self.dynamics = TracedDynamics(program, self.constants.tensors)
+        self.graphs: LRU[_Graph] = LRU(_MAX_GRAPHS)
+        self.loop_lengths: LRU[int] = LRU(4096)
+
+
+class _Graph:
+    """One body, captured for one layout of its arguments."""
+
+    def __init__(self, body: Body, arguments: Sequence[Bundle], compiled: CompiledField) -> None:
+        device = compiled.backend.device
+        self._docks = [Dock(x.schema, device) for x in arguments]
+        self._load(arguments)
+        inputs = [x for dock in (compiled.constants, *self._docks) for x in dock.tensors]
+        self.usage = compiled.dynamics.usage = Usage()
+        with torch.no_grad(), Recorder(inputs, device) as recorder:
+            trees = body(
+                compiled.dynamics, *(x.schema.nest(d.tensors) for x, d in zip(arguments, self._docks, strict=True))
+            )
+        assert recorder.obstacle is None and not recorder.mutates, f"{body} is not pure: it {recorder.obstacle}"
+        results = [Bundle.of(tree) for tree in trees]
+        program = recorder.program([x for result in results for x in result.tensors()]).simplified()
+        inputs += recorder.constants
+        ends = list(itertools.accumulate((result.schema.nbytes for result in results), initial=0))
+        self._parts = [
+            (result.schema, slice(*span)) for result, span in zip(results, itertools.pairwise(ends), strict=True)
+        ]
+        del recorder, trees, results
+        self._results = torch.empty(ends[-1], dtype=torch.uint8, device=device)
+        targets = [x for schema, span in self._parts for x in schema.separate_views(self._results[span])]
+        self._executable = Executable(program, inputs, targets, compiled.backend)
+        self._replay = compiled.backend.capture(self._executable.run)
+
+    def __call__(self, arguments: Sequence[Bundle]) -> tuple[Any, ...]:
+        self._load(arguments)
+        self._replay()
+        results = self._results.clone()
+        return tuple(
+            schema.views(results[span])[0] if schema.is_tensor else Bundle(schema, results[span])
+            for schema, span in self._parts
+        )
+
+    def _load(self, arguments: Sequence[Bundle]) -> None:
+        for dock, argument in zip(self._docks, arguments, strict=True):
+            dock.load(argument)
+
+
+class GraphEngine:
+    name = "graph"
+
+    def __init__(self, compiled: CompiledField, constants: Bundle, field: Field) -> None:
+        self._compiled, self._constants, self._field = compiled, constants, field
+
+    def bind(self, body: Body) -> Body:
+        compiled = self._compiled
+        graphs: dict[Hashable, _Graph] = {}  # hashing a body is too slow to do at every step
+
+        def run(*args: Any) -> tuple[Any, ...]:
+            arguments = [Bundle.of(x) for x in args]
+            layout = tuple([x.schema for x in arguments])
+            with compiled.backend.lock:
+                compiled.constants.load(self._constants)
+                if layout not in graphs:
+                    graphs[layout] = compiled.graphs.get((body, layout)) or _Graph(body, arguments, compiled)
+                    compiled.graphs.put((body, layout), graphs[layout])
+                self._field.usage.add(graphs[layout].usage)
+                return graphs[layout](arguments)
+
+        return run
+
+    def pack(self, tree: Any) -> Bundle:
+        return Bundle.of(tree)
+
+    def unpack(self, packed: Any) -> Any:
+        return packed.unpack() if isinstance(packed, Bundle) else packed
+
+    def reevaluating(self) -> AbstractContextManager[None]:
+        """The trace already holds the Python state that `f` had."""
+        self._field.require_unmodified()
+        return nullcontext()
+
+    def lookahead(self, loop: Hashable, done: int) -> int:
+        with self._compiled.backend.lock:
+            return (self._compiled.loop_lengths.get(loop) or 0) - done
+
+    def remember(self, loop: Hashable, calls: int) -> None:
+        with self._compiled.backend.lock:
+            self._compiled.loop_lengths.put(loop, calls)

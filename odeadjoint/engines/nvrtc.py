@@ -1,0 +1,64 @@
+"""Compiling and launching generated kernels, through the compiler that comes with PyTorch's CUDA builds."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from cuda.bindings import driver, nvrtc
+from torch import Tensor
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """The value of a call that returns `(status, value)`."""
+    status, *values = result
+    if int(status):
+        raise RuntimeError(f"CUDA call failed with {status.name}")
+    return values[0] if values else None
+
+
+def compile_to_binary(source: str, capability: tuple[int, int]) -> bytes:
+    program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"odeadjoint.cu", 0, [], []))
+    # An expression that is repeated in two kernels, such as a step's acceptance, must round alike in both.
+    options = [f"--gpu-architecture=sm_{capability[0]}{capability[1]}".encode(), b"--fmad=false"]
+    try:
+        if int(nvrtc.nvrtcCompileProgram(program, len(options), options)[0]):
+            log = bytes(checked(nvrtc.nvrtcGetProgramLogSize(program)))
+            nvrtc.nvrtcGetProgramLog(program, log)
+            raise RuntimeError(f"NVRTC failed: {log.decode(errors='replace')}")
+        binary = bytes(checked(nvrtc.nvrtcGetCUBINSize(program)))
+        checked(nvrtc.nvrtcGetCUBIN(program, binary))
+        return binary
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+class Module:
+    """Kernels loaded on a device. It must outlive every graph that launches them."""
+
+    def __init__(self, source: str, device: torch.device) -> None:
+        self._device = device
+        binary = np.frombuffer(compile_to_binary(source, torch.cuda.get_device_capability(device)), dtype=np.uint8)
+        self._handle = checked(driver.cuModuleLoadData(binary.ctypes.data))
+        weakref.finalize(self, _retired.append, (device, self._handle)).atexit = False
+        _unload_retired()
+
+    def __call__(self, name: str, blocks: int, threads: int, tensors: Sequence[Tensor]) -> None:
+        function = checked(driver.cuModuleGetFunction(self._handle, name.encode()))
+        pointers = np.array([x.data_ptr() for x in tensors], dtype=np.uint64)
+        addresses = np.arange(len(tensors), dtype=np.uint64) * np.uint64(8) + np.uint64(pointers.ctypes.data)
+        stream = driver.CUstream(torch.cuda.current_stream(self._device).cuda_stream)
+        checked(driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, addresses.ctypes.data, 0))
+
+
+# A module may be dropped while its kernels still run, or during a capture, so it is unloaded later.
+_retired: list[tuple[torch.device, Any]] = []
+
+
+def _unload_retired() -> None:
+    while _retired:
+        device, handle = _retired.pop()
+        with torch.cuda.device(device):
+            torch.cuda.synchronize()
+            driver.cuModuleUnload(handle)

@@ -1,0 +1,1 @@
+"""Recording what a function does as a straight-line program of ATen operators."""

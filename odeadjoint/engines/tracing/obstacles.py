@@ -1,0 +1,74 @@
+"""What keeps a recorded call from being replayed. Each obstacle completes the sentence "f ..."."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from odeadjoint.core.discovery import tensors_in
+from odeadjoint.core.torch_private import Operator, named_arguments, operator_name
+
+Check = Callable[[dict[str, Any]], bool]
+
+
+def operator_obstacle(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], on_device: bool) -> str | None:
+    """Why this call cannot be replayed. `on_device` says whether any of its operands is on the solve's device."""
+    rule = _rule(operator)
+    if rule is None:
+        return None
+    obstacle, applies, also_on_host = rule
+    return obstacle if (on_device or also_on_host) and applies(named_arguments(operator, args, kwargs)) else None
+
+
+@functools.cache
+def _rule(operator: Operator) -> tuple[str, Check, bool] | None:
+    name, tags = operator_name(operator), operator.tags
+    if operator.namespace != "aten":
+        return f"calls the custom operator {name}", lambda _: True, False
+    if torch.Tag.nondeterministic_seeded in tags:
+        return f"draws random numbers ({name})", _is_random, True
+    if "batch_norm" in name and "backward" not in name:
+        return "updates the running statistics of a BatchNorm", _updates_statistics, True
+    if name in ("index", "index_put", "index_put_", "_index_put_impl_"):
+        return "indexes with a mask, which makes a shape depend on values", _has_mask, False
+    if torch.Tag.data_dependent_output in tags:
+        return "reads the value of a tensor in Python, by .item() or a branch on it", lambda _: True, False
+    if torch.Tag.dynamic_output_shape in tags or name == "_linalg_check_errors":
+        return f"calls {name}, which waits for the values of a tensor", lambda _: True, False
+    return None
+
+
+def _is_random(arguments: dict[str, Any]) -> bool:
+    # Attention and recurrent kernels count as random only because they can apply dropout.
+    return arguments.get("dropout_p", arguments.get("dropout")) != 0 and arguments.get("train") is not False
+
+
+def _updates_statistics(arguments: dict[str, Any]) -> bool:
+    return bool(arguments.get("training")) and arguments.get("running_mean") is not None
+
+
+def _has_mask(arguments: dict[str, Any]) -> bool:
+    return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(arguments["indices"]))
+
+
+class EscapeWatcher(TorchFunctionMode):
+    """Notices values that leave PyTorch by ways that no operator shows."""
+
+    _EXITS = ("tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "__repr__", "__format__", "backward")
+    _CONSTRUCTORS = ("tensor", "as_tensor", "new_tensor", "asarray")
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+        self.obstacle: str | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in self._EXITS and isinstance(args[0], Tensor) and args[0].device == self._device:
+            self.obstacle = f"uses a tensor outside PyTorch's operators ({name})"
+        if name in self._CONSTRUCTORS and list(tensors_in([x for x in args if not isinstance(x, Tensor)])):
+            self.obstacle = f"builds a tensor from the values of others (torch.{name})"
+        return func(*args, **(kwargs or {}))

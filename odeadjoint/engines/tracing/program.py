@@ -1,0 +1,109 @@
+"""A straight-line program of ATen operators."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from odeadjoint.core.torch_private import Operator, named_arguments, operator_name
+
+
+class Ref(int):
+    """The number of a tensor in a program."""
+
+    def __repr__(self) -> str:
+        return f"%{int(self)}"
+
+
+class Meta(NamedTuple):
+    """A tensor without its data."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    lazy_signs: tuple[bool, bool]  # a pending conjugation or negation, which the memory does not show
+
+    @staticmethod
+    def of(x: Tensor) -> "Meta":
+        return Meta(x.dtype, tuple(x.shape), x.stride(), int(x.storage_offset()), (x.is_conj(), x.is_neg()))
+
+
+class Op(NamedTuple):
+    operator: Operator
+    args: tuple[Any, ...]  # with a `Ref` for each tensor
+    kwargs: dict[str, Any]
+    results: tuple[Ref | None, ...]
+    is_view: bool = False  # its results are other strides over the memory of its first argument
+
+    def operands(self) -> Iterator[Ref]:
+        return (x for x in flatten((self.args, tuple(self.kwargs.values()))) if isinstance(x, Ref))
+
+    def call(self, lookup: Callable[[Ref], Any]) -> Iterator[tuple[Ref, Tensor]]:
+        result = self.operator(*substitute(self.args, lookup), **substitute(self.kwargs, lookup))
+        return ((ref, x) for ref, x in zip(self.results, flatten(result), strict=True) if ref is not None)
+
+
+class Program(NamedTuple):
+    inputs: list[Ref]
+    ops: list[Op]
+    outputs: list[Ref | None]
+    metas: list[Meta]  # by `Ref`
+
+    def run(self, inputs: Sequence[Tensor]) -> list[Any]:
+        values = dict(zip(self.inputs, inputs, strict=True))
+        for op in self.ops:
+            values.update(op.call(values.__getitem__))
+        return [None if ref is None else values[ref] for ref in self.outputs]
+
+    def simplified(self) -> "Program":
+        """This program, which must be free of mutation, without repeated or needless work."""
+        first: dict[tuple[Operator, str], Op] = {}
+        renamed: dict[Any, Any] = {}
+        for op in self.ops:
+            args, kwargs = substitute((op.args, op.kwargs), lambda ref: renamed.get(ref, ref))
+            twin = first.setdefault((op.operator, repr((args, kwargs))), op._replace(args=args, kwargs=kwargs))
+            renamed.update(zip(op.results, twin.results, strict=True))
+        outputs = [None if ref is None else renamed.get(ref, ref) for ref in self.outputs]
+        return self._replace(ops=needed_for(list(first.values()), outputs), outputs=outputs)
+
+
+def needed_for(ops: Sequence[Op], outputs: Iterable[Ref | None], given: Iterable[Ref] = ()) -> list[Op]:
+    """The operators that `outputs` depend on, when the tensors `given` need not be computed."""
+    known = {None, *given}
+    live = set(outputs) - known
+    kept = []
+    for op in reversed(ops):
+        if live.intersection(op.results):
+            kept.append(_without_dead_results(op, live))
+            live.update(ref for ref in op.operands() if ref not in known)
+    return kept[::-1]
+
+
+def _without_dead_results(op: Op, live: set[Ref | None]) -> Op:
+    """A convolution's backward yields its input and weight gradients together, unless told otherwise."""
+    if operator_name(op.operator) != "convolution_backward":
+        return op
+    results = tuple(ref if ref in live else None for ref in op.results)
+    arguments = named_arguments(op.operator, op.args, op.kwargs) | {"output_mask": [x is not None for x in results]}
+    return op._replace(args=tuple(arguments.values()), kwargs={}, results=results)
+
+
+def flatten(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple):
+        return [leaf for item in value for leaf in flatten(item)]
+    return [value]
+
+
+def substitute(value: Any, lookup: Callable[[Any], Any], kind: type = Ref) -> Any:
+    """`value` with `lookup` applied to every `kind` in it."""
+    if isinstance(value, kind):
+        return lookup(value)
+    if isinstance(value, tuple):
+        return tuple([substitute(item, lookup, kind) for item in value])
+    if isinstance(value, list):
+        return [substitute(item, lookup, kind) for item in value]
+    if isinstance(value, dict):
+        return {key: substitute(item, lookup, kind) for key, item in value.items()}
+    return value

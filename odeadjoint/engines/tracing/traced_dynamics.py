@@ -1,0 +1,48 @@
+"""`Dynamics` that run the trace of `f` in place of `f`."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from odeadjoint.core.engine import Usage
+from odeadjoint.engines.tracing.program import Program, Ref, needed_for
+
+
+class TracedDynamics:
+    """Cuts a `FieldTrace` program into a forward half, a backward half and the activations between them."""
+
+    def __init__(self, program: Program, constants: Sequence[Tensor]) -> None:
+        self.usage = Usage()
+        self._constants = constants
+        t, y, cotangent, *fixed = program.inputs
+        slope, *gradients = program.outputs
+        forward = needed_for(program.ops, [slope])
+        # Views cost nothing to redo, and what depends on constants alone is redone once for a whole step.
+        varying, worth_keeping = {t, y}, [t, y]
+        for op in forward:
+            if varying.intersection(op.operands()):
+                results = [ref for ref in op.results if ref is not None]
+                varying.update(results)
+                worth_keeping += [] if op.is_view else results
+        backward = needed_for(program.ops, gradients, given=worth_keeping)
+        used: set[Ref | None] = {*gradients, *(ref for op in backward for ref in op.operands())}
+        kept = [ref for ref in worth_keeping if ref in used]
+        self._forward = program._replace(inputs=[t, y, *fixed], ops=forward, outputs=[slope, *kept])
+        self._backward = program._replace(inputs=[cotangent, *kept, *fixed], ops=backward, outputs=gradients)
+
+    def __call__(self, t: Tensor, y: Tensor) -> Tensor:
+        self.usage.slopes += 1
+        return self._forward.run([t, y.contiguous(), *self._constants])[0]
+
+    def linearize(self, t: Tensor, y: Tensor) -> tuple[Tensor, list[Tensor]]:
+        self.usage.linearizations += 1
+        slope, *activations = self._forward.run([t, y.contiguous(), *self._constants])
+        return slope, activations
+
+    def pull(
+        self, activations: list[Tensor], cotangent: Tensor, parameters: bool
+    ) -> tuple[Tensor, list[Tensor | None]]:
+        """Gradients that nobody uses are dropped when the body is simplified."""
+        self.usage.pulls += 1
+        pulled, *grads = self._backward.run([cotangent.contiguous(), *activations, *self._constants])
+        return pulled, grads

@@ -1,0 +1,174 @@
+"""The continuous adjoints: one backward solve, with `y` integrated alongside or read from the forward pass."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odeadjoint.core.host import Array, upload
+from odeadjoint.core.timeline import Leg
+from odeadjoint.core.tolerances import Tolerances
+from odeadjoint.sensitivity import memory
+from odeadjoint.sensitivity.adjoint_equation import AdjointSystem, Quadrature, Window
+from odeadjoint.sensitivity.adjoints import Backsolve
+from odeadjoint.sensitivity.totals import zero_totals
+from odeadjoint.sensitivity.trajectory import Trajectory
+from odeadjoint.solvers.attempt import Report
+from odeadjoint.solvers.diagnosis import Diagnosis, Wreck
+from odeadjoint.solvers.integrator import Integrator
+
+_KEPT_WINDOW, _RECOMPUTED_WINDOW = 16, 2  # forward steps that the backward solve sees at a time
+_MAX_DRIFT = 3e-3  # of a backsolved `y`, relative to the stored one
+_MAX_DRIFT_IN_TOLERANCES = 100.0
+_ADJOINT_ATOL = 0.1  # as a fraction of rtol times the adjoint's mean magnitude
+
+
+class Position(NamedTuple):
+    """How far the backward solve has come."""
+
+    time: Array  # local, per row
+    pending: Array  # per row, how many outputs have not yet added their cotangent
+    y: Tensor
+    adjoint: Tensor
+    totals: Any
+
+
+def continuous_gradients(
+    trajectory: Trajectory, times: Array, cotangent: Tensor, failed: Array
+) -> tuple[Tensor, list[Tensor]]:
+    """The gradients for `y0` and the parameters."""
+    problem = trajectory.problem
+    if (np.diff(times, axis=0) < 0).any():
+        order = np.argsort(times, axis=0)
+        times = np.take_along_axis(times, order, axis=0)
+        cotangent = cotangent.gather(0, upload(order, cotangent)[:, :, None].expand_as(cotangent))
+    solve = _BackwardSolve(trajectory, problem.timeline.rounded(times), cotangent, failed)
+    with problem.engine.reevaluating():
+        if isinstance(problem.adjoint, Backsolve):
+            solve.backsolve()
+        else:
+            solve.interpolate()
+    return solve.at.adjoint, problem.engine.unpack(solve.at.totals)
+
+
+class _BackwardSolve:
+    def __init__(self, trajectory: Trajectory, times: Array, cotangent: Tensor, failed: Array) -> None:
+        self._trajectory, self._problem = trajectory, trajectory.problem
+        self._times, self._cotangent = times, cotangent
+        self._system = AdjointSystem(self._problem.scheme.tableau)
+        self._quadrature = self._problem.engine.bind(Quadrature(self._system))
+        self._burst = memory.steps_in_flight(cotangent.device, 2 * self._problem.stage_bytes, bounded=True)
+        self._loop = self._new_loop()
+        legs, y0 = self._problem.timeline.legs, self._problem.y0
+        # A failed row has no gradient, so it waits at the start, where its state is harmless.
+        y = trajectory.final_state.where(upload(~failed[:, None], y0), y0)
+        time, pending = np.where(failed, legs[0].start, legs[-1].end), np.full(len(y0), len(times))
+        self.at = Position(time, pending, y, torch.zeros_like(y0), zero_totals(self._problem.field.parameters))
+        self._add_cotangents()
+
+    def interpolate(self) -> None:
+        for start, stop, y in self._trajectory.recomputed(_RECOMPUTED_WINDOW):
+            self._cross_recomputed(start, stop, y)
+        kept, length = self._trajectory.kept, min(_KEPT_WINDOW, self._trajectory.window)
+        for start in reversed(range(0, len(kept), length)):
+            self._cross(start, kept[start : start + length], length)
+
+    def backsolve(self) -> None:
+        checkpoints = self._trajectory.checkpoints
+        assert checkpoints is not None
+        for start, stop, stored in checkpoints.intervals(len(self._trajectory.reports)):
+            before, goal = self.at, Report(*self._trajectory.reports[start]).start_high
+            outputs = ((self._times >= goal) & (self._times <= before.time)).sum(axis=0).max()
+            # An unstable backsolve shows as ever more steps long before it overflows.
+            self._loop.allow(min(self._problem.max_steps, 10 * (stop - start + outputs) + 100))
+            if not self._travel(goal, None) or self._drifted(stored, before.time > goal):
+                self.at, self._loop = before, self._new_loop()
+                for piece in checkpoints.subdivide(start, stop, stored, _RECOMPUTED_WINDOW, self._trajectory.advance):
+                    self._cross_recomputed(*piece)
+            self.at = self.at._replace(y=stored.where(upload((before.time >= goal)[:, None], stored), self.at.y))
+
+    def _new_loop(self) -> Integrator:
+        # Output times and window ends cut steps short. That should not count against `max_steps`.
+        cuts = self._times.size + len(self._trajectory.reports) * len(self._problem.timeline.legs)
+        limits = self._problem.limits(self._burst, self._problem.max_steps + cuts)
+        return Integrator(self._problem.engine, self._problem.scheme, self._system, limits)
+
+    def _drifted(self, stored: Tensor, moved: Array) -> bool:
+        rtol, atol = self._problem.tolerances
+        gap = self.at.y - stored
+        in_tolerances = (gap / (atol + rtol * stored.abs())).norm(dim=1)
+        relative = (gap.norm(dim=1) <= _MAX_DRIFT * stored.norm(dim=1)) | (in_tolerances <= 1)
+        close = relative & (in_tolerances <= _MAX_DRIFT_IN_TOLERANCES)
+        return bool((moved & ~close.numpy(force=True)).any())
+
+    def _cross_recomputed(self, start: int, stop: int, y: Tensor) -> None:
+        stages = []
+        for index in range(start, stop):
+            y, step_stages = self._trajectory.retake(index, y, "stages")
+            stages.append(step_stages)
+        self._cross(start, stages, _RECOMPUTED_WINDOW)
+
+    def _cross(self, start: int, stages: list[Tensor], length: int) -> None:
+        """Solve back through the forward steps from `start` that have these stages, padded to `length`."""
+        padding = length - len(stages)
+        reports = self._trajectory.reports[start : start + len(stages)]
+        report = Report(*np.stack(reports[:1] * padding + reports, axis=2))
+        sizes = np.where(np.arange(length) < padding, 0, report.size)
+        steps = np.stack(
+            [report.start_high, report.start_low, sizes, sizes * self._problem.timeline.direction[:, None]]
+        )
+        window = Window(upload(steps, stages[0]), torch.stack(stages[:1] * padding + stages, dim=1))
+        moving = upload((self.at.time >= report.start_high[:, 0])[:, None], stages[0])
+        if not self._travel(report.start_high[:, 0], window):
+            raise self._failure()
+        self.at = self.at._replace(y=stages[0][:, 0].where(moving, self.at.y))
+
+    def _travel(self, goal: Array, window: Window | None) -> bool:
+        """Solve back to the local time `goal`, pausing at outputs and stops. Returns whether all rows got there."""
+        while (self.at.time > goal).any():
+            at, leg = self.at, self._problem.timeline.leg_before(self.at.time)
+            end = np.minimum(at.time, np.maximum.reduce([goal, leg.start, self._next_output()]))
+            backward = Leg(leg.origin, -leg.direction, -at.time, -end, leg.earliest, leg.latest)
+            self._loop.open(backward, torch.cat([at.y, at.adjoint], dim=1), self._tolerances(), window)
+            totals = at.totals
+            for step in self._loop.steps(-self._problem.timeline.legs[0].start):
+                if self._problem.field.parameters:
+                    report = upload(step.report[:3, :, None], at.y)
+                    (totals,) = self._quadrature(self._loop.setting, totals, report, step.stages)
+            self.at = Position(end, at.pending, *self._loop.state.y.chunk(2, dim=1), totals)
+            if self._loop.status.any():
+                return False
+            self._add_cotangents()
+        return True
+
+    def _next_output(self) -> Array:
+        pending = self.at.pending
+        return np.where(pending > 0, self._times[pending - 1, np.arange(len(pending))], -np.inf)
+
+    def _add_cotangents(self) -> None:
+        """Add the cotangents of the outputs that have been reached."""
+        while (due := self._next_output() >= self.at.time).any():
+            index = upload(np.maximum(self.at.pending - 1, 0), self._cotangent)
+            jump = self._cotangent.gather(0, index[None, :, None].expand(1, *self.at.y.shape))[0]
+            adjoint = self.at.adjoint + (jump if due.all() else jump.where(upload(due[:, None], jump), 0.0))
+            self.at = self.at._replace(adjoint=adjoint, pending=self.at.pending - due)
+
+    def _tolerances(self) -> Tolerances:
+        """The adjoint's absolute tolerance follows its size, so the scale of the loss does not matter."""
+        adjoint = self.at.adjoint
+        rtol = torch.full_like(adjoint, self._problem.backward_rtol * adjoint.shape[1] ** 0.5)
+        atol = (rtol * (_ADJOINT_ATOL * adjoint.abs().mean(dim=1, keepdim=True))).clamp(
+            min=torch.finfo(rtol.dtype).tiny
+        )
+        halves = zip(self._problem.backward_tolerances, (rtol, atol), strict=True)
+        return Tolerances(*(torch.cat([for_y.expand_as(adjoint), own], dim=1) for for_y, own in halves))
+
+    def _failure(self) -> Exception:
+        problem, loop = self._problem, self._loop
+        report = Report(*loop.last_report)
+        wreck = Wreck(loop.status, report, -report.end_high, self.at.y, loop.attempts)
+        with problem.field.scope.restored():
+            return Diagnosis(problem.field, problem.timeline, wreck, problem.dt is not None).error(
+                problem.y0, problem.max_steps, backward=True
+            )

@@ -1,0 +1,30 @@
+"""How much memory a solve allows itself when the user sets no bound."""
+
+import functools
+
+import torch
+
+_MIB = 2**20
+SMALL_TAPE = 64 * _MIB  # never worth asking the device about
+
+
+def tape_budget(device: torch.device) -> int:
+    """Bytes that one solve may keep for its backward pass."""
+    if device.type != "cuda":
+        return 2048 * _MIB
+    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return free // 4
+
+
+def steps_in_flight(device: torch.device, step_bytes: int, bounded: bool) -> int:
+    """How many steps may wait, whole, for the host to look at them."""
+    if bounded:
+        budget, most = 16 * _MIB, 4
+    else:
+        budget, most = _total_memory(device) // 64 if device.type == "cuda" else SMALL_TAPE, 128
+    return max(1, min(most, budget // max(step_bytes, 1)))
+
+
+@functools.cache
+def _total_memory(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).total_memory

@@ -1,0 +1,145 @@
+"""The forward pass, and what it leaves for the backward one."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+import numpy as np
+from torch import Tensor
+
+from odeadjoint.core.engine import Body
+from odeadjoint.core.host import Array, upload
+from odeadjoint.sensitivity import memory
+from odeadjoint.sensitivity.adjoints import Backsolve, Checkpoint, Direct, Interpolate
+from odeadjoint.sensitivity.checkpoints import Checkpoints
+from odeadjoint.sensitivity.problem import Problem
+from odeadjoint.solvers.attempt import Forward, Report, Retake
+from odeadjoint.solvers.diagnosis import Wreck
+from odeadjoint.solvers.integrator import Integrator, Step
+
+Keep = Literal["nothing", "stages", "activations"]
+
+_DEFAULT_CHECKPOINTS = 16
+_WILD_ERROR = 1e12  # a squared error above which a trial step's activations may have overflowed
+
+
+class Trajectory:
+    """The accepted steps of one solve.
+
+    The first `len(kept)` steps have all that the adjoint needs. For the rest there are checkpoints,
+    from which they are retaken with their known sizes.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.reports: list[Array] = []
+        self.kept: list[Any] = []
+        self.openings: dict[int, Any] = {}  # by step: the first activations of a leg that starts there
+        self.dense_stages: list[Tensor] = []
+        self._settings: list[Any] = []
+        self._retakes: dict[Keep, Body] = {}
+        self._keep, count = _plan(problem)
+        self._keeping = self._keep != "nothing"
+        self.checkpoints = None if count is None else Checkpoints(count)
+        activations = (
+            len(problem.scheme.tableau.b) * problem.field.activation_bytes if self._keep == "activations" else 0
+        )
+        self._step_bytes = problem.stage_bytes + activations
+        self._budget = 0
+        self.window = memory.steps_in_flight(problem.y0.device, self._step_bytes, bounded=count is not None)
+
+    def integrate(self, on_step: Callable[[Array], None] | None) -> tuple[Tensor, Integrator]:
+        """Run the solve. Returns the states at the output times, and the loop with each row's fate."""
+        problem = self.problem
+        outputs = problem.outputs(problem.timeline.outputs)
+        values = outputs.blank()
+        loop = Integrator(
+            problem.engine, problem.scheme, Forward(self._keep == "activations"), problem.limits(self.window)
+        )
+        waiting: list[Tensor] = []
+        for step in self._steps(loop):
+            self._record(step, loop.setting)
+            waiting.append(step.stages)
+            if on_step:
+                on_step(Report(*step.report).end_high)
+            del step
+            if len(waiting) >= self.window:
+                outputs.fill(values, self.reports[-len(waiting) :], waiting)
+                waiting.clear()
+        if waiting:
+            outputs.fill(values, self.reports[-len(waiting) :], waiting)
+        self.final_state = loop.state.y.clone()
+        return values, loop
+
+    def wreck(self, loop: Integrator) -> Wreck:
+        reached = Report(*self.reports[-1]).end_high if self.reports else self.problem.timeline.legs[0].start
+        return Wreck(loop.status, Report(*loop.last_report), reached, self.final_state, loop.attempts)
+
+    def retake(self, index: int, y: Tensor, keep: Keep, body: Body | None = None) -> tuple[Tensor, Any]:
+        """Step `index` again, from its first state `y`. Returns its last state, and what `keep` names."""
+        if body is None:
+            if keep not in self._retakes:
+                self._retakes[keep] = self.problem.engine.bind(Retake(self.problem.scheme.tableau, keep))
+            body = self._retakes[keep]
+        y, kept = body(self._settings[index], upload(self.reports[index][:3, :, None], y), y)
+        return y, kept
+
+    def advance(self, y: Tensor, start: int, stop: int) -> Tensor:
+        for index in range(start, stop):
+            y = self.retake(index, y, "nothing")[0]
+        return y
+
+    def recomputed(self, span: int) -> Iterator[tuple[int, int, Tensor]]:
+        """The steps that were not kept, last first, as runs of at most `span` with their first state."""
+        if self.checkpoints is not None:
+            for interval in self.checkpoints.intervals(len(self.reports)):
+                yield from self.checkpoints.subdivide(*interval, span, self.advance)
+
+    def _steps(self, loop: Integrator) -> Iterator[Step]:
+        problem = self.problem
+        for number, leg in enumerate(problem.timeline.legs):
+            opening = loop.open(leg, loop.state.y if number else problem.y0, problem.tolerances)
+            if self._keeping and self._keep == "activations":
+                self.openings[len(self.reports)] = opening
+            del opening
+            yield from loop.steps(problem.timeline.outputs[-1])
+
+    def _record(self, step: Step, setting: Any) -> None:
+        index = len(self.reports)
+        self.reports.append(step.report)
+        self._settings.append(setting)
+        if self.problem.dense and not isinstance(self.problem.adjoint, Direct):
+            self.dense_stages.append(step.stages.clone() if self._keep == "activations" else step.stages)
+        if self._keeping and not self._can_keep(step):
+            self._keeping = False
+            self.checkpoints = Checkpoints(
+                max(_DEFAULT_CHECKPOINTS, self._ask_budget() // 2 // self.problem.state_bytes)
+            )
+        if self._keeping:
+            self.kept.append(step.kept if self._keep == "activations" else step.stages)
+        elif self.checkpoints is not None:
+            self.checkpoints.offer(index, step.stages[:, 0])
+
+    def _can_keep(self, step: Step) -> bool:
+        # Zero times NaN in one rejected row would spoil the gradient that all rows share.
+        if self._keep == "activations" and np.max(Report(*step.report).error) > _WILD_ERROR:
+            return False
+        needed = (len(self.kept) + 1) * self._step_bytes
+        return needed <= memory.SMALL_TAPE or needed <= self._ask_budget()
+
+    def _ask_budget(self) -> int:
+        self._budget = self._budget or memory.tape_budget(self.problem.y0.device)
+        return self._budget
+
+
+def _plan(problem: Problem) -> tuple[Keep, int | None]:
+    """What to keep of every step, or else how many checkpoints to store."""
+    adjoint, field = problem.adjoint, problem.field
+    if not field.collecting or isinstance(adjoint, Direct):
+        return "nothing", None
+    if adjoint.checkpoints is not None:
+        return "nothing", adjoint.checkpoints
+    # Even if nothing requires grad at the start, a later branch of `f` may use something that does.
+    if isinstance(adjoint, Backsolve) or not field.differentiable:
+        return "nothing", _DEFAULT_CHECKPOINTS
+    assert isinstance(adjoint, Checkpoint | Interpolate)
+    return "activations" if isinstance(adjoint, Checkpoint) else "stages", None

@@ -1,0 +1,255 @@
+"""The bodies of the integration loop: opening a leg, attempting a step, and retaking a known one."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from odeadjoint.core.engine import Dynamics
+from odeadjoint.core.errors import Status
+from odeadjoint.core.host import constant
+from odeadjoint.core.tolerances import Tolerances
+from odeadjoint.solvers import control, runge_kutta
+from odeadjoint.solvers.control import PID, Proposal
+from odeadjoint.solvers.tableau import Tableau
+
+RUNNING = -1  # the status of a row that has not reached the end of its leg
+
+
+class Scheme(NamedTuple):
+    tableau: Tableau
+    gains: PID | None  # None for fixed steps
+
+
+class Clock(NamedTuple):
+    """Local time as a sum of two floats, so that a step far below the spacing of `high` still counts."""
+
+    high: Tensor
+    low: Tensor
+
+    def after(self, size: Tensor) -> "Clock":
+        increment = self.low + size
+        high = self.high + increment
+        absorbed = high - self.high
+        return Clock(high, (self.high - (high - absorbed)) + (increment - absorbed))  # Knuth's two-sum
+
+
+class Course(NamedTuple):
+    """A `Leg` on the device, each entry of shape (rows, 1)."""
+
+    origin: Tensor
+    direction: Tensor
+    start: Tensor
+    end: Tensor
+    earliest: Tensor
+    latest: Tensor
+    longest_step: Tensor  # with fixed steps, their size
+
+    def field_time(self, high: Tensor, offset: Tensor) -> Tensor:
+        return torch.addcmul(self.origin, self.direction, high + offset).clamp(self.earliest, self.latest)
+
+
+class Moment(NamedTuple):
+    """When a stage is evaluated: the time that `f` sees, and the local time `high + offset`."""
+
+    t: Tensor
+    high: Tensor
+    offset: Tensor
+
+
+class System(Protocol):
+    """A hashable right-hand side. It returns the slope, and whatever should be kept for a backward pass."""
+
+    def __call__(self, dynamics: Dynamics, data: Any, moment: Moment, y: Tensor) -> tuple[Tensor, Any]: ...
+
+
+@dataclass(frozen=True)
+class Forward:
+    """The system `y' = f(t, y)`."""
+
+    keep_activations: bool
+
+    def __call__(self, dynamics: Dynamics, data: Any, moment: Moment, y: Tensor) -> tuple[Tensor, Any]:
+        return dynamics.linearize(moment.t, y) if self.keep_activations else (dynamics(moment.t, y), None)
+
+
+class Setting(NamedTuple):
+    """What stays the same throughout a leg."""
+
+    course: Course
+    tolerances: Tolerances
+    data: Any  # for the system
+
+
+class State(NamedTuple):
+    y: Tensor
+    slope: Tensor
+    clock: Clock
+    proposal: Proposal
+    status: Tensor
+
+
+class Report(NamedTuple):
+    """What the host learns about an attempt. Stacked, it has shape (entries, rows, 1)."""
+
+    start_high: Any
+    start_low: Any
+    size: Any  # zero unless the step was accepted
+    end_high: Any
+    next_size: Any
+    error: Any
+    status_before: Any
+    status: Any
+
+
+def moments(course: Course, clock: Clock, size: Tensor, fractions: tuple[float, ...]) -> list[Moment]:
+    """The moments at `fractions` of a step."""
+    offsets = torch.addcmul(clock.low, constant(fractions, size).view(-1, 1, 1), size)
+    times = course.field_time(clock.high, offsets)
+    return [Moment(t, clock.high, offset) for t, offset in zip(times.unbind(), offsets.unbind(), strict=True)]
+
+
+@dataclass(frozen=True)
+class Open:
+    """Makes the state at the start of a leg. The step size carries over from `previous`, if there is one."""
+
+    scheme: Scheme
+    system: System
+
+    def __call__(self, dynamics: Dynamics, setting: Setting, y: Tensor, previous: State | None) -> tuple[State, Any]:
+        course, zero = setting.course, torch.zeros_like(setting.course.start)
+
+        def evaluate(offset: Tensor, u: Tensor, system: System = self.system) -> tuple[Tensor, Any]:
+            return system(
+                dynamics, setting.data, Moment(course.field_time(course.start, offset), course.start, offset), u
+            )
+
+        tableau, adaptive = self.scheme.tableau, self.scheme.gains is not None
+        needs_first_step = adaptive and previous is None
+        slope, kept = evaluate(zero, y) if needs_first_step or tableau._solution_stage else (torch.zeros_like(y), None)
+        proposal = Proposal(course.longest_step, zero, zero) if previous is None else previous.proposal
+        if needs_first_step:
+            size = control.first_step(
+                tableau._error_power,
+                setting.tolerances,
+                y,
+                slope,
+                course.longest_step,
+                lambda h: evaluate(h, torch.addcmul(y, h * course.direction, slope))[0],
+            )
+            proposal = proposal._replace(size=size)
+        finite = ((y - y) + (slope - slope)).sum(dim=1, keepdim=True) == 0
+        status = (zero + RUNNING).where(finite, int(Status.NOT_FINITE)).where(course.end > course.start, zero)
+        return State(y, slope, Clock(course.start, zero), proposal, status), kept
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """Tries one step in every running row. A row that is not running takes a step of size zero.
+
+    Returns the next state, the stacked `Report`, the stages (the old state and the slopes, of shape
+    (rows, 1 + stages, width)), and the signed step with what the system kept.
+    """
+
+    scheme: Scheme
+    system: System
+
+    def __call__(self, dynamics: Dynamics, setting: Setting, state: State) -> tuple[State, Tensor, Tensor, Any]:
+        course, tableau = setting.course, self.scheme.tableau
+        running = state.status == RUNNING
+        remaining = ((course.end - state.clock.high) - state.clock.low).clamp(min=0.0)
+        lands = remaining <= self._reach(course, state.proposal.size)
+        size = torch.where(lands, remaining, state.proposal.size) * running
+        dt = size * course.direction
+        first_slope = state.slope if tableau._solution_stage else None
+        y, slopes, kept = _take_step(tableau, self.system, dynamics, setting, state.clock, size, state.y, first_slope)
+
+        if self.scheme.gains is None:
+            error = control.zero_if_finite(tableau, y, slopes)
+        else:
+            error = control.squared_error(tableau, setting.tolerances, state.y, y, slopes, dt)
+        error = error.where(error < control.HUGE, control.HUGE)
+        accepted = (error <= 1.0) & running
+        arrived, taken = accepted & lands, size * accepted
+        moved = state.clock.after(taken)
+        clock = Clock(torch.where(arrived, course.end, moved.high), moved.low)
+        proposal, stuck = self._control(state, size, error, accepted, running, arrived)
+        failure = (error < control.HUGE).to(error.dtype) + int(Status.NOT_FINITE)  # or STEP_UNDERFLOW, the next code
+        status = torch.where(stuck & running, failure, state.status).masked_fill(arrived, int(Status.SUCCESS))
+
+        slope = (
+            torch.where(accepted, slopes[tableau._solution_stage], state.slope)
+            if first_slope is not None
+            else state.slope
+        )
+        report = Report(*state.clock, taken, clock.high, proposal.size, error, state.status, status)
+        following = State(torch.where(accepted, y, state.y), slope, clock, proposal, status)
+        return following, torch.stack(report), _stages(state.y, slopes, accepted), (taken * course.direction, kept)
+
+    def _reach(self, course: Course, size: Tensor) -> Tensor:
+        """How far a step may stretch to end the leg rather than leave a sliver."""
+        if self.scheme.gains is not None:
+            return size * 1.01
+        rounding = (course.start.abs() + course.end.abs()) * (2 * torch.finfo(size.dtype).eps)
+        return size + torch.minimum(rounding, size * 0.5)
+
+    def _control(
+        self, state: State, size: Tensor, error: Tensor, accepted: Tensor, running: Tensor, arrived: Tensor
+    ) -> tuple[Proposal, Tensor]:
+        """The next proposal, and the rows that cannot go on."""
+        if self.scheme.gains is None:
+            return state.proposal, ~accepted
+        proposal = control.propose(
+            self.scheme.gains, self.scheme.tableau._error_power, state.proposal, size, error, accepted
+        )
+        # A step cut short by the end of the leg says little about the size that the next leg can take.
+        unchanged = ~running | (arrived & (proposal.size < state.proposal.size))
+        next_size = torch.where(unchanged, state.proposal.size, proposal.size)
+        smallest = (state.clock.high.abs() * (1e-4 * torch.finfo(size.dtype).eps)).clamp(min=1e-32)
+        return proposal._replace(size=next_size), ~(next_size >= smallest)
+
+
+@dataclass(frozen=True)
+class Retake:
+    """Takes a step whose start and size are known from its `Report`. Returns the new state and what `keep` names."""
+
+    tableau: Tableau
+    keep: Literal["nothing", "stages", "activations"]
+
+    def __call__(self, dynamics: Dynamics, setting: Setting, report: Tensor, y: Tensor) -> tuple[Tensor, Any]:
+        high, low, size = report.unbind()[:3]
+        system, state_only = Forward(self.keep == "activations"), self.keep == "nothing"
+        y_new, slopes, kept = _take_step(
+            self.tableau, system, dynamics, setting, Clock(high, low), size, y, None, state_only
+        )
+        if self.keep == "stages":
+            return y_new, torch.stack([y, *slopes], dim=1)
+        return y_new, None if state_only else (size * setting.course.direction, kept)
+
+
+def _take_step(
+    tableau: Tableau,
+    system: System,
+    dynamics: Dynamics,
+    setting: Setting,
+    clock: Clock,
+    size: Tensor,
+    y: Tensor,
+    first_slope: Tensor | None,
+    state_only: bool = False,
+) -> tuple[Tensor, list[Tensor], list[Any]]:
+    """The new state, the slopes, and what the system kept at each stage."""
+    times = moments(setting.course, clock, size, tableau.c)
+    kept: list[Any] = [None] * len(times)
+
+    def slope_at(stage: int, u: Tensor) -> Tensor:
+        slope, kept[stage] = system(dynamics, setting.data, times[stage], u)
+        return slope
+
+    return *runge_kutta.step(tableau, slope_at, y, size * setting.course.direction, first_slope, state_only), kept
+
+
+def _stages(y: Tensor, slopes: list[Tensor], accepted: Tensor) -> Tensor:
+    # The host drops an attempt that no row accepted. In any other, a rejected row may hold NaN.
+    return torch.stack([y, *(slopes if len(y) == 1 else (k.where(accepted, 0.0) for k in slopes))], dim=1)

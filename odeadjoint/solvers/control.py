@@ -1,0 +1,102 @@
+"""Choosing step sizes: the error norm, the PID controller and the first step."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from odeadjoint.core.tolerances import Tolerances
+from odeadjoint.solvers.runge_kutta import combine
+from odeadjoint.solvers.tableau import Tableau
+
+_SAFETY, _MIN_FACTOR, _MAX_FACTOR = 0.9, 0.1, 10.0
+_TINY, HUGE = 1e-30, 1e30
+
+
+@dataclass(frozen=True)
+class PID:
+    """The gains of the step size controller (Soderlind 2003, Digital filters in adaptive time-stepping).
+
+    `i=1` alone is the textbook controller. `p` damps oscillations of the step size, which appear
+    when stability limits it: try `PID(p=0.4, i=0.3)` if many steps are rejected.
+    """
+
+    p: float = 0.0
+    i: float = 1.0
+    d: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not (all(map(math.isfinite, (self.p, self.i, self.d))) and self.i > 0):
+            raise ValueError(f"the gains must be finite and i must be positive, but they are {self}")
+
+
+class Proposal(NamedTuple):
+    """The controller's memory, each entry of shape (rows, 1)."""
+
+    size: Tensor
+    last_error: Tensor  # the logarithms of the squared errors of the last two accepted steps
+    earlier_error: Tensor
+
+
+def _squared_norm(x: Tensor) -> Tensor:
+    return (x * x).sum(dim=1, keepdim=True)
+
+
+def squared_error(
+    tableau: Tableau, tolerances: Tolerances, y: Tensor, y_new: Tensor, slopes: Sequence[Tensor], dt: Tensor
+) -> Tensor:
+    """The squared local error in units of the tolerance. It is NaN or infinite if the step is."""
+    weight = dt / torch.addcmul(tolerances.atol, tolerances.rtol, torch.maximum(y.abs(), y_new.abs()))
+    poison = _nan_unless_finite(y_new, slopes, [tableau.b, tableau._estimates[0]])
+    estimates = [combine(row, slopes) for row in tableau._estimates]
+    fine, *coarse = [_squared_norm(torch.addcmul(poison, weight, x)) for x in estimates if x is not None]
+    return fine * (fine / (fine + 0.01 * coarse[0] + _TINY)) if coarse else fine
+
+
+def zero_if_finite(tableau: Tableau, y_new: Tensor, slopes: Sequence[Tensor]) -> Tensor:
+    """What stands in for the error of a fixed step: zero, or NaN if the step is not finite."""
+    return _nan_unless_finite(y_new, slopes, [tableau.b]).sum(dim=1, keepdim=True)
+
+
+def _nan_unless_finite(y_new: Tensor, slopes: Sequence[Tensor], covered: Sequence[Sequence[float]]) -> Tensor:
+    """Zeros, with NaN wherever the state or a slope with no weight in `covered` is not finite."""
+    total = sum((slope for slope, *weights in zip(slopes, *covered, strict=True) if not any(weights)), y_new)
+    return total - total
+
+
+def propose(gains: PID, power: int, memory: Proposal, size: Tensor, error: Tensor, accepted: Tensor) -> Proposal:
+    """The next step size, after a step of `size` whose squared error was `error`."""
+    log_error = error.clamp(min=1e-20).log()
+    scale = -0.5 / power
+    exponent = log_error * scale
+    last, earlier = memory.last_error, memory.earlier_error
+    if gains != PID():
+        weights = (gains.p + gains.i + gains.d, -gains.p - 2 * gains.d, gains.d)
+        filtered = combine([scale * w for w in weights], (log_error, last, earlier))
+        # The history says nothing about a rejected step, which must simply shrink.
+        exponent = exponent if filtered is None else torch.where(accepted, filtered, exponent)
+        last, earlier = torch.where(accepted, log_error.clamp(min=-18.0), last), torch.where(accepted, last, earlier)
+    return Proposal(size * (exponent.exp() * _SAFETY).clamp(_MIN_FACTOR, _MAX_FACTOR), last, earlier)
+
+
+def first_step(
+    power: int, tolerances: Tolerances, y: Tensor, slope: Tensor, span: Tensor, slope_after: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """A first step size (Hairer, Norsett and Wanner, section II.4), in a form that ignores the unit of time.
+
+    `slope_after(h)` is the slope at the end of an Euler step of size `h`.
+    """
+    scale = torch.addcmul(tolerances.atol, tolerances.rtol, y.abs())
+    size, rate = _squared_norm(y / scale).sqrt(), _squared_norm(slope / scale).sqrt()
+    cautious = span * 1e-6
+    guess = torch.where((size > 1) & (rate > _TINY), 0.01 * size / rate, cautious)
+    guess = torch.minimum(torch.maximum(guess, cautious * 1e-6), span)
+    curvature = _squared_norm((slope_after(guess) - slope) / scale).sqrt() / guess
+    # The state changes by `rate * h` tolerances, and an error of order `power` grows on this time scale.
+    pace = torch.maximum(curvature / rate.clamp(min=_TINY), 1 / span)
+    accurate = (0.1 * pace / rate.clamp(min=_TINY)).pow(1 / power) / pace
+    chosen = torch.minimum(torch.minimum(100 * guess, accurate), span)
+    return torch.where(chosen > cautious * 1e-6, chosen, guess)

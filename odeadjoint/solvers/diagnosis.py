@@ -1,0 +1,116 @@
+"""Explaining a failed integration: the cause, the time and the remedy."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odeadjoint.core import errors
+from odeadjoint.core.errors import Status
+from odeadjoint.core.field import Field
+from odeadjoint.core.host import Array, upload
+from odeadjoint.core.timeline import Timeline
+from odeadjoint.solvers.attempt import Report
+from odeadjoint.solvers.methods import STIFF_METHOD
+
+# Explicit methods are stable up to |step * eigenvalue| of 2 to 6, and accurate only well below that.
+_STIFF_PRODUCT = 1.5
+_POWER_ITERATIONS = 8
+
+
+class Wreck(NamedTuple):
+    """Where an integration ended."""
+
+    status: Array
+    report: Report  # of each row's last attempt
+    local_time: Array
+    y: Tensor
+    attempts: int
+
+
+class Diagnosis:
+    def __init__(self, field: Field, timeline: Timeline, wreck: Wreck, fixed_steps: bool) -> None:
+        self._field, self._wreck, self._fixed_steps = field, wreck, fixed_steps
+        self._times = timeline.absolute(wreck.local_time)
+        self._t = upload(timeline.field_times(wreck.local_time[None])[0][:, None], wreck.y)
+        self.status = wreck.status.copy()
+        self._rates = np.zeros(len(self.status))
+        out_of_steps = self.status == Status.MAX_STEPS
+        if out_of_steps.any() and not fixed_steps:
+            self._rates = self._fastest_rates()
+            self.status[out_of_steps & (self._rates * wreck.report.next_size > _STIFF_PRODUCT)] = Status.STIFF
+
+    def error(self, y0: Tensor, max_steps: int, backward: bool = False) -> errors.SolveError:
+        """The exception for the first failed row."""
+        failed = np.flatnonzero(self.status)
+        row = int(failed[0])
+        kind, message = self._explain(row, y0, max_steps)
+        if backward:
+            return kind(f'in the backward pass, {message} adjoint="checkpoint" needs no backward solve.')
+        if self._field.function.layout.per_sample:
+            message = f"in row {row} ({len(failed)} of {len(self.status)} failed), {message} throw=False keeps the other rows."
+        return kind(message)
+
+    def _explain(self, row: int, y0: Tensor, max_steps: int) -> tuple[type[errors.SolveError], str]:
+        at, size = f"t={self._times[row]:.7g}", self._wreck.report.next_size[row]
+        if self.status[row] == Status.STIFF:
+            return errors.StiffProblem, (
+                f"the problem is stiff at {at}: f has a rate of {self._rates[row]:.1e}, which holds the step at "
+                f"{size:.1e}, too short to finish in max_steps={max_steps}. It needs an implicit method such as "
+                f"{STIFF_METHOD}, which is not implemented yet. Soften f, shorten the interval or raise max_steps."
+            )
+        if self.status[row] == Status.MAX_STEPS:
+            return errors.MaxStepsExceeded, (
+                f"{self._wreck.attempts} attempts reached only {at}, with steps of {size:.1e}, too short to finish in "
+                f"max_steps={max_steps}. Raise max_steps or loosen the tolerances. If f jumps, declare `stops`. "
+                "If it is random, fix its randomness."
+            )
+        now, start = (float(x[row].abs().max()) for x in (self._wreck.y, y0))
+        if self.status[row] == Status.NOT_FINITE:
+            return errors.NotFinite, self._non_finite_cause(row, y0, at, now)
+        if now > 1e3 * start:
+            return errors.StepSizeUnderflow, (
+                f"the step fell to {size:.0e} at {at} while |y| grew to {now:.0e}. "
+                "The solution probably blows up here. Shorten the interval or bound f."
+            )
+        return errors.StepSizeUnderflow, (
+            f"the step fell to {size:.0e} at {at}, where |y| is {now:.0e}. f is probably singular or jumps here. "
+            "Declare the time in `stops`, smooth f, or raise atol."
+        )
+
+    def _non_finite_cause(self, row: int, y0: Tensor, at: str, size: float) -> str:
+        if place := self._first_non_finite(y0, row):
+            return f"y0{place} is not finite."
+        for tensor in self._field.captured():
+            if tensor.layout == torch.strided and tensor.isnan().any():
+                return f"{self._field.name_of(tensor)}, which f uses, is not finite, so f is not finite at {at}."
+        if place := self._first_non_finite(self._field(self._t, self._wreck.y), row):
+            infinite = [x for x in self._field.captured() if x.layout == torch.strided and x.isinf().any()]
+            suspect = f"{self._field.name_of(infinite[0])}, which is infinite" if infinite else "its domain"
+            return f"f(t, y){place} is not finite at {at}, where |y| is {size:.1e}. Check {suspect}."
+        remedy = "Reduce dt, or omit it" if self._fixed_steps else "Shorten the interval, or clamp the input of f"
+        return f"the step from {at}, where |y| is {size:.1e}, is not finite: y blows up or leaves the domain of f. {remedy}."
+
+    def _first_non_finite(self, matrix: Tensor, row: int) -> str:
+        """The index of the first such entry of one row, in the user's terms."""
+        layout = self._field.function.layout
+        for leaf, tensor in zip(layout.leaves, layout.split(layout.unflatten(matrix.cpu()), "y"), strict=True):
+            places = (~torch.isfinite(tensor[row] if layout.per_sample else tensor)).nonzero()
+            if len(places):
+                index = [row] * layout.per_sample + places[0].tolist()
+                return f"{leaf.path}{index or '[()]'}"
+        return ""
+
+    def _fastest_rates(self) -> Array:
+        """The spectral radius of each row's Jacobian, by power iteration on finite differences."""
+        y, field = self._wreck.y, self._field
+        slope = field(self._t, y)
+        reach = field.function.eps**0.5 * y.norm(dim=1, keepdim=True).clamp(min=1e-3)
+        change = upload(np.random.default_rng(0).normal(size=y.shape), y)
+        growth = []
+        for _ in range(_POWER_ITERATIONS):
+            change = field(self._t, y + change * (reach / change.norm(dim=1, keepdim=True))) - slope
+            growth.append(change.norm(dim=1) / reach[:, 0])
+        # An oscillator's growth alternates between two values whose geometric mean is its rate.
+        return np.nan_to_num((growth[-1].sqrt() * growth[-2].sqrt()).numpy(force=True))

@@ -1,0 +1,133 @@
+"""The one loop that drives step attempts, forward or backward, on any engine."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odeadjoint.core.engine import Engine
+from odeadjoint.core.errors import Status
+from odeadjoint.core.host import Array, upload
+from odeadjoint.core.timeline import Leg
+from odeadjoint.core.tolerances import Tolerances
+from odeadjoint.solvers.attempt import RUNNING, Attempt, Course, Open, Report, Scheme, Setting, State, System
+
+_CHECK_EVERY = 1000  # attempts between two forecasts of whether the solve can finish
+
+
+class Step(NamedTuple):
+    """An attempt that at least one row accepted."""
+
+    report: Array  # (entries, rows), on the host
+    stages: Tensor
+    kept: Any
+
+
+class Limits(NamedTuple):
+    longest_step: Array  # per row; with fixed steps, their size
+    max_steps: int
+    burst: int  # attempts that may be in flight between two looks at the device
+
+
+class Integrator:
+    """Integrates `system` over consecutive legs, and tracks the fate of each row on the host."""
+
+    def __init__(self, engine: Engine, scheme: Scheme, system: System, limits: Limits) -> None:
+        self._engine, self._limits = engine, limits
+        self._bodies = Open(scheme, system), Attempt(scheme, system)
+        self._open, self._attempt = map(engine.bind, self._bodies)
+        self._state: Any = None
+        self._legs = 0
+        self._pace = np.full(len(limits.longest_step), np.nan)
+        self._mark = np.zeros(len(limits.longest_step))
+        self._last_attempt = limits.max_steps
+        self.attempts = 0
+        self.status = np.full(len(limits.longest_step), int(Status.SUCCESS))
+        self.accepted = np.zeros_like(self.status)
+        self.rejected = np.zeros_like(self.status)
+        self.last_report = np.zeros((len(Report._fields), len(self.status)))  # of each row's last attempt
+        self.setting: Any = None
+
+    @property
+    def state(self) -> State:
+        return self._engine.unpack(self._state)
+
+    def allow(self, attempts: int) -> None:
+        """Replace the limit on attempts by this many more."""
+        self._last_attempt = self.attempts + attempts
+
+    def open(self, leg: Leg, y: Tensor, tolerances: Tolerances, data: Any = None) -> Any:
+        """Start `leg` from `y`, keeping the step size. Returns what the system kept for the first slope."""
+        self._end = np.where(self.status == Status.SUCCESS, leg.end, leg.start)
+        self._running = self._end > leg.start
+        # Only a leg of about the same length predicts how many attempts this one needs.
+        self._length_class = round(4 * math.log2(float((self._end - leg.start).max(initial=0)) or 1))
+        if not self._legs:
+            self._mark = leg.start
+        table = np.stack([*leg._replace(end=self._end), self._limits.longest_step])[:, :, None]
+        self.setting = self._engine.pack(Setting(Course(*upload(table, y)), tolerances, data))
+        self._state, kept = self._open(self.setting, y, self._state)
+        self._legs += 1
+        return kept
+
+    def steps(self, goal: Array | None = None) -> Iterator[Step]:
+        """Run the open leg to its end. `goal` is the local time at which the whole solve ends."""
+        loop, done, needed = (self._bodies[1], self._legs, self._length_class), 0, 0
+        while self._running.any():
+            room = self._last_attempt - self.attempts
+            if room <= 0:
+                self._give_up(self._running)
+                break
+            burst = []
+            for _ in range(min(self._burst_length(loop, done), self._limits.burst, room)):
+                self._state, *results = self._attempt(self.setting, self._state)
+                burst.append(results)
+            done += len(burst)
+            reports = torch.stack([results[0] for results in burst]) if len(burst) > 1 else burst[0][0][None]
+            for report in reports.numpy(force=True)[..., 0].copy():
+                _, stages, kept = burst.pop(0)
+                needed += bool(self._running.any())
+                if self._absorb(report, self._end if goal is None else goal):
+                    yield Step(report, stages, kept)
+                del stages, kept
+        self._engine.remember(loop, needed)
+
+    def _burst_length(self, loop: Any, done: int) -> int:
+        expected = self._engine.lookahead(loop, done)
+        if expected is None or expected > 0:
+            return expected or 1
+        if done == 0:
+            return 1
+        # Steps may grow, and attempts past the end are wasted, so go half of the predicted way.
+        report = Report(*self.last_report[:, self._running])
+        ahead = (self._end[self._running] - report.end_high) / report.next_size
+        return int(np.clip(ahead.max() / 2, 1, done))
+
+    def _absorb(self, entries: Array, goal: Array) -> bool:
+        """Book one attempt. Returns whether any row accepted it."""
+        report, running = Report(*entries), self._running
+        if not running.any():
+            return False
+        accepted = running & (report.size > 0)
+        self.attempts += 1
+        self.accepted += accepted
+        self.rejected += running & ~accepted & (report.status_before == RUNNING)
+        np.copyto(self.last_report, entries, where=running)
+        np.copyto(self.status, report.status, where=running & (report.status > 0), casting="unsafe")
+        self._running = running & (report.status == RUNNING)
+        if self.attempts % _CHECK_EVERY == 0:
+            self._give_up(self._running & self._hopeless(report.end_high, goal))
+        return bool(accepted.any())
+
+    def _hopeless(self, now: Array, goal: Array) -> Array:
+        """The rows that are not speeding up, and at their pace would need many times `max_steps`."""
+        pace, earlier_pace = (now - self._mark) / _CHECK_EVERY, self._pace
+        self._mark, self._pace = now, pace
+        return (pace <= 1.5 * earlier_pace) & (goal - now > 2 * pace * self._limits.max_steps)
+
+    def _give_up(self, rows: Array) -> None:
+        self.status[rows] = Status.MAX_STEPS
+        self._running = self._running & ~rows

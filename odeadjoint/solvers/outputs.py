@@ -1,0 +1,114 @@
+"""The states at the output times. Steps never aim at them: many are interpolated in one operation."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odeadjoint.core.host import Array, upload
+from odeadjoint.solvers import dense
+from odeadjoint.solvers.attempt import Report
+from odeadjoint.solvers.tableau import Tableau
+
+
+class _Batch(NamedTuple):
+    """Outputs that lie in a few steps. The tensors have one entry for each pair of a time and a row."""
+
+    steps: Array
+    source: Tensor  # index into the steps' stages, stacked and flattened over (step, row)
+    target: Tensor  # index into the outputs, flattened over (time, row)
+    fraction: Tensor
+    dt: Tensor
+
+
+class Outputs:
+    """Maps steps to the local `times`, of shape (count, rows), and cotangents back to steps."""
+
+    def __init__(self, tableau: Tableau, times: Array, direction: Array, y0: Tensor) -> None:
+        self.times = times
+        self._tableau, self._direction, self._y0 = tableau, direction, y0
+        self._stage_shape = (len(y0), 1 + len(tableau.b), y0.shape[1])
+        # Temporaries stay in the cache on a CPU. On a GPU, the number of launches matters more.
+        elements = 2**19 if y0.device.type == "cpu" else 2**24
+        self._batch_size = max(1, elements // max(1, self._stage_shape[1] * self._stage_shape[2]))
+
+    def blank(self) -> Tensor:
+        """Room for the result. Times that no step covers, such as the start, keep the initial state."""
+        return self._y0.expand(len(self.times), *self._y0.shape).clone(memory_format=torch.contiguous_format)
+
+    def fill(self, values: Tensor, reports: Sequence[Array], stages: Sequence[Tensor]) -> None:
+        """Write the outputs that lie in these consecutive steps to `values`."""
+        for batch in self._batches(reports):
+            tape = (
+                torch.cat([stages[index] for index in batch.steps]) if len(batch.steps) > 1 else stages[batch.steps[0]]
+            )
+            states = dense.interpolate(self._tableau, tape.index_select(0, batch.source), batch.fraction, batch.dt)
+            values.flatten(0, 1).index_copy_(0, batch.target, states)
+
+    def seeds(self, cotangent: Tensor, reports: Sequence[Array]) -> Iterator[Tensor]:
+        """The cotangent of each step's stages, from the last step to the first."""
+        zero = cotangent.new_zeros(()).expand(self._stage_shape)
+        flat, index = cotangent.flatten(0, 1), len(reports) - 1
+        unfinished = None
+        for batch in self._batches(reports, reverse=True):
+            parts = dense.interpolate_transpose(
+                self._tableau, flat.index_select(0, batch.target), batch.fraction, batch.dt
+            )
+            sums = flat.new_zeros(len(batch.steps), *self._stage_shape)
+            sums.flatten(0, 1).index_add_(0, batch.source, parts)
+            del parts
+            for step, seed in zip(batch.steps[::-1], sums.unbind()[::-1], strict=True):
+                while index > step:
+                    yield zero if unfinished is None else unfinished
+                    index, unfinished = index - 1, None
+                # The next batch may hold more outputs of the same step.
+                unfinished = seed if unfinished is None else unfinished + seed
+        while index >= 0:
+            yield zero if unfinished is None else unfinished
+            index, unfinished = index - 1, None
+
+    def initial_cotangent(self, cotangent: Tensor, start: Array) -> Tensor:
+        """The sum of the cotangents of the outputs at the local time `start`."""
+        at_start = self.times.astype(start.dtype) <= start
+        used = np.flatnonzero(at_start.any(axis=1))
+        mask = upload(at_start[used][:, :, None], cotangent)
+        return cotangent.index_select(0, upload(used, cotangent)).where(mask, 0.0).sum(dim=0)
+
+    def _batches(self, reports: Sequence[Array], reverse: bool = False) -> Iterator[_Batch]:
+        if not reports:
+            return
+        report = Report(*np.stack(reports, axis=1))
+        time, row, step = self._locate(report)
+        size = report.size[step, row]
+        elapsed = (self.times[time, row] - report.start_high[step, row]) - report.start_low[step, row]
+        numbers = np.stack([np.clip(elapsed / size, 0, 1), size * self._direction[row]])[:, :, None]
+        rows = len(self._direction)
+        for part in self._cut(step, rows)[:: -1 if reverse else 1]:
+            steps, slot = np.unique(step[part], return_inverse=True)
+            indices = np.stack([slot * rows + row[part], time[part] * rows + row[part]])
+            yield _Batch(steps, *upload(indices, self._y0), *upload(numbers[:, part], self._y0))
+
+    def _locate(self, report: Report) -> tuple[Array, Array, Array]:
+        """The time, row and step of each output in these steps, sorted by step."""
+        times = self.times.astype(report.size.dtype)
+        time, row = np.nonzero((times > report.start_high[0]) & (times <= report.end_high[-1]))
+        # A binary search in each output's own row, for the first step that ends at or after it.
+        wanted, low, high = times[time, row], np.zeros_like(row), np.full_like(row, len(report.size) - 1)
+        for _ in range((len(report.size) - 1).bit_length()):
+            middle = (low + high) // 2
+            reached = report.end_high[middle, row] >= wanted
+            low, high = np.where(reached, low, middle + 1), np.where(reached, middle, high)
+        order = np.argsort(low, kind="stable")
+        return time[order], row[order], low[order]
+
+    def _cut(self, step: Array, rows: int) -> list[slice]:
+        """Slices with a bounded number of outputs, in a bounded number of steps."""
+        parts, start = [], 0
+        while start < len(step):
+            beyond = step[start] + max(1, self._batch_size // rows)
+            stop = min(start + max(self._batch_size, rows), int(np.searchsorted(step, beyond)))
+            parts.append(slice(start, stop))
+            start = stop
+        return parts

@@ -1,0 +1,88 @@
+"""One explicit Runge-Kutta step, and its exact transpose."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from odeadjoint.solvers.tableau import Tableau
+
+
+def combine(weights: Sequence[float], terms: Sequence[Tensor]) -> Tensor | None:
+    """The weighted sum of `terms`, or None if every weight is zero.
+
+    This is not a matrix product, because TF32 would silently cut that to three digits.
+    """
+    total = None
+    for weight, term in zip(weights, terms, strict=False):
+        if weight:
+            total = term * weight if total is None else torch.add(total, term, alpha=weight)
+    return total
+
+
+def _advance(y: Tensor, dt: Tensor, weights: Sequence[float], terms: Sequence[Tensor]) -> Tensor:
+    total = combine(weights, terms)
+    return y if total is None else torch.addcmul(y, dt, total)
+
+
+def step(
+    tableau: Tableau,
+    slope_at: Callable[[int, Tensor], Tensor],
+    y: Tensor,
+    dt: Tensor,
+    first_slope: Tensor | None = None,
+    state_only: bool = False,
+) -> tuple[Tensor, list[Tensor]]:
+    """The new state and the stages' slopes. `slope_at(stage, u)` evaluates the right-hand side.
+
+    With `state_only`, the stages that serve only the error estimate or the dense output are skipped.
+    """
+    slopes = [slope_at(0, y) if first_slope is None else first_slope]
+    solution = None
+    for stage in range(1, len(tableau.b)):
+        u = _advance(y, dt, tableau.a[stage], slopes)
+        if stage == tableau._solution_stage:
+            solution = u
+            if state_only:
+                break
+        slopes.append(slope_at(stage, u))
+    return _advance(y, dt, tableau.b, slopes) if solution is None else solution, slopes
+
+
+class Cotangents(NamedTuple):
+    """The cotangents of what one step hands to the next."""
+
+    y: Tensor
+    slope: Tensor
+
+
+def step_transpose(
+    tableau: Tableau,
+    pull_at: Callable[[int, Tensor], Tensor],
+    after: Cotangents,
+    seeds: Tensor,
+    dt: Tensor,
+    inherited_slope: bool,
+) -> Cotangents:
+    """The vector-Jacobian product of `step` with `dt` held constant.
+
+    `pull_at(stage, v)` is the transpose of `slope_at`. `seeds`, of shape (rows, 1 + stages, width),
+    holds the cotangents that the dense output sends to `y` and to each slope.
+    """
+    y_seed, *slope_seeds = seeds.unbind(1)
+    # The rows of the tableau that have been undone, and the cotangent of the state that each formed.
+    rows, pulled = ([tableau.b], [after.y]) if tableau._solution_stage is None else ([], [])
+    slope = after.slope
+    for stage in reversed(range(len(tableau.b))):
+        cotangent = _advance(slope_seeds[stage], dt, [row[stage] for row in rows], pulled)
+        if inherited_slope and stage == tableau._solution_stage:
+            cotangent = cotangent + after.slope * (dt != 0)
+        if inherited_slope and stage == 0:
+            # A row that did not move handed its first slope on unchanged.
+            slope = cotangent + after.slope * (dt == 0)
+            break
+        u = pull_at(stage, cotangent)
+        rows.append(tableau.a[stage])
+        pulled.append(u + after.y if stage == tableau._solution_stage else u)
+    return Cotangents(sum(pulled, y_seed), slope)
