@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +17,9 @@ from odeadjoint.core.scope import Scope
 from odeadjoint.core.torch_private import next_node_number, version
 
 Activations = tuple[Tensor, Tensor]  # the input and the output of one call, joined by its autograd graph
+W = TypeVar("W", bound=Watcher)
+
+_NEEDS_GRAD = "not require grad"  # in the error that `autograd.grad` gives for an untracked tensor
 
 
 class Field:
@@ -51,25 +54,18 @@ class Field:
     def probed(self) -> bool:
         return bool(self._witnesses)
 
-    def probe(self, t: Tensor, y: Tensor, watcher: Watcher) -> tuple[Tensor, Activations | None]:
-        """Call `f` under `watcher`, to learn what it uses."""
-        activations = None
-        if self.collecting:
-            try:
-                slope, activations = self._linearize(t, y, watcher)
-                self.usage.linearizations += 1
-            except RuntimeError as error:
-                # A field written with NumPy can still be solved, as long as nothing needs its gradient.
-                if "numpy()" not in str(error) or self.differentiable:
-                    raise
-        if activations is None:
-            with watcher:
-                slope = self(t, y)
-            self._note_versions(watcher, t, y)
-        self.activation_bytes = watcher.made_bytes()
-        self.reads_time = id(self.function.last_time) in watcher.read
-        self._witnesses = [(t, y, slope)] * 2
-        return slope, activations
+    def probe(self, t: Tensor, y: Tensor, new_watcher: Callable[[], W]) -> tuple[W, Tensor, Activations | None]:
+        """Call `f` under a watcher, to learn what it uses. Returns the watcher of the call that succeeded."""
+        track = self.collecting or self._calls_autograd
+        try:
+            return self._watch(t, y, new_watcher(), track)
+        except RuntimeError as error:
+            if not track and _NEEDS_GRAD in str(error):
+                self._calls_autograd = True
+            elif not track or "numpy()" not in str(error) or self.differentiable:
+                raise
+        # Either `f` differentiates with respect to `y`, or it uses NumPy and nothing needs its gradient.
+        return self._watch(t, y, new_watcher(), not track)
 
     def __call__(self, t: Tensor, y: Tensor) -> Tensor:
         self.usage.slopes += 1
@@ -149,13 +145,28 @@ class Field:
                     )
             yield
 
+    def _watch(self, t: Tensor, y: Tensor, watcher: W, track: bool) -> tuple[W, Tensor, Activations | None]:
+        activations = None
+        if track:
+            self.usage.linearizations += 1
+            slope, activations = self._linearize(t, y, watcher)
+        else:
+            self.usage.slopes += 1
+            with watcher, torch.no_grad():
+                slope = self.function(t, y.detach()).detach().clone()
+            self._note_versions(watcher, t, y)
+        self.activation_bytes = watcher.made_bytes()
+        self.reads_time = id(self.function.last_time) in watcher.read
+        self._witnesses = [(t, y, slope)] * 2
+        return watcher, slope, activations
+
     def _call_untracked(self, t: Tensor, y: Tensor) -> Tensor | None:
         """The slope, or None if `f` turns out to need autograd."""
         try:
             with torch.set_grad_enabled(self.collecting):
                 slope = self.function(t, y.detach())
         except RuntimeError as error:
-            if "not require grad" not in str(error):
+            if _NEEDS_GRAD not in str(error):
                 raise
             self._calls_autograd = True
             return None

@@ -104,7 +104,7 @@ class Timeline:
         """Cut the interval into legs at `stops`."""
         stops = np.take_along_axis(stops, np.argsort(self._to_local(stops), axis=0), axis=0)
         edges = np.concatenate([self._first[None], stops, self._last[None]])
-        knots = self.rounded(self._to_local(edges))
+        knots = self.rounded(np.concatenate([self.outputs[:1], self._to_local(stops), self.outputs[-1:]]))
         jumps = (knots >= knots[0]) & (knots <= knots[-1])
         jumps[0] = jumps[-1] = False
         knots = np.clip(knots, knots[0], knots[-1])

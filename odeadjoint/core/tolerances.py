@@ -19,8 +19,8 @@ class Precision(NamedTuple):
 
 
 _PRECISION = {
-    torch.float64: Precision(1e-8, 1e-9, 2e-16),
-    torch.float32: Precision(1e-5, 1e-6, 1e-7),
+    torch.float64: Precision(1e-8, 1e-10, 2e-16),
+    torch.float32: Precision(1e-5, 1e-7, 1e-7),
     torch.float16: Precision(1e-3, 1e-4, 1e-4),
     torch.bfloat16: Precision(1e-3, 1e-3, 1e-3),
 }
@@ -69,7 +69,11 @@ def _resolve(rtol: Any, atol: Any, leaf: Leaf, dtype: torch.dtype) -> Array:
     """One leaf's rtol and atol, stacked."""
     precision = _PRECISION[dtype]
     relative = _read(precision.rtol if rtol is None else rtol, "rtol", leaf)
-    absolute = _read(precision.atol if atol is None else atol, "atol", leaf)
+    if atol is None:
+        # The default follows a tighter rtol, which it would otherwise overrule.
+        tighter = np.maximum(relative, precision.smallest_rtol) / precision.rtol
+        atol = precision.atol * np.where(relative > 0, np.minimum(tighter, 1), 1)
+    absolute = _read(atol, "atol", leaf)
     if ((relative == 0) & (absolute == 0)).any():
         raise ValueError("rtol and atol cannot both be zero")
     if ((relative > 0) & (relative < 0.99 * precision.smallest_rtol)).any():

@@ -1,5 +1,6 @@
 """Compiling and launching generated kernels, through the compiler that comes with PyTorch's CUDA builds."""
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +19,7 @@ def checked(result: tuple[Any, ...]) -> Any:
     return values[0] if values else None
 
 
+@functools.lru_cache(maxsize=128)
 def compile_to_binary(source: str, capability: tuple[int, int]) -> bytes:
     program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"odeadjoint.cu", 0, [], []))
     # An expression that is repeated in two kernels, such as a step's acceptance, must round alike in both.

@@ -47,7 +47,7 @@ def select_engine(name: str, field: Field, times: Tensor, y0: Tensor, obstacle: 
                 raise ValueError(f'engine="graph" cannot run this solve: {refusal}. Use engine="eager".') from refusal
             reason = str(refusal)
     if not field.probed:
-        field.probe(times[0], y0, Watcher())
+        field.probe(times[0], y0, Watcher)
     return EagerEngine(field), reason
 
 

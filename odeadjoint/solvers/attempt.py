@@ -131,7 +131,7 @@ class Open:
         proposal = Proposal(course.longest_step, zero, zero) if previous is None else previous.proposal
         if needs_first_step:
             size = control.first_step(
-                tableau._error_power,
+                tableau,
                 setting.tolerances,
                 y,
                 slope,
@@ -159,8 +159,8 @@ class Attempt:
         course, tableau = setting.course, self.scheme.tableau
         running = state.status == RUNNING
         remaining = ((course.end - state.clock.high) - state.clock.low).clamp(min=0.0)
-        lands = remaining <= self._reach(course, state.proposal.size)
-        size = torch.where(lands, remaining, state.proposal.size) * running
+        size, lands = self._fit(course, state.proposal.size, remaining)
+        size = size * running
         dt = size * course.direction
         first_slope = state.slope if tableau._solution_stage else None
         y, slopes, kept = _take_step(tableau, self.system, dynamics, setting, state.clock, size, state.y, first_slope)
@@ -173,7 +173,7 @@ class Attempt:
         accepted = (error <= 1.0) & running
         arrived, taken = accepted & lands, size * accepted
         moved = state.clock.after(taken)
-        clock = Clock(torch.where(arrived, course.end, moved.high), moved.low)
+        clock = Clock(torch.where(arrived, course.end, moved.high), moved.low.masked_fill(arrived, 0.0))
         proposal, stuck = self._control(state, size, error, accepted, running, arrived)
         failure = (error < control.HUGE).to(error.dtype) + int(Status.NOT_FINITE)  # or STEP_UNDERFLOW, the next code
         status = torch.where(stuck & running, failure, state.status).masked_fill(arrived, int(Status.SUCCESS))
@@ -187,12 +187,15 @@ class Attempt:
         following = State(torch.where(accepted, y, state.y), slope, clock, proposal, status)
         return following, torch.stack(report), _stages(state.y, slopes, accepted), (taken * course.direction, kept)
 
-    def _reach(self, course: Course, size: Tensor) -> Tensor:
-        """How far a step may stretch to end the leg rather than leave a sliver."""
-        if self.scheme.gains is not None:
-            return size * 1.01
-        rounding = (course.start.abs() + course.end.abs()) * (2 * torch.finfo(size.dtype).eps)
-        return size + torch.minimum(rounding, size * 0.5)
+    def _fit(self, course: Course, size: Tensor, remaining: Tensor) -> tuple[Tensor, Tensor]:
+        """The step to try, so that no sliver of the leg is left, and whether it ends the leg."""
+        if self.scheme.gains is None:
+            rounding = (course.start.abs() + course.end.abs()) * (2 * torch.finfo(size.dtype).eps)
+            lands = remaining <= size + torch.minimum(rounding, size * 0.5)
+        else:
+            # Two equal steps are more accurate than a long one and a short one.
+            lands, size = remaining <= size * 1.01, torch.minimum(size, remaining * 0.5)
+        return torch.where(lands, remaining, size), lands
 
     def _control(
         self, state: State, size: Tensor, error: Tensor, accepted: Tensor, running: Tensor, arrived: Tensor

@@ -13,6 +13,7 @@ from odeadjoint.solvers.runge_kutta import combine
 from odeadjoint.solvers.tableau import Tableau
 
 _SAFETY, _MIN_FACTOR, _MAX_FACTOR = 0.9, 0.1, 10.0
+_FIRST_ERROR = 0.1  # what the first step aims at, in tolerances
 _TINY, HUGE = 1e-30, 1e30
 
 
@@ -83,7 +84,12 @@ def propose(gains: PID, power: int, memory: Proposal, size: Tensor, error: Tenso
 
 
 def first_step(
-    power: int, tolerances: Tolerances, y: Tensor, slope: Tensor, span: Tensor, slope_after: Callable[[Tensor], Tensor]
+    tableau: Tableau,
+    tolerances: Tolerances,
+    y: Tensor,
+    slope: Tensor,
+    span: Tensor,
+    slope_after: Callable[[Tensor], Tensor],
 ) -> Tensor:
     """A first step size (Hairer, Norsett and Wanner, section II.4), in a form that ignores the unit of time.
 
@@ -95,8 +101,10 @@ def first_step(
     guess = torch.where((size > 1) & (rate > _TINY), 0.01 * size / rate, cautious)
     guess = torch.minimum(torch.maximum(guess, cautious * 1e-6), span)
     curvature = _squared_norm((slope_after(guess) - slope) / scale).sqrt() / guess
-    # The state changes by `rate * h` tolerances, and an error of order `power` grows on this time scale.
+    # If each derivative is `pace` times the last, the error is `constant * rate / pace * (pace * h) ** power`.
     pace = torch.maximum(curvature / rate.clamp(min=_TINY), 1 / span)
-    accurate = (0.1 * pace / rate.clamp(min=_TINY)).pow(1 / power) / pace
+    accurate = (_FIRST_ERROR / tableau._error_constant * pace / rate.clamp(min=_TINY)).pow(
+        1 / tableau._error_power
+    ) / pace
     chosen = torch.minimum(torch.minimum(100 * guess, accurate), span)
     return torch.where(chosen > cautious * 1e-6, chosen, guess)

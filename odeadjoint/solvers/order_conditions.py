@@ -59,6 +59,10 @@ class OrderConditions:
                 return size - 1
         return limit
 
+    def error_constant(self, estimate: Array, power: int) -> float:
+        """The size of the terms of this power of the step in an error estimate."""
+        return float(np.linalg.norm(self._system(power)[0] @ estimate))
+
     def interpolant(self, weights: Array, order: int) -> Array | None:
         """The smallest polynomial weights of this order that end at `weights`, if there are any."""
         systems = [self._system(size) for size in range(1, order + 1)]

@@ -47,6 +47,7 @@ class Tableau:
         _check_order(conditions, weights, order)
         estimates = [_vector(e, len(matrix), "error") for e in (error, coarse_error) if e is not None]
         powers = [_error_power(conditions, weights, estimate, order) for estimate in estimates]
+        self._error_constant = conditions.error_constant(estimates[0], powers[0]) if estimates else 1.0
         if dense is None:
             matrix, weights, polynomials = _derive_interpolant(matrix, weights, order)
             dense = polynomials.tolist()

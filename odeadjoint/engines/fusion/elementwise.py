@@ -74,8 +74,8 @@ ARITHMETIC = {
     "softplus": "{self} * {beta} > {threshold} ? {self} : log1p(exp({self} * {beta})) / {beta}",
     "softplus_backward": "{self} * {beta} > {threshold} ? {grad_output} : {grad_output} / (1 + exp(-{self} * {beta}))",
     "elu": "({self} > 0 ? {self} : {alpha} * expm1({self} * {input_scale})) * {scale}",
-    "elu_backward": "{grad_output} * {scale} * ({self_or_result} <= 0 ? {input_scale} * ({is_result} ? "
-    "{self_or_result} / {scale} + {alpha} : {alpha} * exp({self_or_result} * {input_scale})) : {T}(1))",
+    "elu_backward": "{grad_output} * {scale} * ({self_or_result} > 0 ? {T}(1) : {input_scale} * ({is_result} ? "
+    "{self_or_result} / {scale} + {alpha} : {alpha} * exp({self_or_result} * {input_scale})))",
     "gelu": "{self} * " + _GAUSSIAN_CDF,
     "gelu_backward": "{grad_output} * (" + _GAUSSIAN_CDF + " + {self} * " + _GAUSSIAN_PDF + ")",
 }

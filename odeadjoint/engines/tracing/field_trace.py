@@ -1,6 +1,7 @@
 """Tracing `f` and its vector-Jacobian product, and proving that the trace stands for them."""
 
 from collections.abc import Hashable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -26,8 +27,7 @@ class FieldTrace:
     def __init__(self, field: Field, t: Tensor, y: Tensor, cotangent: Tensor) -> None:
         self._field = field
         self.inputs = [t, y, cotangent]
-        self._recorder = Recorder(self.inputs, y.device)
-        slope, activations = field.probe(t, y, self._recorder)
+        self._recorder, slope, activations = field.probe(t, y, partial(Recorder, self.inputs, y.device))
         self.outputs: list[Tensor | None] = [slope]
         if activations is not None and field.differentiable and self._recorder.obstacle is None:
             try:

@@ -1,0 +1,57 @@
+"""Fields and comparisons that several test files use."""
+
+import numpy as np
+import torch
+import torchdiffeq
+from torch import nn
+
+
+def to_numpy(x):
+    return x.numpy(force=True) if isinstance(x, torch.Tensor) else np.asarray(x)
+
+
+def assert_near(found, expected, tolerance=1e-4):
+    """The error, relative to the norm of `expected`, is within `tolerance`."""
+    found, expected = to_numpy(found), to_numpy(expected)
+    assert found.shape == expected.shape
+    error = np.linalg.norm(found - expected) / (np.linalg.norm(expected) or 1.0)
+    assert error <= tolerance, f"relative error {error:.1e}: found {found}, expected {expected}"
+
+
+def decay(t, y):
+    return -y
+
+
+class Decay(nn.Module):
+    """y' = -k u y, with a parameter k and a plain attribute u."""
+
+    def __init__(self):
+        super().__init__()
+        self.k = nn.Parameter(torch.tensor(1.0))
+        self.u = 1.0
+
+    def forward(self, t, y):
+        return -self.k * self.u * y
+
+
+class Network(nn.Module):
+    def __init__(self, width=3):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(width, 24), nn.Tanh(), nn.Linear(24, width))
+
+    def forward(self, t, y):
+        return 3 * self.net(y) * (1 + torch.sin(2 * t).reshape(-1, 1))
+
+
+def loss_of(ys):
+    """Every output matters, each with its own weight."""
+    return (ys * torch.arange(ys.numel(), dtype=ys.dtype, device=ys.device).cos().view(ys.shape)).sum()
+
+
+def as_vector(tensors):
+    return torch.cat([x.flatten() for x in tensors])
+
+
+def reference_solve(f, y0, t):
+    """An independent float64 solution, differentiable by plain autograd."""
+    return torchdiffeq.odeint(f, y0.double(), torch.as_tensor(t, dtype=torch.float64), rtol=1e-10, atol=1e-11)

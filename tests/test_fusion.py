@@ -1,0 +1,202 @@
+"""Generated kernels against the PyTorch operators that they replace."""
+
+import math
+import random
+import re
+
+import pytest
+import torch
+from torch.nn import functional
+
+from odeadjoint.core.torch_private import operator_name
+from odeadjoint.engines import selection
+from odeadjoint.engines.bundles import Bundle, Dock
+from odeadjoint.engines.fusion import elementwise
+from odeadjoint.engines.fusion.executable import Executable
+from odeadjoint.engines.fusion.schedule import Call
+from odeadjoint.engines.tracing.recorder import Recorder
+
+aten = torch.ops.aten
+SPECIAL = [0.0, 1.0, -1.0, 0.5, -2.5, 30.0, -30.0, math.nan]
+
+
+def check_fused(function, *inputs, tolerance=1e-5):
+    """Compare, and return the names of all operators, those left unfused, and the number of tasks."""
+    device = inputs[0].device
+    with Recorder(inputs, device) as recorder:
+        expected = function(*inputs)
+    assert recorder.obstacle is None and not recorder.mutates
+    program = recorder.program(expected).simplified()
+    targets = Dock(Bundle.of(list(expected)).schema, device).tensors
+    backend = selection.find_backend(device)
+    executable = Executable(program, [*inputs, *recorder.constants], targets, backend)
+    replay = backend.capture(executable.run)
+    for target in targets:
+        target.fill_(7)
+    replay()
+    for index, (found, wanted) in enumerate(zip(targets, expected, strict=True)):
+        torch.testing.assert_close(
+            found,
+            wanted,
+            rtol=tolerance,
+            atol=tolerance,
+            equal_nan=True,
+            msg=lambda text, i=index: f"output {i}: {text}",
+        )
+    tasks = executable._schedule.tasks
+    unfused = [operator_name(task.op.operator) for task in tasks if isinstance(task, Call)]
+    return {operator_name(op.operator) for op in program.ops}, unfused, len(tasks)
+
+
+def every_elementwise_operator(x, y):
+    p, q, scalar = x > 0, y > 0, y[0, 3]
+    unary = "sqrt exp expm1 log log1p sin cos tanh erf sgn sign neg abs reciprocal rsqrt sigmoid relu clone".split()
+    binary = "eq ne lt le gt ge add sub mul div pow maximum minimum".split()
+    return [
+        *(getattr(torch, name)(x) for name in unary),
+        *(getattr(torch, name)(x, y) for name in binary),
+        *(x**exponent for exponent in (0, 1, 2, 3, 0.5, -1, 1.7, -2)),
+        *(
+            p & q,
+            p | q,
+            ~p,
+            p.logical_and(q),
+            p.logical_or(q),
+            p.logical_not(),
+            torch.where(p, q, ~q),
+            p.to(x.dtype),
+            x * p,
+        ),
+        *(
+            torch.add(x, y, alpha=-0.3),
+            torch.sub(x, y, alpha=2),
+            1 - x,
+            2**x,
+            x <= 0.5,
+            torch.addcmul(x, y, x, value=0.1),
+        ),
+        *(
+            x.clamp(-1, 0.7),
+            x.clamp(min=y),
+            x.clamp(max=y),
+            x.clamp_min(0.1),
+            x.clamp_max(0.1),
+            x.masked_fill(q, 3),
+            torch.where(p, y, 2.0),
+        ),
+        *(
+            torch.zeros_like(x),
+            torch.ones_like(p),
+            torch.full_like(x, 0.1),
+            x.new_zeros(3),
+            x.new_ones(2),
+            x.new_full((2,), 4),
+        ),
+        *(factory(2, dtype=x.dtype, device=x.device) for factory in (torch.zeros, torch.ones)),
+        torch.full((2,), -3.0, dtype=x.dtype, device=x.device),
+        *(aten.zero(x), aten.fill(x, scalar), aten.copy(x, y[0])),
+        *(
+            functional.leaky_relu(x, 0.2),
+            functional.silu(x),
+            functional.softplus(x, 2, 15),
+            functional.selu(x),
+            functional.gelu(x),
+        ),
+        *(
+            aten.sigmoid_backward(y, x),
+            aten.tanh_backward(y, x),
+            aten.threshold_backward(y, x, 0),
+            aten.silu_backward(y, x),
+        ),
+        *(aten.leaky_relu_backward(y, x, 0.2, False), aten.softplus_backward(y, x, 2, 15), aten.gelu_backward(y, x)),
+        *(aten.elu_backward(y, 1.5, 1.1, 0.9, is_result, x) for is_result in (False, True)),
+    ]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float64, 1e-13)])
+def test_every_elementwise_template(graph, dtype, tolerance):
+    x, y = (grid.contiguous() for grid in torch.meshgrid(*[graph.tensor(SPECIAL, dtype)] * 2, indexing="ij"))
+    seen, unfused, _ = check_fused(every_elementwise_operator, x, y, tolerance=tolerance)
+    assert unfused == []
+    assert seen >= {*elementwise.LOGICAL, *elementwise.ARITHMETIC}
+
+
+def test_views_joins_and_short_sums_need_no_operator(graph):
+    def function(x, y):
+        z = (x * 2).permute(2, 0, 1)
+        return [
+            torch.cat([z[1:], z[:1] + 1], dim=0),
+            torch.cat([x, y.expand(3, 4, 5), -x[:, :, ::2]], dim=-1),
+            torch.stack((x + y).unbind(1), dim=-1),
+            z.sum(0), z.sum((1, 2), keepdim=True), (x * y).sum(-1), y.sum(),
+            aten.slice_backward(x[:, 1:3], [3, 4, 5], 1, -3, 3, 1),
+            aten.select_backward(z[0], [3, 6, 4], 1, -2),
+            aten.slice_scatter(x, -x[1:], 0, 1),
+            aten.select_scatter(z, x[:, :, 0], 0, 2),
+            x.diagonal(0, 1, 2), y.expand(2, 5), z, z,
+        ]  # fmt: skip
+
+    _, unfused, _ = check_fused(function, graph.tensor(torch.randn(3, 4, 5)), graph.tensor(torch.randn(5)))
+    assert unfused == []
+
+
+def test_what_has_no_formula_runs_as_it_is(graph):
+    def function(x):
+        z = torch.complex(x, x + 1)
+        return [
+            x.div(0.3, rounding_mode="floor") + 1, functional.gelu(x, approximate="tanh"), x.double() * x, (x * 5).long() + 1,
+            x.clamp(max=math.inf), z.conj().imag * 2, (z * 2).real + 1, x.half() * 2, (x > 0) > 0.5, torch.cat([x[:0], x]) + 1,
+        ]  # fmt: skip
+
+    assert "gelu" in check_fused(function, graph.tensor(torch.randn(4, 3)))[1]
+
+
+def test_a_layer_costs_one_kernel_beside_its_product(graph):
+    def function(x, w):
+        for _ in range(3):
+            x = torch.tanh(x @ w * 0.5 + 1) - x
+        return [x]
+
+    _, unfused, tasks = check_fused(function, graph.tensor(torch.randn(300, 20)), graph.tensor(torch.randn(20, 20) / 5))
+    assert (unfused, tasks) == (["mm"] * 3, 6)
+
+
+MOVES = [
+    lambda a, b: a + b,
+    lambda a, b: torch.tanh(a * b),
+    lambda a, b: torch.sin(a) - torch.cos(b),
+    lambda a, b: a.t(),
+    lambda a, b: torch.where(a > 0.123, a, b.t()),
+    lambda a, b: (a @ b).tanh(),
+    lambda a, b: torch.cat([a[2:], b[:2]]),
+    lambda a, b: torch.stack(a.unbind(1)[::-1]),
+    lambda a, b: a.sum(1, keepdim=True).tanh() * b,
+    lambda a, b: a.reshape(4, 9).t().reshape(6, 6),
+    lambda a, b: a[0].expand(6, 6),
+    lambda a, b: a.softmax(0) + b[1, 2],
+]
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_random_programs(graph, seed):
+    def function(*values):
+        choice, values = random.Random(seed).choice, list(values)
+        for _ in range(60):
+            values.append(choice(MOVES)(choice(values[-4:]), choice(values)))
+        return [values[-1], *(choice(values) for _ in range(6))]
+
+    inputs = [graph.tensor(torch.randn(6, 6), torch.float64) for _ in range(2)]
+    assert check_fused(function, *inputs, tolerance=1e-9)[2] > 0
+
+
+def test_float32_kernels_hold_no_double(graph, monkeypatch):
+    backend, sources = selection.find_backend(graph.tensor(0.0).device), []
+    compile_source = backend.compile
+    monkeypatch.setattr(backend, "compile", lambda source: sources.append(source) or compile_source(source))
+    for adjoint in ("checkpoint", "interpolate"):
+        graph.solve(
+            lambda t, y: functional.gelu(y) * 0.1, graph.leaf([1.0]), [0, 1], adjoint=adjoint
+        ).ys.sum().backward()
+    text = "".join(sources)
+    assert "erf" in text and "double" not in text
+    assert all(literal.endswith("f") for literal in re.findall(r"\d+(?:\.\d+|e[+-]\d+)+f?", text))

@@ -1,0 +1,196 @@
+"""Whatever `f` uses gets its gradient, and the backward pass sees the `f` that the forward pass saw."""
+
+import functools
+import math
+import types
+
+import numpy as np
+import pytest
+import torch
+from helpers import Decay, assert_near
+
+import odeadjoint as oa
+
+RATE = None
+
+
+def final(rig, f, adjoint, y0=None, t=(0, 1), **options):
+    return rig.solve(f, rig.tensor(1.0) if y0 is None else y0, t, adjoint=adjoint, **options).ys[-1]
+
+
+def test_a_closure(rig, adjoint):
+    k, c = rig.leaf(1.0), rig.leaf(0.5)
+    final(rig, lambda t, y: -k * c * y, adjoint).backward()
+    assert_near(c.grad, -0.606531)
+
+
+def test_a_tensor_and_another_computed_from_it(rig, adjoint):
+    k = rig.leaf(1.0)
+    c = k / 2
+    c.retain_grad()
+    final(rig, lambda t, y: -k * c * y, adjoint).backward()
+    assert_near(k.grad, -0.606531)
+    assert_near(c.grad, -0.606531)
+
+
+def test_args_globals_and_pieces_of_one_tensor(rig, adjoint):
+    global RATE
+    RATE, pair = rig.leaf(0.5), rig.leaf([0.2, 0.3])
+    first, second = pair.unbind()
+
+    def f(t, y, rates, factor):
+        return -(RATE + rates["first"] + factor * second) * y
+
+    final(rig, f, adjoint, args=({"first": first}, 2)).backward()
+    assert_near(RATE.grad, -math.exp(-1.3))
+    assert_near(pair.grad, [-math.exp(-1.3), -2 * math.exp(-1.3)])
+
+
+def test_the_result_of_one_solve_as_a_parameter_of_the_next(rig, adjoint):
+    k = rig.leaf(1.0)
+    rate = final(rig, lambda t, y: -k * y, adjoint)
+    final(rig, lambda t, y: -k * rate * y, adjoint, y0=rate).backward()
+    assert_near(k.grad, torch.autograd.grad(torch.exp(-k - k * torch.exp(-k)), k)[0])
+
+
+def test_hooks_fire_once(rig, adjoint):
+    k = rig.leaf(1.0)
+    k.register_hook(lambda grad: 3 * grad)
+    final(rig, lambda t, y: -k * y, adjoint).backward()
+    assert_near(k.grad, -3 / math.e)
+
+
+def test_a_custom_function_keeps_its_backward(rig, adjoint):
+    class Reversed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return -grad
+
+    k = rig.leaf(0.0)
+    rate = k.exp()
+    final(rig, lambda t, y: -Reversed.apply(rate) * y, adjoint).backward()
+    assert_near(k.grad, 1 / math.e)
+
+
+def test_a_detach_in_f_is_respected(rig, adjoint):
+    k = rig.leaf(1.0)
+    final(rig, lambda t, y: -k * k.detach() * y, adjoint).backward()
+    assert_near(k.grad, -1 / math.e)
+
+
+@pytest.mark.parametrize("leaf", [True, False])
+def test_a_branch_that_is_not_taken_at_the_start(eager, adjoint, leaf):
+    k = eager.leaf(1.0)
+    late = k if leaf else k * 1
+    final(eager, lambda t, y: -late * y if t > 0.5 else -y, adjoint, stops=[0.5]).backward()
+    assert_near(k.grad, -0.5 / math.e)
+
+
+@pytest.mark.parametrize("style", ["bare", "enable_grad", "own leaf"])
+def test_f_may_call_autograd(rig, adjoint, style):
+    k = rig.leaf(1.0)
+
+    def bare(t, y):
+        return -torch.autograd.grad(k * y**2 / 2, y, create_graph=True)[0]
+
+    def enabling(t, y):
+        with torch.enable_grad():
+            return bare(t, y.requires_grad_())
+
+    def own_leaf(t, y):
+        with torch.enable_grad():
+            return bare(t, torch.ones_like(y).requires_grad_()) * y
+
+    f = {"bare": bare, "enable_grad": enabling, "own leaf": own_leaf}[style]
+    solution = rig.solve(f, rig.tensor(1.0), [0, 1], adjoint=adjoint)
+    solution.ys[-1].backward()
+    assert_near(k.grad, -0.367879)
+    assert len(solution._parameters) == 1
+    with torch.no_grad():
+        assert_near(final(rig, f, adjoint), 0.367879)
+
+
+def test_f_may_use_torch_func(rig, adjoint):
+    k = rig.leaf(1.0)
+    final(rig, lambda t, y: -torch.func.grad(lambda x: k * x**2 / 2)(y), adjoint).backward()
+    assert_near(k.grad, -0.367879)
+
+
+@pytest.mark.parametrize("holder", ["module", "method", "closure", "dict", "object", "partial", "global", "tensor"])
+def test_a_value_rebound_between_chained_solves(rig, adjoint, holder):
+    module, u, box, space = Decay().to(rig.device), 1.0, {"u": 1.0}, types.SimpleNamespace(u=1.0)
+    k = module.k
+    global RATE
+    RATE = 1.0
+    if holder == "tensor":
+        module.u = rig.tensor(1.0)
+    f = {
+        "method": module.forward,
+        "closure": lambda t, y: -k * u * y,
+        "dict": lambda t, y: -k * box["u"] * y,
+        "object": lambda t, y: -k * space.u * y,
+        "partial": functools.partial(lambda t, y, space: -k * space.u * y, space=space),
+        "global": lambda t, y: -k * RATE * y,
+    }.get(holder, module)
+    middle = final(rig, f, adjoint, t=(0, 0.5))
+    u = box["u"] = space.u = RATE = 3.0
+    module.u = rig.tensor(3.0) if holder == "tensor" else 3.0
+    final(rig, f, adjoint, y0=middle, t=(0.5, 1)).backward()
+    assert_near(k.grad, -0.270671)
+    assert u == box["u"] == space.u == RATE == module.u == 3.0
+
+
+@pytest.mark.parametrize("adjoint", [oa.Checkpoint(checkpoints=4), "interpolate", "backsolve"])
+def test_a_change_that_cannot_be_restored_is_an_error(eager, adjoint):
+    k, u = eager.leaf(1.0), np.ones(1)
+    result = final(eager, lambda t, y: -k * float(u[0]) * y, adjoint)
+    u[0] = 3
+    with pytest.raises(oa.FieldChanged, match="no longer returns"):
+        result.backward()
+
+
+def test_functional_call(rig, adjoint):
+    layer = oa.NeuralODE(Decay(), adjoint=adjoint, engine="eager" if adjoint == "direct" else rig.engine).to(rig.device)
+    k = rig.leaf(2.0)
+    torch.func.functional_call(layer, {"f.k": k}, (rig.tensor(1.0),)).backward()
+    assert_near(k.grad, -0.135335)
+    assert layer.f.k.grad is None
+
+
+@pytest.mark.parametrize("changed", ["k", "u"])
+def test_a_tensor_changed_in_place_before_backward_is_an_error(rig, adjoint, changed):
+    f = Decay().to(rig.device)
+    f.u = rig.tensor(1.0)
+    result = final(rig, lambda t, y: f.k * y * f.u, adjoint)
+    with torch.no_grad():
+        getattr(f, changed).add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.backward()
+
+
+def test_an_evaluation_counter_matches_the_stats(eager):
+    class Counting(Decay):
+        calls = 0
+
+        def forward(self, t, y):
+            self.calls += 1
+            return super().forward(t, y)
+
+    f = Counting().to(eager.device)
+    f.calls = 0
+    solution = eager.solve(f, eager.tensor(1.0), [0, 1], adjoint="backsolve")
+    assert f.calls == solution.stats.f_evals
+    f.calls = 0
+    solution.ys.sum().backward()
+    assert f.calls == solution.stats.backward_f_evals
+
+
+def test_a_random_field_is_never_recomputed_in_silence(eager):
+    k = eager.leaf(1.0)
+    result = final(eager, lambda t, y: -k * y * torch.rand_like(y), "backsolve", method="euler", dt=0.1)
+    with pytest.raises(oa.FieldChanged, match="random"):
+        result.backward()

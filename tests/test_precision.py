@@ -1,0 +1,111 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from helpers import Network, assert_near, decay
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import odeadjoint as oa
+
+
+class WideTensors(TorchDispatchMode):
+    """Lists the operators that take or make a float64 or complex128 tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.offenders, self.operators = [], 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.operators += 1
+        if any(
+            getattr(x, "dtype", None) in (torch.float64, torch.complex128) for x in tree_leaves((args, kwargs, result))
+        ):
+            self.offenders.append(func)
+        return result
+
+
+@pytest.fixture(params=[torch.float32, torch.float64], ids=["default32", "default64"])
+def default_dtype(request):
+    torch.set_default_dtype(request.param)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {
+            "per_sample": True,
+            "throw": False,
+            "stops": np.array([0.4]),
+            "method": "dopri8",
+            "controller": oa.PID(0.2, 0.6),
+        },
+        {"dt": np.float64(0.1), "method": "rk4"},
+        {"rtol": torch.tensor(1e-4, dtype=torch.float64), "atol": np.full(4, 1e-5)},
+    ],
+    ids=["defaults", "per_sample", "fixed", "tolerances"],
+)
+def test_a_float32_problem_makes_no_float64_tensor(rig, adjoint, default_dtype, options):
+    matrix, y0, query = rig.leaf([[-0.5, 1], [-1, 0.2]]), rig.leaf(np.arange(8).reshape(2, 4)), rig.leaf([0.3])
+    t = torch.tensor([0, 0.5, 1], dtype=torch.float64)
+    f = (lambda t, y: matrix[0, 0] * y) if "stops" in options else (lambda t, y: matrix @ y)
+    with WideTensors() as forward:
+        solution = rig.solve(f, y0, t, adjoint=adjoint, dense=True, **options)
+        loss = solution.ys[-1].mean() + solution(query).sum()
+    with WideTensors() as backward:
+        loss.backward()
+    assert forward.operators > 50 and backward.operators > 20
+    assert forward.offenders == backward.offenders == []
+
+
+def test_a_failure_makes_no_float64_tensor_either(rig, default_dtype):
+    y0 = rig.tensor([1.0])
+    with WideTensors() as mode, pytest.raises(oa.StiffProblem):
+        rig.solve(lambda t, y: -1e6 * y, y0, [0.0, 1.0], max_steps=200)
+    assert mode.offenders == []
+
+
+def test_the_detector_sees_float64_in_a_backward_pass():
+    x = torch.ones(1, requires_grad=True)
+    x.register_hook(lambda grad: grad.double().float())
+    loss = (2 * x).sum()
+    with WideTensors() as mode:
+        loss.backward()
+    assert mode.offenders
+
+
+def test_an_unreachable_tolerance_is_clamped_with_a_warning():
+    with pytest.warns(oa.AccuracyWarning, match="rtol=1e-10 is beyond torch.float32"):
+        clamped = oa.solve(decay, torch.ones(1), [0, 1], rtol=1e-10, atol=1e-12)
+    assert clamped.stats.steps == oa.solve(decay, torch.ones(1), [0, 1], rtol=1e-7, atol=1e-12).stats.steps
+
+
+def test_a_zero_tolerance_is_allowed_for_one_of_the_two(rig):
+    for tolerances in ({"atol": 0}, {"rtol": 0}):
+        assert_near(rig.solve(decay, rig.tensor([1.0, 0.0]), [0, 1], **tolerances).ys[-1], [1 / math.e, 0])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_is_right_to_its_precision(rig, adjoint, dtype):
+    k = rig.leaf(1.0, dtype)
+    ys = rig.solve(lambda t, y: -k * y, rig.tensor([1.0], dtype), [0, 1], adjoint=adjoint).ys
+    ys[-1].backward()
+    assert ys.dtype == k.grad.dtype == dtype
+    assert_near(ys[-1].float(), [0.367879], 3 * torch.finfo(dtype).eps)
+    assert_near(k.grad.float(), -0.367879, 3 * torch.finfo(dtype).eps)
+
+
+def test_autocast_reaches_f_forward_and_backward(rig, adjoint):
+    f, y0 = Network().to(rig.device), rig.tensor(torch.randn(8, 3))
+    plain = rig.solve(f, y0, [0, 1], adjoint=adjoint)
+    with torch.autocast(rig.device, torch.bfloat16):
+        mixed = rig.solve(f, y0, [0, 1], adjoint=adjoint)
+    found, expected = (torch.autograd.grad(x.ys.square().sum(), f.net[0].weight)[0] for x in (mixed, plain))
+    assert mixed.ys.dtype == torch.float32
+    assert mixed.stats.steps <= 2 * plain.stats.steps
+    assert_near(found, expected, 5e-2)
