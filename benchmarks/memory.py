@@ -1,6 +1,7 @@
 """Peak memory of each adjoint as the number of steps grows tenfold: python -m benchmarks.memory cuda"""
 
 import argparse
+import dataclasses
 from functools import partial
 
 import odeadjoint as oa
@@ -23,6 +24,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=30)
     options = parser.parse_args()
     work = workloads.build(options.workload)
+    work = dataclasses.replace(work, ts=work.ts[[0, -1]])  # many outputs would hide what the adjoint keeps
     print(f"| adjoint | MiB at {options.steps} steps | MiB at {10 * options.steps} steps | ratio |\n|---|---|---|---|")
     for label, adjoint in ADJOINTS.items():
         peaks = []

@@ -11,6 +11,7 @@ import torch
 from helpers import Decay, Network, as_vector, assert_near, decay, loss_of
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import odeadjoint as oa
 from odeadjoint.engines import selection
@@ -157,6 +158,39 @@ def test_a_replay_sees_a_change_in_the_backward_pass_alone(graph):
     for factor in (1.0, 2.0):
         final = graph.solve(f, graph.tensor(1.0), [0, 1], args=(factor,)).ys[-1]
         assert_near(torch.autograd.grad(final, k)[0], -factor / math.e)
+
+
+def test_a_replay_sees_what_stops_a_gradient(graph):
+    k = graph.leaf(1.0)
+
+    def f(t, y, frozen):
+        with torch.set_grad_enabled(not frozen):
+            rate = k * 1
+        return -rate * k * y
+
+    for frozen, expected in ((False, -2 / math.e), (True, -1 / math.e)):
+        final = graph.solve(f, graph.tensor(1.0), [0, 1], args=(frozen,)).ys[-1]
+        assert_near(torch.autograd.grad(final, k)[0], expected)
+
+
+def test_a_replay_sees_new_host_values_and_keeps_autograds_literals(graph):
+    power = graph.leaf(1.0)
+    for rate in (1.0, 2.0):
+        final = graph.solve(lambda t, y, c: -torch.tensor(c) * y**power, graph.tensor(1.0), [0, 1], args=(rate,)).ys[-1]
+        assert_near(torch.autograd.grad(final, power)[0], rate**2 / 2 * math.exp(-rate))
+    final = graph.solve(lambda t, y: -(y**power), graph.tensor(1.0), [0, 1]).ys[-1]
+    assert_near(torch.autograd.grad(final, power)[0], 0.5 / math.e)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_solve_inside_torch_checkpoint(rig, adjoint, reentrant):
+    f = Decay().to(rig.device)
+    for _ in range(2):
+        f.k.grad = None
+        checkpoint(
+            lambda y: rig.solve(f, y, [0, 1], adjoint=adjoint).ys[-1] ** 2, rig.leaf(1.0), use_reentrant=reentrant
+        ).backward()
+        assert_near(f.k.grad, -2 * math.exp(-2))
 
 
 def test_many_solves_before_one_backward(graph, adjoint):

@@ -109,7 +109,8 @@ def every_elementwise_operator(x, y):
             aten.silu_backward(y, x),
         ),
         *(aten.leaky_relu_backward(y, x, 0.2, False), aten.softplus_backward(y, x, 2, 15), aten.gelu_backward(y, x)),
-        *(aten.elu_backward(y, 1.5, 1.1, 0.9, is_result, x) for is_result in (False, True)),
+        # PyTorch's own kernels disagree about a NaN here.
+        *(aten.elu_backward(y, 1.5, 1.1, 0.9, is_result, x.where(x == x, 0)) for is_result in (False, True)),
     ]
 
 

@@ -18,6 +18,7 @@ from odeadjoint.core.host import Array, read_numbers, requires_grad, upload
 from odeadjoint.core.layout import Layout
 from odeadjoint.core.timeline import Timeline
 from odeadjoint.core.tolerances import make_tolerances
+from odeadjoint.core.torch_private import saved_tensor_hooks_suspended
 from odeadjoint.engines.selection import select_engine
 from odeadjoint.sensitivity.adjoints import Adjoint, Backsolve, Direct, Interpolate
 from odeadjoint.sensitivity.problem import Problem
@@ -65,7 +66,8 @@ class Run:
         with autocast_off(layout.device):
             if request.per_sample and not request.throw:
                 self._replace_lost_rows()
-            with torch.no_grad():
+            # An outer `checkpoint` would run the whole solve again for every vector-Jacobian product.
+            with torch.no_grad(), saved_tensor_hooks_suspended():
                 problem, reason = self._pose()
                 trajectory = Trajectory(problem)
                 with progress_bar(self._timeline, request.progress) as on_step:

@@ -1,23 +1,34 @@
 """Finding the tensors that a call of `f` uses, and differentiating with respect to them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from odeadjoint.core.torch_private import DispatchMode, Operator, hooks_suspended, is_view, node_number, version
+from odeadjoint.core.torch_private import DispatchMode, Operator, hooks_suspended, is_view, node_number
 
 Edge = tuple[Any, int]  # an autograd node and which of its inputs a gradient goes to
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            if isinstance(item, Tensor | list | tuple):
-                yield from tensors_in(item)
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """The tensors in nested lists and tuples."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(value)
+    return found
+
+
+class Call(NamedTuple):
+    operator: Operator
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any
+    operands: list[Tensor]
+    results: list[Tensor]
 
 
 class Watcher(DispatchMode):
@@ -27,24 +38,23 @@ class Watcher(DispatchMode):
         super().__init__()
         self.made: dict[int, Tensor] = {}
         self.read: dict[int, Tensor] = {}
-        self.versions: dict[int, int] = {}  # of the tensors that predate it, when first read
 
     def __torch_dispatch__(
         self, func: Operator, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        for tensor in tensors_in((args, tuple(kwargs.values())) if kwargs else args):
-            if id(tensor) not in self.made and id(tensor) not in self.read:
-                self.versions[id(tensor)] = version(tensor)
+        result = func(*args, **kwargs)
+        operands, results = tensors_in((*args, *kwargs.values()) if kwargs else args), tensors_in((result,))
+        for tensor in operands:
             self.read[id(tensor)] = tensor
-        result = self.execute(func, args, kwargs)
-        for tensor in tensors_in(result):
+        for tensor in results:
             if id(tensor) not in self.read:
                 self.made[id(tensor)] = tensor
+        self.note(Call(func, args, kwargs, result, operands, results))
         return result
 
-    def execute(self, func: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return func(*args, **kwargs)
+    def note(self, call: Call) -> None:
+        """A hook for subclasses."""
 
     def captured(self) -> list[Tensor]:
         return [tensor for key, tensor in self.read.items() if key not in self.made]
@@ -54,22 +64,21 @@ class Watcher(DispatchMode):
         return sum(x.numel() * x.element_size() for x in self.made.values() if not is_view(x))
 
 
-def outside_edges(result: Tensor, inside: range, known: set[Edge]) -> list[Edge]:
-    """The edges, other than `known`, by which the graph of `result` leaves the nodes numbered `inside`."""
-    found: list[Edge] = []
-    seen = set()
+def walk_graph(result: Tensor, inside: range, known: set[Edge]) -> tuple[set[Any], list[Edge]]:
+    """The nodes behind `result` that are numbered `inside`, and the edges other than `known` that leave them."""
+    nodes, exits = set(), []
     pending = [(result.grad_fn, result.output_nr)]
     while pending:
         edge = pending.pop()
         node = edge[0]
-        if node is None or node in seen or edge in known:
+        if node is None or node in nodes or edge in known:
             continue
         if node_number(node) in inside:
-            seen.add(node)
-            pending.extend(node.next_functions)
-        elif edge not in found:
-            found.append(edge)
-    return found
+            nodes.add(node)
+            pending += node.next_functions
+        elif edge not in exits:
+            exits.append(edge)
+    return nodes, exits
 
 
 def owner(edge: Edge, candidates: Sequence[Tensor]) -> Tensor | None:

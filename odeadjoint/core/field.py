@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from odeadjoint.core.discovery import Edge, Watcher, isolated, outside_edges, owner
+from odeadjoint.core.discovery import Edge, Watcher, isolated, owner, walk_graph
 from odeadjoint.core.engine import Usage
 from odeadjoint.core.errors import FieldChanged
 from odeadjoint.core.flat_function import FlatFunction, autocast_off
 from odeadjoint.core.layout import Layout
 from odeadjoint.core.scope import Scope
-from odeadjoint.core.torch_private import next_node_number, version
+from odeadjoint.core.torch_private import hooks_registered, is_custom_node, next_node_number, version
 
 Activations = tuple[Tensor, Tensor]  # the input and the output of one call, joined by its autograd graph
 W = TypeVar("W", bound=Watcher)
@@ -37,6 +37,7 @@ class Field:
         self.retain_activations = False
         self.activation_bytes = 0
         self.reads_time = False
+        self.custom_backward = False  # whether hooks or custom Functions have a say in the derivative
         self._state_requires_grad = state_requires_grad and self.collecting
         self._calls_autograd = False
         self._watch_next_call = False
@@ -175,17 +176,18 @@ class Field:
     def _linearize(self, t: Tensor, y: Tensor, watcher: Watcher | None = None) -> tuple[Tensor, Activations]:
         if watcher is None and self._watch_next_call:
             watcher = Watcher()
-        with torch.enable_grad(), watcher or nullcontext():
-            first_node = next_node_number()
+        # Nodes are numbered by thread, so any gradient that `f` takes must be taken on this one.
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False), watcher or nullcontext():
+            first_node, hooks = next_node_number(), hooks_registered()
             leaf = y.detach().requires_grad_()
             slope = self.function(t, leaf)
             inside = range(first_node, next_node_number())
             result = self._result(t, y, slope)
         if self.collecting or self._closed:
-            edges = [
-                e for e in outside_edges(slope, inside, self._edges) if getattr(e[0], "variable", None) is not leaf
-            ]
+            nodes, exits = walk_graph(slope, inside, self._edges)
+            edges = [edge for edge in exits if getattr(edge[0], "variable", None) is not leaf]
             if watcher is not None:
+                self.custom_backward |= hooks_registered() != hooks or any(map(is_custom_node, nodes))
                 self._adopt(edges, watcher)
                 self._note_versions(watcher, t, y)
             elif edges:
@@ -219,7 +221,7 @@ class Field:
         if not self._closed:
             for tensor in watcher.captured():
                 if not any(tensor is x for x in own):
-                    self._versions.setdefault(id(tensor), (tensor, watcher.versions[id(tensor)]))
+                    self._versions.setdefault(id(tensor), (tensor, version(tensor)))
 
     def _result(self, t: Tensor, y: Tensor, slope: Tensor) -> Tensor:
         # A copy, because `f` may return a buffer that its next call overwrites.

@@ -1,7 +1,7 @@
 """Every private PyTorch API that the package relies on. Each has a test."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -31,6 +31,16 @@ def node_number(node: Any) -> int:
     return node._sequence_nr()
 
 
+def hooks_registered() -> int:
+    """A count of the hooks that have ever been put on tensors, autograd nodes and modules."""
+    return torch.utils.hooks.RemovableHandle.next_id
+
+
+def is_custom_node(node: Any) -> bool:
+    """Whether the backward pass of an autograd node was written by a user, in Python or C++."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction) or "CppNode" in node.name()
+
+
 def version(tensor: Tensor) -> int:
     """A count of the in-place writes to `tensor`. Inference tensors keep none."""
     return 0 if tensor.is_inference() else tensor._version
@@ -43,6 +53,13 @@ def is_view(tensor: Tensor) -> bool:
 def backward_retains_graph() -> bool:
     """Whether the backward pass now running was started with `retain_graph=True`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def saved_tensor_hooks_suspended() -> AbstractContextManager[Any]:
+    """Keep the caller's `checkpoint` or `saved_tensors_hooks` away from the graphs made in this block."""
+    if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
 
 
 def transform_is_active() -> bool:

@@ -27,10 +27,10 @@ _MAX_GRAPHS = 48  # per field. A solve and its gradient use from four to a dozen
 class CompiledField:
     """What is shared by all solves whose `f` has the same trace."""
 
-    def __init__(self, program: Program, constants: Bundle, backend: Backend) -> None:
+    def __init__(self, program: Program, constants: Bundle, literals: list[torch.Tensor], backend: Backend) -> None:
         self.backend = backend
         self.constants = Dock(constants.schema, backend.device)
-        self.dynamics = TracedDynamics(program, self.constants.tensors)
+        self.dynamics = TracedDynamics(program, [*self.constants.tensors, *literals])
         self.graphs: LRU[_Graph] = LRU(_MAX_GRAPHS)
         self.loop_lengths: LRU[int] = LRU(4096)
 

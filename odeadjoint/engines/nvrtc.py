@@ -26,12 +26,12 @@ def compile_to_binary(source: str, capability: tuple[int, int]) -> bytes:
     options = [f"--gpu-architecture=sm_{capability[0]}{capability[1]}".encode(), b"--fmad=false"]
     try:
         if int(nvrtc.nvrtcCompileProgram(program, len(options), options)[0]):
-            log = bytes(checked(nvrtc.nvrtcGetProgramLogSize(program)))
+            log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
             nvrtc.nvrtcGetProgramLog(program, log)
             raise RuntimeError(f"NVRTC failed: {log.decode(errors='replace')}")
-        binary = bytes(checked(nvrtc.nvrtcGetCUBINSize(program)))
+        binary = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
         checked(nvrtc.nvrtcGetCUBIN(program, binary))
-        return binary
+        return bytes(binary)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

@@ -93,14 +93,14 @@ def _compile(
     key: Hashable, trace: FieldTrace, other_time: Tensor, constants: Bundle, backend: Backend
 ) -> CompiledField:
     try:
-        program = trace.verified_program(other_time)
+        program, literals = trace.verified_program(other_time)
         with backend.lock:
-            backend.check_capture(lambda: program.run([*trace.inputs, *trace.constants]))
+            backend.check_capture(lambda: program.run([*trace.inputs, *trace.constants, *literals]))
     except CannotReplay as refusal:
         with _lock:
             _refusals.put(key, str(refusal))
         raise
-    compiled = CompiledField(program, constants, backend)
+    compiled = CompiledField(program, constants, literals, backend)
     with _lock:
         if (evicted := _compiled.put(key, compiled)) is not None:
             _countdowns.put(evicted, _SOLVES_BEFORE_RECOMPILING)

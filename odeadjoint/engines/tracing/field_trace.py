@@ -20,8 +20,8 @@ class CannotReplay(Exception):
 class FieldTrace:
     """What `f` does now: a program from `(t, y, cotangent, *constants)` to `(slope, *gradients)`.
 
-    The backward half is recorded in every solve too, because equal forward operators can hide
-    different derivatives: a `no_grad` block, a hook or a custom Function.
+    The forward half is recorded at once. With what required grad, it determines the backward half,
+    so that is put off until the program is needed, unless user code or host values have a say in it.
     """
 
     def __init__(self, field: Field, t: Tensor, y: Tensor, cotangent: Tensor) -> None:
@@ -29,22 +29,39 @@ class FieldTrace:
         self.inputs = [t, y, cotangent]
         self._recorder, slope, activations = field.probe(t, y, partial(Recorder, self.inputs, y.device))
         self.outputs: list[Tensor | None] = [slope]
-        if activations is not None and field.differentiable and self._recorder.obstacle is None:
-            try:
-                with isolated(field.parameters), torch.autograd.set_multithreading_enabled(False), self._recorder:
-                    pulled, grads = field.pull(activations, cotangent, True)
-            except RuntimeError as error:
-                raise CannotReplay(f"the backward pass of f fails: {error}") from error
-            self.outputs += [pulled, *grads]
-        self.signature: Hashable = self._recorder.signature(self.outputs)
-        if self._recorder.obstacle:
-            raise CannotReplay(f"f {self._recorder.obstacle}")
-        if (variable := field.scope.first_change()) is not None:
-            raise CannotReplay(f"f has a side effect: it changes `{variable}`")
+        self._activations = activations if field.differentiable else None
+        if field.custom_backward or self._recorder.uploads:
+            self._record_backward()
+        self.signature: Hashable = (
+            self._recorder.signature(self.outputs),
+            field.differentiable,
+            self._recorder.refs(field.parameters),
+        )
+        self._require_replayable()
         self.constants = [x.detach() for x in self._recorder.constants]
 
-    def verified_program(self, other_time: Tensor) -> Program:
-        """The program, free of mutation, after checking it against a second real call at another point."""
+    def _record_backward(self) -> None:
+        field, activations, self._activations = self._field, self._activations, None
+        if activations is None or self._recorder.obstacle:
+            return
+        try:
+            with isolated(field.parameters), torch.autograd.set_multithreading_enabled(False), self._recorder:
+                pulled, grads = field.pull(activations, self.inputs[2], True)
+        except RuntimeError as error:
+            raise CannotReplay(f"the backward pass of f fails: {error}") from error
+        self.outputs += [pulled, *grads]
+
+    def _require_replayable(self) -> None:
+        if self._recorder.obstacle:
+            raise CannotReplay(f"f {self._recorder.obstacle}")
+        if (variable := self._field.scope.first_change()) is not None:
+            raise CannotReplay(f"f has a side effect: it changes `{variable}`")
+
+    def verified_program(self, other_time: Tensor) -> tuple[Program, list[Tensor]]:
+        """The program, free of mutation, after checking it against a second real call at another point.
+
+        Also returns the literals in PyTorch's derivative formulas, which are its last inputs.
+        """
         y = self.inputs[1]
         # Not random numbers, which would disturb the user's stream of them.
         noise = torch.arange(y.numel(), dtype=y.dtype, device=y.device).add(1).sin().view(y.shape)
@@ -54,7 +71,14 @@ class FieldTrace:
             raise CannotReplay(f"f {escapes.obstacle}")
         if second.signature != self.signature or not _agree(second.constants, self.constants, 0.0):
             raise CannotReplay("f does not do the same in every call")
-        inputs = [*second.inputs, *(x.clone() for x in self.constants)]
+        uploads = self._recorder.uploads
+        for trace in (self, second):
+            trace._record_backward()
+            trace._require_replayable()
+        literals = self._recorder.constants[len(self.constants) :]
+        if len(literals) > self._recorder.uploads - uploads:
+            raise CannotReplay("the backward pass of f uses a tensor that its forward pass does not")
+        inputs = [*second.inputs, *(x.clone() for x in self.constants), *literals]
         try:
             program = self._recorder.program(self.outputs)
             program = (_without_mutation(program, inputs) if self._recorder.mutates else program).simplified()
@@ -63,7 +87,7 @@ class FieldTrace:
             raise CannotReplay(f"the trace of f cannot be run: {error}") from error
         if not _agree(replayed, second.outputs, self._field.function.eps**0.5):
             raise CannotReplay("f computes something that PyTorch's operators do not show")
-        return program
+        return program, literals
 
 
 def _without_mutation(program: Program, inputs: Sequence[Tensor]) -> Program:

@@ -8,19 +8,25 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from odeadjoint.core.discovery import tensors_in
-from odeadjoint.core.torch_private import Operator, named_arguments, operator_name
+from odeadjoint.core.discovery import Call, tensors_in
+from odeadjoint.core.torch_private import Operator, named_arguments, operator_name, writes_in_place
 
 Check = Callable[[dict[str, Any]], bool]
 
 
-def operator_obstacle(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], on_device: bool) -> str | None:
-    """Why this call cannot be replayed. `on_device` says whether any of its operands is on the solve's device."""
-    rule = _rule(operator)
+@functools.cache
+def is_routine(operator: Operator) -> bool:
+    """Whether no call of `operator` needs a closer look."""
+    return _rule(operator) is None and not writes_in_place(operator) and operator_name(operator) != "lift_fresh"
+
+
+def operator_obstacle(call: Call, on_device: bool) -> str | None:
+    """Why `call` cannot be replayed. `on_device` says whether any of its operands is on the solve's device."""
+    rule = _rule(call.operator)
     if rule is None:
         return None
     obstacle, applies, also_on_host = rule
-    return obstacle if (on_device or also_on_host) and applies(named_arguments(operator, args, kwargs)) else None
+    return obstacle if (on_device or also_on_host) and applies(named_arguments(*call[:3])) else None
 
 
 @functools.cache
@@ -69,6 +75,6 @@ class EscapeWatcher(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in self._EXITS and isinstance(args[0], Tensor) and args[0].device == self._device:
             self.obstacle = f"uses a tensor outside PyTorch's operators ({name})"
-        if name in self._CONSTRUCTORS and list(tensors_in([x for x in args if not isinstance(x, Tensor)])):
+        if name in self._CONSTRUCTORS and tensors_in(x for x in args if not isinstance(x, Tensor)):
             self.obstacle = f"builds a tensor from the values of others (torch.{name})"
         return func(*args, **(kwargs or {}))
