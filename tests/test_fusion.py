@@ -1,5 +1,6 @@
 """Generated kernels against the PyTorch operators that they replace."""
 
+import functools
 import math
 import random
 import re
@@ -13,8 +14,9 @@ from odeadjoint.engines import selection
 from odeadjoint.engines.bundles import Bundle, Dock
 from odeadjoint.engines.fusion import elementwise
 from odeadjoint.engines.fusion.executable import Executable
+from odeadjoint.engines.fusion.products import run_regrouped
 from odeadjoint.engines.fusion.schedule import Call
-from odeadjoint.engines.tracing.recorder import Recorder
+from odeadjoint.engines.tracing.recorder import Recorder, rerecorded
 
 aten = torch.ops.aten
 SPECIAL = [0.0, 1.0, -1.0, 0.5, -2.5, 30.0, -30.0, math.nan]
@@ -160,6 +162,24 @@ def test_a_layer_costs_one_kernel_beside_its_product(graph):
 
     _, unfused, tasks = check_fused(function, graph.tensor(torch.randn(300, 20)), graph.tensor(torch.randn(20, 20) / 5))
     assert (unfused, tasks) == (["mm"] * 3, 6)
+
+
+def test_like_products_and_reductions_are_merged(graph):
+    def function(xs, gs, start, bias):
+        shared = xs[0].t() @ gs[1]
+        weight = sum(((x.t() @ g).t() + g.t() @ x.sin()).t() for x, g in zip(xs.unbind(), gs.unbind(), strict=True))
+        total = functools.reduce(torch.add, [g.sum(0, keepdim=True).view(3) for g in gs.unbind()], bias)
+        chain = functools.reduce(torch.add, [shared, *(x.t() @ g.cos() for x, g in zip(xs, gs, strict=True))], start)
+        return [weight, total, chain.t().reshape(-1), shared * 2, torch.addmm(bias, xs[0], start)]
+
+    inputs = [graph.tensor(torch.randn(shape), torch.float64) for shape in ((5, 40, 4), (5, 40, 3), (4, 3), (3,))]
+    with Recorder(inputs, inputs[0].device) as recorder:
+        expected = function(*inputs)
+    regrouped = rerecorded(functools.partial(run_regrouped, recorder.program(expected).simplified()), inputs)
+    names = [operator_name(op.operator) for op in regrouped.ops]
+    assert (names.count("sum"), names.count("addmm")) == (1, 0)
+    assert names.count("mm") <= 7
+    torch.testing.assert_close(regrouped.run(inputs), expected)
 
 
 MOVES = [

@@ -16,7 +16,7 @@ from odeadjoint.core.field import Field
 from odeadjoint.core.flat_function import autocast_off
 from odeadjoint.core.host import Array, read_numbers, requires_grad, upload
 from odeadjoint.core.layout import Layout
-from odeadjoint.core.timeline import Timeline
+from odeadjoint.core.timeline import make_timeline, read_times
 from odeadjoint.core.tolerances import make_tolerances
 from odeadjoint.core.torch_private import saved_tensor_hooks_suspended
 from odeadjoint.engines.selection import select_engine
@@ -56,7 +56,7 @@ class Run:
         self._request = request
         self._layout = layout = Layout(request.y0, request.per_sample)
         self._y0 = layout.flatten(layout.split(request.y0, "y0"))
-        self._timeline = Timeline(request.t, request.stops, layout)
+        self._timeline = make_timeline(request.t, request.stops, layout)
         self._shifts = _shifts(request.t, self._y0)
         self._field = Field(request.f, request.args, layout, self._y0.requires_grad or self._shifts is not None)
         self._lost_rows = np.zeros(layout.rows, dtype=bool)
@@ -77,10 +77,10 @@ class Run:
             stats = Stats(self._per_row(loop.accepted), self._per_row(loop.rejected), 0, 0, problem.engine.name, reason)
             start_shift = None if self._shifts is None else self._shifts[0]
             readout = Readout(trajectory, self._y0, start_shift, status != 0, partial(_count_backward, stats))
-            ys = layout.unflatten(readout.read(self._timeline.outputs, self._shifts, values))
+            ys = layout.unflatten(readout.read(trajectory.outputs, self._shifts, values))
         stats.f_evals = field.usage.slopes + field.usage.linearizations
         ts = request.t if isinstance(request.t, Tensor) else upload(read_numbers(request.t, "t").astype(float), values)
-        interpolate = partial(self._interpolate, readout) if request.dense else None
+        interpolate = partial(self._interpolate, problem, readout) if request.dense else None
         outcome = self._per_row(status)
         return Solution(
             ts,
@@ -120,9 +120,7 @@ class Run:
         return problem, reason
 
     def _probe_times(self) -> Tensor:
-        """The start, and a time further on, as `f` sees them."""
-        start, end = self._timeline.outputs[0], self._timeline.outputs[-1]
-        return upload(self._timeline.field_times(np.stack([start, 0.6 * start + 0.4 * end]))[:, :, None], self._y0)
+        return upload(self._timeline.probe_times[:, :, None], self._y0)
 
     def _check_step_count(self) -> None:
         dt, limit = self._request.dt, self._request.max_steps
@@ -162,11 +160,11 @@ class Run:
     def _per_row(self, counts: Array) -> int | Tensor:
         return upload(counts, self._y0) if self._layout.per_sample else int(counts[0])
 
-    def _interpolate(self, readout: Readout, times: Any) -> Any:
+    def _interpolate(self, problem: Problem, readout: Readout, times: Any) -> Any:
         numbers = read_numbers(times, "times")
-        local = self._timeline.locate(self._timeline.read(np.atleast_1d(numbers), "times"))
+        local = self._timeline.locate(read_times(np.atleast_1d(numbers), "times", self._layout))
         with autocast_off(self._layout.device):
-            states = readout.read(local, _shifts(times, self._y0))
+            states = readout.read(problem.outputs(local), _shifts(times, self._y0))
         return self._layout.unflatten(states if numbers.ndim else states[0])
 
 

@@ -31,6 +31,7 @@ class Dynamics(Protocol):
 
 class Engine(Protocol):
     name: str
+    activation_bytes: int  # at most what one `linearize` keeps
 
     def bind(self, body: Body) -> Body:
         """`body` with its dynamics supplied."""

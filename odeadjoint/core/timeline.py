@@ -4,12 +4,15 @@ The solver's clock counts *local* time, `direction * (t - origin)`, which always
 origin is subtracted here, before any cast, so a late start costs no precision.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from odeadjoint.core.host import Array, numpy_dtype, read_numbers, requires_grad
 from odeadjoint.core.layout import Layout
+
+_LARGEST_CACHED_GRID = 2**14
 
 
 class Leg(NamedTuple):
@@ -24,14 +27,10 @@ class Leg(NamedTuple):
 
 
 class Timeline:
-    """Validated times. Arrays have one column per row of the state."""
+    """Times and stops, each of shape (count, rows), for a clock of the dtype `real`. It never changes."""
 
-    def __init__(self, t: Any, stops: Any, layout: Layout) -> None:
-        self._layout = layout
-        self._real = numpy_dtype(layout.dtype)
-        times = self.read(t, "t")
-        if len(times) == 0:
-            raise ValueError("t is empty: give at least the start time")
+    def __init__(self, times: Array, stops: Array, real: type[np.floating[Any]]) -> None:
+        self._real = real
         self.direction = _direction(times)
         self._first, self._last = times[0], times[-1]
         self.span = np.abs(self._last - self._first).astype(np.float64)
@@ -39,20 +38,9 @@ class Timeline:
         far = np.minimum(np.abs(self._first), np.abs(self._last)) > self.span
         self._origin = np.where(far, self._first, 0)
         self.outputs = self._to_local(times)
-        self._divide(self._read_stops(stops))
-
-    def read(self, value: Any, name: str) -> Array:
-        """A caller's list of times, checked and shaped (count, rows)."""
-        times, rows = read_numbers(value, name), self._layout.rows
-        if not (times.ndim == 1 or (self._layout.per_sample and times.ndim == 2 and times.shape[1] == rows)):
-            expected = f"(T,) or (T, {rows})" if self._layout.per_sample else "(T,), or (T, B) with per_sample=True"
-            raise ValueError(f"{name} has shape {times.shape}, but must have shape {expected}")
-        if not np.isfinite(times).all():
-            place = tuple(np.argwhere(~np.isfinite(times))[0].tolist())
-            raise ValueError(f"{name} must be finite, but {name}{list(place)} is {times[place]}")
-        if np.abs(times).max(initial=0) > np.finfo(self._real).max / 2:
-            raise ValueError(f"{name} is too large for {self._layout.dtype}. Rescale time.")
-        return np.broadcast_to(times[:, None] if times.ndim == 1 else times, (len(times), rows))
+        self._divide(stops)
+        # The start, and a time further on, as `f` sees them.
+        self.probe_times = self.field_times(np.stack([self.outputs[0], 0.6 * self.outputs[0] + 0.4 * self.outputs[-1]]))
 
     def locate(self, times: Array) -> Array:
         """The local times of `times`, which must lie in the solved interval."""
@@ -92,14 +80,6 @@ class Timeline:
     def _to_local(self, times: Array) -> Array:
         return self.direction * (times - self._origin)
 
-    def _read_stops(self, stops: Any) -> Array:
-        if stops is None:
-            return np.empty((0, self._layout.rows))
-        if requires_grad(stops):
-            raise ValueError("stops cannot require grad. To learn a switching time, chain two solves that meet at it.")
-        numbers = read_numbers(stops, "stops")
-        return self.read(np.atleast_1d(numbers), "stops")
-
     def _divide(self, stops: Array) -> None:
         """Cut the interval into legs at `stops`."""
         stops = np.take_along_axis(stops, np.argsort(self._to_local(stops), axis=0), axis=0)
@@ -129,6 +109,38 @@ class Timeline:
         lowest = np.where(lowest < low, np.nextafter(lowest, self._real(np.inf)), lowest)
         highest = np.where(highest > high, np.nextafter(highest, self._real(-np.inf)), highest)
         return np.minimum(lowest, highest), highest
+
+
+def make_timeline(t: Any, stops: Any, layout: Layout) -> Timeline:
+    if requires_grad(stops):
+        raise ValueError("stops cannot require grad. To learn a switching time, chain two solves that meet at it.")
+    jumps = np.empty(0) if stops is None else np.atleast_1d(read_numbers(stops, "stops"))
+    grids = read_times(read_numbers(t, "t"), "t", layout), read_times(jumps, "stops", layout)
+    if len(grids[0]) == 0:
+        raise ValueError("t is empty: give at least the start time")
+    if max(grid.size for grid in grids) > _LARGEST_CACHED_GRID:
+        return Timeline(*grids, numpy_dtype(layout.dtype))
+    return _cached_timeline(tuple((x.shape, x.dtype, x.tobytes()) for x in grids), numpy_dtype(layout.dtype))
+
+
+@functools.lru_cache(maxsize=16)
+def _cached_timeline(grids: tuple[Any, ...], real: type[np.floating[Any]]) -> Timeline:
+    """Training solves on one grid again and again, and a GPU would wait while it is worked out."""
+    times, stops = (np.ndarray(shape, dtype, data) for shape, dtype, data in grids)
+    return Timeline(times, stops, real)
+
+
+def read_times(times: Array, name: str, layout: Layout) -> Array:
+    """A caller's list of times, checked and shaped (count, rows)."""
+    if not (times.ndim == 1 or (layout.per_sample and times.ndim == 2 and times.shape[1] == layout.rows)):
+        expected = f"(T,) or (T, {layout.rows})" if layout.per_sample else "(T,), or (T, B) with per_sample=True"
+        raise ValueError(f"{name} has shape {times.shape}, but must have shape {expected}")
+    if times.size and not np.abs(times).max() <= np.finfo(numpy_dtype(layout.dtype)).max / 2:
+        if np.isfinite(times).all():
+            raise ValueError(f"{name} is too large for {layout.dtype}. Rescale time.")
+        place = tuple(np.argwhere(~np.isfinite(times))[0].tolist())
+        raise ValueError(f"{name} must be finite, but {name}{list(place)} is {times[place]}")
+    return times if times.ndim == 2 else times[:, None].repeat(layout.rows, axis=1)
 
 
 def _direction(times: Array) -> Array:

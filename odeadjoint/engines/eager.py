@@ -14,6 +14,7 @@ class EagerEngine:
 
     def __init__(self, field: Field) -> None:
         self._field = field
+        self.activation_bytes = field.activation_bytes
 
     def bind(self, body: Body) -> Body:
         return partial(body, self._field)

@@ -7,6 +7,7 @@ a solve keeps is ordinary memory of its own, and any number of solves can share 
 import itertools
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,9 +17,10 @@ from odeadjoint.core.field import Field
 from odeadjoint.engines.backend import Backend
 from odeadjoint.engines.bundles import Bundle, Dock
 from odeadjoint.engines.fusion.executable import Executable
+from odeadjoint.engines.fusion.products import run_regrouped
 from odeadjoint.engines.lru import LRU
 from odeadjoint.engines.tracing.program import Program
-from odeadjoint.engines.tracing.recorder import Recorder
+from odeadjoint.engines.tracing.recorder import Recorder, rerecorded
 from odeadjoint.engines.tracing.traced_dynamics import TracedDynamics
 
 _MAX_GRAPHS = 48  # per field. A solve and its gradient use from four to a dozen.
@@ -57,6 +59,7 @@ class _Graph:
             (result.schema, slice(*span)) for result, span in zip(results, itertools.pairwise(ends), strict=True)
         ]
         del recorder, trees, results
+        program = rerecorded(partial(run_regrouped, program), inputs) or program
         self._results = torch.empty(ends[-1], dtype=torch.uint8, device=device)
         targets = [x for schema, span in self._parts for x in schema.separate_views(self._results[span])]
         self._executable = Executable(program, inputs, targets, compiled.backend)
@@ -81,6 +84,7 @@ class GraphEngine:
 
     def __init__(self, compiled: CompiledField, constants: Bundle, field: Field) -> None:
         self._compiled, self._constants, self._field = compiled, constants, field
+        self.activation_bytes = compiled.dynamics.activation_bytes
 
     def bind(self, body: Body) -> Body:
         compiled = self._compiled

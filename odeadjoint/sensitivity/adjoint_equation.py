@@ -14,8 +14,8 @@ from torch import Tensor
 
 from odeadjoint.core.engine import Dynamics
 from odeadjoint.sensitivity.totals import accumulate
+from odeadjoint.solvers import dense
 from odeadjoint.solvers.attempt import Clock, Moment, Setting, moments
-from odeadjoint.solvers.dense import interpolate
 from odeadjoint.solvers.tableau import Tableau
 
 
@@ -47,7 +47,7 @@ class AdjointSystem:
         index = (elapsed > size).sum(dim=1, keepdim=True).clamp(max=size.shape[1] - 1)
         fraction = (elapsed / size.clamp(min=torch.finfo(size.dtype).tiny)).gather(1, index).clamp(0.0, 1.0)
         stages = window.stages.gather(1, index[:, :, None, None].expand(-1, 1, *window.stages.shape[2:]))
-        return interpolate(self.tableau, stages[:, 0], fraction, dt.gather(1, index))
+        return dense.interpolate(stages[:, 0], dense.weights(self.tableau, fraction, dt.gather(1, index)))
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Quadrature:
         for node, weight, moment in zip(
             nodes, weights, moments(setting.course, Clock(high, low), size, nodes), strict=True
         ):
-            z = interpolate(tableau, stages, torch.full_like(size, node), dt)
+            z = dense.interpolate(stages, dense.weights(tableau, torch.full_like(size, node), dt))
             y, adjoint = self.system.split(setting.data, moment, z)
             accumulate(totals, dynamics.pull(dynamics.linearize(moment.t, y)[1], adjoint * (dt * -weight), True)[1])
         return (totals,)

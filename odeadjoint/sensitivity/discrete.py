@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from odeadjoint.core.engine import Dynamics
-from odeadjoint.core.host import Array
 from odeadjoint.sensitivity.totals import accumulate, zero_totals
 from odeadjoint.sensitivity.trajectory import Trajectory
+from odeadjoint.solvers.outputs import Outputs
 from odeadjoint.solvers.runge_kutta import Cotangents, step_transpose
 from odeadjoint.solvers.tableau import Tableau
 
@@ -51,11 +51,10 @@ def reverse_opening(dynamics: Dynamics, sweep: Sweep, activations: Any) -> tuple
 
 
 def discrete_gradients(
-    trajectory: Trajectory, times: Array, cotangent: Tensor, consume: bool
+    trajectory: Trajectory, outputs: Outputs, cotangent: Tensor, consume: bool
 ) -> tuple[Tensor, list[Tensor]]:
     """The gradients for `y0` and the parameters. With `consume`, activations are freed on the way."""
     problem, engine, tableau = trajectory.problem, trajectory.problem.engine, trajectory.problem.scheme.tableau
-    outputs = problem.outputs(times)
     seeds = outputs.seeds(cotangent, trajectory.reports)
     zero = torch.zeros_like(problem.y0)
     sweep: Any = Sweep(Cotangents(zero, zero), zero_totals(problem.field.parameters))

@@ -14,6 +14,7 @@ from odeadjoint.sensitivity.discrete import discrete_gradients
 from odeadjoint.sensitivity.function import AdjointFunction
 from odeadjoint.sensitivity.trajectory import Trajectory
 from odeadjoint.solvers.attempt import Retake
+from odeadjoint.solvers.outputs import Outputs
 
 
 class Readout:
@@ -47,30 +48,30 @@ class Readout:
         if self._direct:
             self._stages = self._retake_under_autograd()
 
-    def read(self, times: Array, shifts: Tensor | None, values: Tensor | None = None) -> Tensor:
-        """The states at the local `times`. `shifts` carry their gradients, and `values` are the states if known."""
+    def read(self, outputs: Outputs, shifts: Tensor | None, values: Tensor | None = None) -> Tensor:
+        """The states at the times of `outputs`. `shifts` carry their gradients, and `values` are the states if known."""
+        times = outputs.times
         if self._direct or values is None:
-            outputs = self._problem.outputs(times)
             values = self._y0.expand(len(times), -1, -1).clone() if self._direct else outputs.blank()
             outputs.fill(values, self._trajectory.reports, self._stages)
         if self._differentiable and not self._direct and torch.is_grad_enabled():
             known, inputs = values, [self._y0, *self._problem.field.parameters]
-            values = AdjointFunction.apply(lambda: known, partial(self._backward, times), *inputs)
+            values = AdjointFunction.apply(lambda: known, partial(self._backward, outputs), *inputs)
         assert values is not None
         if shifts is not None and len(times):
             values = self._shifted(times, values, shifts)
         return values.where(upload(~self._failed[:, None], values), torch.nan) if self._failed.any() else values
 
-    def _backward(self, times: Array, cotangent: Tensor, last: bool) -> list[Tensor]:
+    def _backward(self, outputs: Outputs, cotangent: Tensor, last: bool) -> list[Tensor]:
         problem, field = self._problem, self._problem.field
         before = field.usage.slopes + field.usage.pulls
         consume = last and not problem.dense
         field.retain_activations = not consume
         with field.differentiating():
             if isinstance(problem.adjoint, Checkpoint):
-                y0, totals = discrete_gradients(self._trajectory, times, cotangent.contiguous(), consume)
+                y0, totals = discrete_gradients(self._trajectory, outputs, cotangent.contiguous(), consume)
             else:
-                y0, totals = continuous_gradients(self._trajectory, times, cotangent.contiguous(), self._failed)
+                y0, totals = continuous_gradients(self._trajectory, outputs.times, cotangent.contiguous(), self._failed)
         self._count_backward(field.usage.slopes + field.usage.pulls - before)
         # The totals may be views of one large buffer, which a `.grad` should not keep alive.
         return [

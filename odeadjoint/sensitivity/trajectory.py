@@ -31,6 +31,7 @@ class Trajectory:
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
+        self.outputs = problem.outputs(problem.timeline.outputs)
         self.reports: list[Array] = []
         self.kept: list[Any] = []
         self.openings: dict[int, Any] = {}  # by step: the first activations of a leg that starts there
@@ -41,7 +42,7 @@ class Trajectory:
         self._keeping = self._keep != "nothing"
         self.checkpoints = None if count is None else Checkpoints(count)
         activations = (
-            len(problem.scheme.tableau.b) * problem.field.activation_bytes if self._keep == "activations" else 0
+            len(problem.scheme.tableau.b) * problem.engine.activation_bytes if self._keep == "activations" else 0
         )
         self._step_bytes = problem.stage_bytes + activations
         self._budget = 0
@@ -50,7 +51,7 @@ class Trajectory:
     def integrate(self, on_step: Callable[[Array], None] | None) -> tuple[Tensor, Integrator]:
         """Run the solve. Returns the states at the output times, and the loop with each row's fate."""
         problem = self.problem
-        outputs = problem.outputs(problem.timeline.outputs)
+        outputs = self.outputs
         values = outputs.blank()
         loop = Integrator(
             problem.engine, problem.scheme, Forward(self._keep == "activations"), problem.limits(self.window)

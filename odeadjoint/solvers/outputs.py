@@ -19,8 +19,7 @@ class _Batch(NamedTuple):
     steps: Array
     source: Tensor  # index into the steps' stages, stacked and flattened over (step, row)
     target: Tensor  # index into the outputs, flattened over (time, row)
-    fraction: Tensor
-    dt: Tensor
+    weights: Tensor
 
 
 class Outputs:
@@ -33,6 +32,7 @@ class Outputs:
         # Temporaries stay in the cache on a CPU. On a GPU, the number of launches matters more.
         elements = 2**19 if y0.device.type == "cpu" else 2**24
         self._batch_size = max(1, elements // max(1, self._stage_shape[1] * self._stage_shape[2]))
+        self._planned: tuple[Array, int, list[_Batch]] | None = None
 
     def blank(self) -> Tensor:
         """Room for the result. Times that no step covers, such as the start, keep the initial state."""
@@ -41,10 +41,9 @@ class Outputs:
     def fill(self, values: Tensor, reports: Sequence[Array], stages: Sequence[Tensor]) -> None:
         """Write the outputs that lie in these consecutive steps to `values`."""
         for batch in self._batches(reports):
-            tape = (
-                torch.cat([stages[index] for index in batch.steps]) if len(batch.steps) > 1 else stages[batch.steps[0]]
-            )
-            states = dense.interpolate(self._tableau, tape.index_select(0, batch.source), batch.fraction, batch.dt)
+            used = [stages[index] for index in batch.steps]
+            tape = torch.cat(used) if len(used) > 1 else used[0]
+            states = dense.interpolate(tape.index_select(0, batch.source), batch.weights)
             values.flatten(0, 1).index_copy_(0, batch.target, states)
 
     def seeds(self, cotangent: Tensor, reports: Sequence[Array]) -> Iterator[Tensor]:
@@ -52,10 +51,8 @@ class Outputs:
         zero = cotangent.new_zeros(()).expand(self._stage_shape)
         flat, index = cotangent.flatten(0, 1), len(reports) - 1
         unfinished = None
-        for batch in self._batches(reports, reverse=True):
-            parts = dense.interpolate_transpose(
-                self._tableau, flat.index_select(0, batch.target), batch.fraction, batch.dt
-            )
+        for batch in reversed(self._batches(reports)):
+            parts = dense.transposed_weights(batch.weights) * flat.index_select(0, batch.target)[:, None]
             sums = flat.new_zeros(len(batch.steps), *self._stage_shape)
             sums.flatten(0, 1).index_add_(0, batch.source, parts)
             del parts
@@ -76,19 +73,27 @@ class Outputs:
         mask = upload(at_start[used][:, :, None], cotangent)
         return cotangent.index_select(0, upload(used, cotangent)).where(mask, 0.0).sum(dim=0)
 
-    def _batches(self, reports: Sequence[Array], reverse: bool = False) -> Iterator[_Batch]:
+    def _batches(self, reports: Sequence[Array]) -> list[_Batch]:
+        """If the forward pass filled all of its steps at once, the backward pass reuses its batches."""
         if not reports:
-            return
-        report = Report(*np.stack(reports, axis=1))
+            return []
+        if self._planned is None or self._planned[0] is not reports[0] or self._planned[1] != len(reports):
+            self._planned = reports[0], len(reports), list(self._plan(Report(*np.stack(reports, axis=1))))
+        return self._planned[2]
+
+    def _plan(self, report: Report) -> Iterator[_Batch]:
         time, row, step = self._locate(report)
-        size = report.size[step, row]
+        if len(step) == 0:
+            return
+        size, rows = report.size[step, row], len(self._direction)
         elapsed = (self.times[time, row] - report.start_high[step, row]) - report.start_low[step, row]
         numbers = np.stack([np.clip(elapsed / size, 0, 1), size * self._direction[row]])[:, :, None]
-        rows = len(self._direction)
-        for part in self._cut(step, rows)[:: -1 if reverse else 1]:
+        chunks = [dense.weights(self._tableau, *x.unbind()) for x in upload(numbers, self._y0).split(2**18, dim=1)]
+        weights = torch.cat(chunks) if len(chunks) > 1 else chunks[0]
+        for part in self._cut(step, rows):
             steps, slot = np.unique(step[part], return_inverse=True)
-            indices = np.stack([slot * rows + row[part], time[part] * rows + row[part]])
-            yield _Batch(steps, *upload(indices, self._y0), *upload(numbers[:, part], self._y0))
+            source, target = upload(np.stack([slot, time[part]]) * rows + row[part], self._y0).unbind()
+            yield _Batch(steps, source, target, weights[part])
 
     def _locate(self, report: Report) -> tuple[Array, Array, Array]:
         """The time, row and step of each output in these steps, sorted by step."""

@@ -10,7 +10,7 @@ from odeadjoint.core.discovery import isolated
 from odeadjoint.core.field import Field
 from odeadjoint.engines.tracing.obstacles import EscapeWatcher
 from odeadjoint.engines.tracing.program import Program
-from odeadjoint.engines.tracing.recorder import Recorder
+from odeadjoint.engines.tracing.recorder import Recorder, rerecorded
 
 
 class CannotReplay(Exception):
@@ -81,7 +81,7 @@ class FieldTrace:
         inputs = [*second.inputs, *(x.clone() for x in self.constants), *literals]
         try:
             program = self._recorder.program(self.outputs)
-            program = (_without_mutation(program, inputs) if self._recorder.mutates else program).simplified()
+            program = _without_mutation(program, inputs) if self._recorder.mutates else program.simplified()
             replayed = program.run(inputs)
         except RuntimeError as error:
             raise CannotReplay(f"the trace of f cannot be run: {error}") from error
@@ -91,10 +91,8 @@ class FieldTrace:
 
 
 def _without_mutation(program: Program, inputs: Sequence[Tensor]) -> Program:
-    with Recorder(inputs, inputs[0].device) as recorder:
-        outputs = torch.func.functionalize(program.run)(inputs)
-    result = recorder.program(outputs)
-    if recorder.obstacle or recorder.mutates or recorder.constants:
+    result = rerecorded(torch.func.functionalize(program.run), inputs)
+    if result is None:
         raise CannotReplay("f works in place in a way that cannot be rewritten")
     return result
 

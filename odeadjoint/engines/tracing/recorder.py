@@ -1,6 +1,6 @@
 """Records the operators of a real call. It is cheap enough to run once in every solve."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -161,6 +161,14 @@ class Recorder(Watcher):
             and (metas[ref].dtype, metas[ref].lazy_signs) == (metas[base].dtype, metas[base].lazy_signs)
             for ref in op.results
         )
+
+
+def rerecorded(run: Callable[[Sequence[Tensor]], Sequence[Tensor | None]], inputs: Sequence[Tensor]) -> Program | None:
+    """The simplified program of `run(inputs)`, if that is a pure function of `inputs` alone."""
+    with Recorder(inputs, inputs[0].device) as recorder:
+        outputs = run(inputs)
+    program = recorder.program(outputs)
+    return None if recorder.obstacle or recorder.mutates or recorder.constants else program.simplified()
 
 
 class _Storages:

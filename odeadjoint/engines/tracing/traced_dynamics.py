@@ -1,5 +1,6 @@
 """`Dynamics` that run the trace of `f` in place of `f`."""
 
+import math
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -27,6 +28,7 @@ class TracedDynamics:
         backward = needed_for(program.ops, gradients, given=worth_keeping)
         used: set[Ref | None] = {*gradients, *(ref for op in backward for ref in op.operands())}
         kept = [ref for ref in worth_keeping if ref in used]
+        self.activation_bytes = sum(math.prod(program.metas[x].shape) * program.metas[x].dtype.itemsize for x in kept)
         self._forward = program._replace(inputs=[t, y, *fixed], ops=forward, outputs=[slope, *kept])
         self._backward = program._replace(inputs=[cotangent, *kept, *fixed], ops=backward, outputs=gradients)
 
