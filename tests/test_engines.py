@@ -404,7 +404,7 @@ def test_a_change_of_matmul_precision_is_seen():
 def test_the_budget_is_a_share_of_free_memory(eager):
     device = torch.device(eager.device, 0)
     assert (
-        memory.SMALL_TAPE
+        memory.allowance(device)
         < memory.tape_budget(device)
         < (torch.cuda.mem_get_info()[1] / 2 if device.type == "cuda" else 2**32)
     )

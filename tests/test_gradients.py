@@ -39,7 +39,7 @@ def test_a_network_against_an_independent_solver(rig, adjoint, dtype, tolerance,
 @pytest.mark.parametrize("adjoint", ["checkpoint", "interpolate"])
 @pytest.mark.parametrize("budget", [1, 1000, 30_000])
 def test_a_tape_that_outgrows_its_budget_is_checkpointed(rig, adjoint, budget, monkeypatch):
-    monkeypatch.setattr(memory, "SMALL_TAPE", 0)
+    monkeypatch.setattr(memory, "allowance", lambda device: 0)
     monkeypatch.setattr(memory, "tape_budget", lambda device: budget)
     assert_near(*network_gradients(rig, adjoint=adjoint, stops=[0.3, 1.0]), 2e-4)
 

@@ -31,8 +31,8 @@ class Schema:
         sizes = [math.prod(slot.shape) * slot.dtype.itemsize for slot in self._slots]
         *self._starts, self.nbytes = itertools.accumulate((n + -n % _ALIGNMENT for n in sizes), initial=0)
 
-    def views(self, buffer: Tensor) -> list[Tensor]:
-        base = int(buffer.storage_offset())
+    def views(self, buffer: Tensor, base: int) -> list[Tensor]:
+        """The tensors of a bundle that starts `base` bytes into `buffer`."""
         return [
             buffer.view(slot.dtype).as_strided(slot.shape, slot.stride, (base + start) // slot.dtype.itemsize)
             for slot, start in zip(self._slots, self._starts, strict=True)
@@ -52,12 +52,12 @@ class Schema:
 
 
 class Bundle:
-    """An immutable value: either the tensors themselves, or a buffer that holds them."""
+    """An immutable value: either the tensors themselves, or a buffer that holds them from `start` on."""
 
     _serials = itertools.count()
 
-    def __init__(self, schema: Schema, contents: Tensor | list[Tensor]) -> None:
-        self.schema, self.contents = schema, contents
+    def __init__(self, schema: Schema, contents: Tensor | list[Tensor], start: int = 0) -> None:
+        self.schema, self.contents, self.start = schema, contents, start
         self.serial = next(self._serials)
 
     @staticmethod
@@ -68,7 +68,7 @@ class Bundle:
         return Bundle(_schema(_skeleton(tree, tensors)), tensors)
 
     def tensors(self) -> list[Tensor]:
-        return self.contents if isinstance(self.contents, list) else self.schema.views(self.contents)
+        return self.contents if isinstance(self.contents, list) else self.schema.views(self.contents, self.start)
 
     def unpack(self) -> Any:
         return self.schema.nest(self.tensors())
@@ -78,19 +78,19 @@ class Dock:
     """Memory at a fixed address, into which bundles of one schema are loaded for a graph to read."""
 
     def __init__(self, schema: Schema, device: torch.device) -> None:
-        self._buffer = torch.empty(schema.nbytes, dtype=torch.uint8, device=device)
-        self.tensors = schema.separate_views(self._buffer)
-        self._loaded = -1
+        self.buffer = torch.empty(schema.nbytes, dtype=torch.uint8, device=device)
+        self.tensors = schema.separate_views(self.buffer)
+        self.loaded = -1  # the serial of the bundle that it holds
 
     def load(self, bundle: Bundle) -> None:
-        if bundle.serial == self._loaded:
+        if bundle.serial == self.loaded:
             return
-        self._loaded = -1  # in case the copy is interrupted
+        self.loaded = -1  # in case the copy is interrupted
         if isinstance(bundle.contents, Tensor):
-            self._buffer.copy_(bundle.contents)
+            self.buffer.copy_(bundle.contents[bundle.start : bundle.start + bundle.schema.nbytes])
         else:
             copy_all(self.tensors, bundle.contents)
-        self._loaded = bundle.serial
+        self.loaded = bundle.serial
 
 
 @functools.lru_cache(maxsize=4096)

@@ -14,7 +14,7 @@ import torch
 
 from odeadjoint.core.engine import Body, Usage
 from odeadjoint.core.field import Field
-from odeadjoint.engines.backend import Backend
+from odeadjoint.engines.backend import Backend, Streams
 from odeadjoint.engines.bundles import Bundle, Dock
 from odeadjoint.engines.fusion.executable import Executable
 from odeadjoint.engines.fusion.products import run_regrouped
@@ -63,20 +63,33 @@ class _Graph:
         self._results = torch.empty(ends[-1], dtype=torch.uint8, device=device)
         targets = [x for schema, span in self._parts for x in schema.separate_views(self._results[span])]
         self._executable = Executable(program, inputs, targets, compiled.backend)
-        self._replay = compiled.backend.capture(self._executable.run)
+        # In a loop, the first result is an argument of the next call, so the graph loads it itself.
+        carried = [dock for dock, x in zip(self._docks, arguments, strict=True) if x.schema is self._parts[0][0]]
+        self._carry = carried[0] if carried and not self._parts[0][0].is_tensor else None
+        self._replay = compiled.backend.capture(partial(_run, self._executable, self._results, self._carry))
+        for dock in self._docks:
+            dock.loaded = -1  # capturing ran the work once
 
     def __call__(self, arguments: Sequence[Bundle]) -> tuple[Any, ...]:
         self._load(arguments)
+        if self._carry:
+            self._carry.loaded = -1
         self._replay()
-        results = self._results.clone()
-        return tuple(
-            schema.views(results[span])[0] if schema.is_tensor else Bundle(schema, results[span])
-            for schema, span in self._parts
-        )
+        buffer = self._results.clone()
+        results = [Bundle(schema, buffer, span.start) for schema, span in self._parts]
+        if self._carry:
+            self._carry.loaded = results[0].serial
+        return tuple([x.tensors()[0] if x.schema.is_tensor else x for x in results])
 
     def _load(self, arguments: Sequence[Bundle]) -> None:
         for dock, argument in zip(self._docks, arguments, strict=True):
             dock.load(argument)
+
+
+def _run(executable: Executable, results: torch.Tensor, carry: Dock | None, streams: Streams) -> None:
+    executable.run(streams)
+    if carry:
+        carry.buffer.copy_(results[: len(carry.buffer)])
 
 
 class GraphEngine:

@@ -55,10 +55,10 @@ def discrete_gradients(
 ) -> tuple[Tensor, list[Tensor]]:
     """The gradients for `y0` and the parameters. With `consume`, activations are freed on the way."""
     problem, engine, tableau = trajectory.problem, trajectory.problem.engine, trajectory.problem.scheme.tableau
-    seeds = outputs.seeds(cotangent, trajectory.reports)
-    zero = torch.zeros_like(problem.y0)
-    sweep: Any = Sweep(Cotangents(zero, zero), zero_totals(problem.field.parameters))
-    del zero
+    (rows, width), (first, last) = problem.y0.shape, outputs.end_cotangents(cotangent)
+    no_seeds = engine.pack(last.new_zeros(()).expand(rows, 1 + len(tableau.b), width))
+    seeds = (no_seeds if x is None else x for x in outputs.seeds(cotangent, trajectory.reports))
+    sweep: Any = Sweep(Cotangents(last, torch.zeros_like(last)), zero_totals(problem.field.parameters))
 
     reverse = engine.bind(ReverseStep(tableau, inherited_slope=False))
     with engine.reevaluating() if len(trajectory.kept) < len(trajectory.reports) else nullcontext():
@@ -73,7 +73,7 @@ def discrete_gradients(
             (sweep,) = reverse_first(sweep, trajectory.openings[index])
 
     sweep = engine.unpack(sweep)
-    return sweep.cotangents.y + outputs.initial_cotangent(cotangent, problem.timeline.legs[0].start), sweep.totals
+    return sweep.cotangents.y + first, sweep.totals
 
 
 def _last_first(items: list[Any], consume: bool) -> Iterator[tuple[int, Any]]:

@@ -5,7 +5,11 @@ import functools
 import torch
 
 _MIB = 2**20
-SMALL_TAPE = 64 * _MIB  # never worth asking the device about
+
+
+def allowance(device: torch.device) -> int:
+    """Bytes that a solve may use without asking how many are free, which is slow."""
+    return _total_memory(device) // 64 if device.type == "cuda" else 64 * _MIB
 
 
 def tape_budget(device: torch.device) -> int:
@@ -18,10 +22,7 @@ def tape_budget(device: torch.device) -> int:
 
 def steps_in_flight(device: torch.device, step_bytes: int, bounded: bool) -> int:
     """How many steps may wait, whole, for the host to look at them."""
-    if bounded:
-        budget, most = 16 * _MIB, 4
-    else:
-        budget, most = _total_memory(device) // 64 if device.type == "cuda" else SMALL_TAPE, 128
+    budget, most = (16 * _MIB, 4) if bounded else (allowance(device), 128)
     return max(1, min(most, budget // max(step_bytes, 1)))
 
 

@@ -45,4 +45,4 @@ class Problem:
         return Limits(longest, max_steps or self.max_steps, burst)
 
     def outputs(self, times: Array) -> Outputs:
-        return Outputs(self.scheme.tableau, times, self.timeline.direction, self.y0)
+        return Outputs(self.scheme.tableau, times, self.timeline, self.y0)

@@ -40,13 +40,13 @@ class Readout:
         field = self._problem.field
         self._differentiable = torch.is_grad_enabled() and field.differentiable
         self._direct = self._differentiable and isinstance(self._problem.adjoint, Direct)
-        self._stages = trajectory.dense_stages
+        self._stages, self._final_state = trajectory.dense_stages, trajectory.final_state
         if self._direct and not y0.requires_grad:
             y0 = y0.detach().requires_grad_()  # for an `f` that differentiates with respect to `y`
         start = self._problem.timeline.outputs[:1]
         self._y0 = y0 if start_shift is None else self._shifted(start, y0[None], -start_shift[None])[0]
         if self._direct:
-            self._stages = self._retake_under_autograd()
+            self._stages, self._final_state = self._retake_under_autograd()
 
     def read(self, outputs: Outputs, shifts: Tensor | None, values: Tensor | None = None) -> Tensor:
         """The states at the times of `outputs`. `shifts` carry their gradients, and `values` are the states if known."""
@@ -54,6 +54,7 @@ class Readout:
         if self._direct or values is None:
             values = self._y0.expand(len(times), -1, -1).clone() if self._direct else outputs.blank()
             outputs.fill(values, self._trajectory.reports, self._stages)
+            outputs.finish(values, self._final_state)
         if self._differentiable and not self._direct and torch.is_grad_enabled():
             known, inputs = values, [self._y0, *self._problem.field.parameters]
             values = AdjointFunction.apply(lambda: known, partial(self._backward, outputs), *inputs)
@@ -82,14 +83,14 @@ class Readout:
             ),
         ]
 
-    def _retake_under_autograd(self) -> list[Tensor]:
-        """The stages of the accepted steps. Autograd never sees a rejected one, which may hold NaN."""
+    def _retake_under_autograd(self) -> tuple[list[Tensor], Tensor]:
+        """The stages and the last state. Autograd never sees a rejected step, which may hold NaN."""
         body = partial(Retake(self._problem.scheme.tableau, "stages"), self._problem.field.under_autograd)
         y, stages = self._y0, []
         for index in range(len(self._trajectory.reports)):
             y, step_stages = self._trajectory.retake(index, y, "stages", body)
             stages.append(step_stages)
-        return stages
+        return stages, y
 
     def _shifted(self, times: Array, states: Tensor, shifts: Tensor) -> Tensor:
         problem = self._problem

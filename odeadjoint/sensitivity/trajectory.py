@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
-import numpy as np
 from torch import Tensor
 
 from odeadjoint.core.engine import Body
@@ -69,6 +68,7 @@ class Trajectory:
         if waiting:
             outputs.fill(values, self.reports[-len(waiting) :], waiting)
         self.final_state = loop.state.y.clone()
+        outputs.finish(values, self.final_state)
         return values, loop
 
     def wreck(self, loop: Integrator) -> Wreck:
@@ -122,10 +122,10 @@ class Trajectory:
 
     def _can_keep(self, step: Step) -> bool:
         # Zero times NaN in one rejected row would spoil the gradient that all rows share.
-        if self._keep == "activations" and np.max(Report(*step.report).error) > _WILD_ERROR:
+        if self._keep == "activations" and Report(*step.report).error.max() > _WILD_ERROR:
             return False
         needed = (len(self.kept) + 1) * self._step_bytes
-        return needed <= memory.SMALL_TAPE or needed <= self._ask_budget()
+        return needed <= memory.allowance(self.problem.y0.device) or needed <= self._ask_budget()
 
     def _ask_budget(self) -> int:
         self._budget = self._budget or memory.tape_budget(self.problem.y0.device)

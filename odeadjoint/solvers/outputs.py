@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from odeadjoint.core.host import Array, upload
+from odeadjoint.core.timeline import Timeline
 from odeadjoint.solvers import dense
 from odeadjoint.solvers.attempt import Report
 from odeadjoint.solvers.tableau import Tableau
@@ -25,9 +26,14 @@ class _Batch(NamedTuple):
 class Outputs:
     """Maps steps to the local `times`, of shape (count, rows), and cotangents back to steps."""
 
-    def __init__(self, tableau: Tableau, times: Array, direction: Array, y0: Tensor) -> None:
+    def __init__(self, tableau: Tableau, times: Array, timeline: Timeline, y0: Tensor) -> None:
         self.times = times
-        self._tableau, self._direction, self._y0 = tableau, direction, y0
+        self._tableau, self._direction, self._y0 = tableau, timeline.direction, y0
+        # The first and last states are known as they are. Only the times between them are interpolated.
+        self._rounded = timeline.rounded(times)
+        self._at_start = self._rounded <= timeline.legs[0].start
+        self._at_end = (self._rounded >= timeline.legs[-1].end) & ~self._at_start
+        self._between = ~(self._at_start | self._at_end)
         self._stage_shape = (len(y0), 1 + len(tableau.b), y0.shape[1])
         # Temporaries stay in the cache on a CPU. On a GPU, the number of launches matters more.
         elements = 2**19 if y0.device.type == "cpu" else 2**24
@@ -46,9 +52,24 @@ class Outputs:
             states = dense.interpolate(tape.index_select(0, batch.source), batch.weights)
             values.flatten(0, 1).index_copy_(0, batch.target, states)
 
-    def seeds(self, cotangent: Tensor, reports: Sequence[Array]) -> Iterator[Tensor]:
-        """The cotangent of each step's stages, from the last step to the first."""
-        zero = cotangent.new_zeros(()).expand(self._stage_shape)
+    def finish(self, values: Tensor, final_state: Tensor) -> None:
+        """Write the outputs at the end of the interval to `values`."""
+        for index, mask in self._rows_of(self._at_end):
+            values[index] = final_state if mask is None else final_state.where(mask, values[index])
+
+    def end_cotangents(self, cotangent: Tensor) -> tuple[Tensor, Tensor]:
+        """What the outputs at the two ends send to the first and to the last state."""
+
+        def total(at_edge: Array) -> Tensor:
+            parts = [
+                cotangent[i] if mask is None else cotangent[i].where(mask, 0.0) for i, mask in self._rows_of(at_edge)
+            ]
+            return sum(parts[1:], parts[0]) if parts else torch.zeros_like(self._y0)
+
+        return total(self._at_start), total(self._at_end)
+
+    def seeds(self, cotangent: Tensor, reports: Sequence[Array]) -> Iterator[Tensor | None]:
+        """The cotangent of each step's stages, from the last step to the first. None stands for zeros."""
         flat, index = cotangent.flatten(0, 1), len(reports) - 1
         unfinished = None
         for batch in reversed(self._batches(reports)):
@@ -58,24 +79,22 @@ class Outputs:
             del parts
             for step, seed in zip(batch.steps[::-1], sums.unbind()[::-1], strict=True):
                 while index > step:
-                    yield zero if unfinished is None else unfinished
+                    yield unfinished
                     index, unfinished = index - 1, None
                 # The next batch may hold more outputs of the same step.
                 unfinished = seed if unfinished is None else unfinished + seed
         while index >= 0:
-            yield zero if unfinished is None else unfinished
+            yield unfinished
             index, unfinished = index - 1, None
 
-    def initial_cotangent(self, cotangent: Tensor, start: Array) -> Tensor:
-        """The sum of the cotangents of the outputs at the local time `start`."""
-        at_start = self.times.astype(start.dtype) <= start
-        used = np.flatnonzero(at_start.any(axis=1))
-        mask = upload(at_start[used][:, :, None], cotangent)
-        return cotangent.index_select(0, upload(used, cotangent)).where(mask, 0.0).sum(dim=0)
+    def _rows_of(self, chosen: Array) -> Iterator[tuple[int, Tensor | None]]:
+        """Each time with a chosen output, and a mask unless every row is chosen."""
+        for index in np.flatnonzero(chosen.any(axis=1)).tolist():
+            yield index, None if chosen[index].all() else upload(chosen[index, :, None], self._y0)
 
     def _batches(self, reports: Sequence[Array]) -> list[_Batch]:
         """If the forward pass filled all of its steps at once, the backward pass reuses its batches."""
-        if not reports:
+        if not reports or not self._between.any():
             return []
         if self._planned is None or self._planned[0] is not reports[0] or self._planned[1] != len(reports):
             self._planned = reports[0], len(reports), list(self._plan(Report(*np.stack(reports, axis=1))))
@@ -97,8 +116,8 @@ class Outputs:
 
     def _locate(self, report: Report) -> tuple[Array, Array, Array]:
         """The time, row and step of each output in these steps, sorted by step."""
-        times = self.times.astype(report.size.dtype)
-        time, row = np.nonzero((times > report.start_high[0]) & (times <= report.end_high[-1]))
+        times = self._rounded
+        time, row = np.nonzero(self._between & (times > report.start_high[0]) & (times <= report.end_high[-1]))
         # A binary search in each output's own row, for the first step that ends at or after it.
         wanted, low, high = times[time, row], np.zeros_like(row), np.full_like(row, len(report.size) - 1)
         for _ in range((len(report.size) - 1).bit_length()):
