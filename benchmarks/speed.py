@@ -52,8 +52,9 @@ def run_workload(name: str, device: str, labels: list[str], seconds: float) -> N
             continue
         if result.error <= work.error_bound:
             accurate[label] = result.milliseconds
+        verdict = "" if label in accurate else " (over)"
         print(
-            f"| {name} | {label} | {result.milliseconds:.1f} | {result.error:.1e}{'' if label in accurate else ' (over)'} "
+            f"| {name} | {label} | {result.milliseconds:.1f} | {result.error:.1e}{verdict} "
             f"| {result.mebibytes:.1f} | {result.first_call:.2f} | {result.second_call:.2f} |",
             flush=True,
         )

@@ -6,6 +6,7 @@ import threading
 import warnings
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from helpers import Decay, Network, as_vector, assert_near, decay, loss_of
@@ -193,6 +194,22 @@ def test_a_solve_inside_torch_checkpoint(rig, adjoint, reentrant):
         assert_near(f.k.grad, -2 * math.exp(-2))
 
 
+def test_a_cached_graph_is_not_lent_to_a_field_that_only_starts_alike(graph):
+    y0 = graph.tensor([1.0, 1.0])
+    graph.solve(lambda t, y: torch.tensor([0.0, 1.0], device=y.device) - y, y0, [0, 1])
+    solution = oa.solve(lambda t, y: torch.tensor([t, 1.0], device=y.device) - y, y0, [0, 1])
+    assert_near(solution.ys[-1], [2 / math.e, 1])
+
+
+def test_a_write_that_no_version_count_shows_does_not_reach_an_earlier_solve(graph):
+    f = Decay().to(graph.device)
+    f.u = graph.tensor(1.0)
+    middle = graph.solve(f, graph.tensor(1.0), [0, 0.5]).ys[-1]
+    f.u.data.fill_(3)
+    graph.solve(f, middle, [0.5, 1]).ys[-1].backward()
+    assert_near(f.k.grad, -0.270671)
+
+
 def test_many_solves_before_one_backward(graph, adjoint):
     rates = [graph.leaf(0.3 * (index + 1)) for index in range(5)]
     finals = [
@@ -229,7 +246,7 @@ def unreplayable_fields(device):
             return -y
 
     history, counter, host_counter = [], torch.zeros((), device=device), torch.zeros(())
-    norm = nn.BatchNorm1d(2).to(device)
+    norm, array, sparse = nn.BatchNorm1d(2).to(device), np.zeros(1), (-torch.eye(2, device=device)).to_sparse()
     return {
         "branch": (lambda t, y: -y if t < 5 else y, "reads the value"),
         "item": (lambda t, y: -y * math.cos(0 * t.item()), "reads the value"),
@@ -237,12 +254,15 @@ def unreplayable_fields(device):
         "rebuilt": (lambda t, y: -y * torch.tensor([t < 5], device=device), "values of others|reads the value"),
         "mask": (lambda t, y: -y[y > -5].view_as(y), "mask"),
         "random": (lambda t, y: -y + 0 * torch.randn_like(y), "random numbers"),
-        "python random": (lambda t, y: -y * (1 + 1e-9 * random.random()), "the same in every call|repeats"),
+        "python random": (lambda t, y: -y * (1 + 1e-9 * random.random()), "random numbers|repeats"),
         "counter": (Counting(), "side effect"),
         "list": (lambda t, y: history.append(1) or -y, "changes `history`"),
         "tensor counter": (lambda t, y: -y + 0 * counter.add_(1), "outlives the call"),
         "host counter": (lambda t, y: (host_counter.add_(1), -y)[1], "outlives the call"),
         "statistics": (lambda t, y: -y + 0 * norm(y), "outlives the call|BatchNorm"),
+        "array counter": (lambda t, y: (np.add(array, 1, out=array), -y)[1], "changes `array`"),
+        "rare event": (lambda t, y: -y if np.random.rand() < 2 else y, "random numbers on the host"),
+        "sparse": (lambda t, y: torch.sparse.mm(sparse, y), "sparse"),
         "linalg": (lambda t, y: -torch.linalg.solve(torch.eye(2, device=device), y), "waits"),
     }
 

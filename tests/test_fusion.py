@@ -147,8 +147,9 @@ def test_what_has_no_formula_runs_as_it_is(graph):
     def function(x):
         z = torch.complex(x, x + 1)
         return [
-            x.div(0.3, rounding_mode="floor") + 1, functional.gelu(x, approximate="tanh"), x.double() * x, (x * 5).long() + 1,
-            x.clamp(max=math.inf), z.conj().imag * 2, (z * 2).real + 1, x.half() * 2, (x > 0) > 0.5, torch.cat([x[:0], x]) + 1,
+            x.div(0.3, rounding_mode="floor") + 1, functional.gelu(x, approximate="tanh"), x.double() * x,
+            (x * 5).long() + 1, torch.cat([x[:0], x]) + 1,
+            x.clamp(max=math.inf), z.conj().imag * 2, (z * 2).real + 1, x.half() * 2, (x > 0) > 0.5,
         ]  # fmt: skip
 
     assert "gelu" in check_fused(function, graph.tensor(torch.randn(4, 3)))[1]

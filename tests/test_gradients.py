@@ -166,3 +166,29 @@ def test_transforms_are_refused_rather_than_wrong():
         torch.func.jacfwd(final)(torch.ones(1))
     with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
         final(torch.autograd.forward_ad.make_dual(torch.ones(1), torch.ones(1)))
+
+
+@pytest.mark.parametrize("adjoint", ["interpolate", "backsolve"])
+def test_continuous_adjoints_resolve_parameters_that_start_at_zero(rig, adjoint):
+    """The solution shows nothing of the forcing, so no step is chosen for it."""
+    weights, frequencies = rig.leaf(np.zeros(5)), rig.tensor(2 * np.pi * np.arange(1, 6))
+    ys = rig.solve(
+        lambda t, y: -y + (weights * torch.sin(frequencies * t)).sum(), rig.tensor(1.0), [0, 5], adjoint=adjoint
+    ).ys
+    ys[-1].backward()
+    assert_near(weights.grad, frequencies * (math.exp(-5) - 1) / (1 + frequencies**2), 2e-4)
+
+
+def test_a_quadrature_that_cannot_converge_says_so():
+    k = torch.zeros((), dtype=torch.float64, requires_grad=True)
+    ys = oa.solve(
+        lambda t, y: 1 + k * torch.cos(1e6 * t), torch.ones((), dtype=k.dtype), [0, 1], adjoint="interpolate"
+    ).ys
+    with pytest.warns(oa.AccuracyWarning, match="`k` varies too fast"):
+        ys[-1].backward()
+
+
+def test_an_overflowed_loss_gives_gradients_that_a_scaler_can_reject(rig, adjoint):
+    k = rig.leaf(1.0)
+    (rig.solve(lambda t, y: -k * y, rig.tensor(1.0), [0, 1], adjoint=adjoint).ys[-1] * math.inf).backward()
+    assert not k.grad.isfinite()

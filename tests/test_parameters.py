@@ -1,5 +1,6 @@
 """Whatever `f` uses gets its gradient, and the backward pass sees the `f` that the forward pass saw."""
 
+import dataclasses
 import functools
 import math
 import types
@@ -120,10 +121,21 @@ def test_f_may_use_torch_func(rig, adjoint):
     assert_near(k.grad, -0.367879)
 
 
-@pytest.mark.parametrize("holder", ["module", "method", "closure", "dict", "object", "partial", "global", "tensor"])
+@pytest.mark.parametrize(
+    "holder",
+    ["module", "method", "closure", "dict", "object", "partial", "global", "tensor", "array", "slots", "class"],
+)
 def test_a_value_rebound_between_chained_solves(rig, adjoint, holder):
     module, u, box, space = Decay().to(rig.device), 1.0, {"u": 1.0}, types.SimpleNamespace(u=1.0)
-    k = module.k
+    k, array, slots = module.k, np.ones(1), dataclasses.make_dataclass("Slots", ["u"], slots=True)(1.0)
+
+    class Defaults:
+        u = 1.0
+
+        def __call__(self, t, y):
+            return -k * self.u * y
+
+    defaults = Defaults()
     global RATE
     RATE = 1.0
     if holder == "tensor":
@@ -135,20 +147,23 @@ def test_a_value_rebound_between_chained_solves(rig, adjoint, holder):
         "object": lambda t, y: -k * space.u * y,
         "partial": functools.partial(lambda t, y, space: -k * space.u * y, space=space),
         "global": lambda t, y: -k * RATE * y,
+        "array": lambda t, y: -k * float(array[0]) * y,
+        "slots": lambda t, y: -k * slots.u * y,
+        "class": defaults,
     }.get(holder, module)
     middle = final(rig, f, adjoint, t=(0, 0.5))
-    u = box["u"] = space.u = RATE = 3.0
+    u = box["u"] = space.u = RATE = array[0] = slots.u = defaults.u = 3.0
     module.u = rig.tensor(3.0) if holder == "tensor" else 3.0
     final(rig, f, adjoint, y0=middle, t=(0.5, 1)).backward()
     assert_near(k.grad, -0.270671)
-    assert u == box["u"] == space.u == RATE == module.u == 3.0
+    assert u == box["u"] == space.u == RATE == module.u == array[0] == slots.u == defaults.u == 3.0
 
 
 @pytest.mark.parametrize("adjoint", [oa.Checkpoint(checkpoints=4), "interpolate", "backsolve"])
 def test_a_change_that_cannot_be_restored_is_an_error(eager, adjoint):
-    k, u = eager.leaf(1.0), np.ones(1)
-    result = final(eager, lambda t, y: -k * float(u[0]) * y, adjoint)
-    u[0] = 3
+    k, rates = eager.leaf(1.0), eager.tensor([1.0, 1e-5])
+    result = final(eager, lambda t, y: -k * rates * y, adjoint, y0=eager.tensor([1.0, 1.0])).sum()
+    rates.data[1] = 3e-5
     with pytest.raises(oa.FieldChanged, match="no longer returns"):
         result.backward()
 
@@ -194,3 +209,70 @@ def test_a_random_field_is_never_recomputed_in_silence(eager):
     result = final(eager, lambda t, y: -k * y * torch.rand_like(y), "backsolve", method="euler", dt=0.1)
     with pytest.raises(oa.FieldChanged, match="random"):
         result.backward()
+
+
+def test_freezing_and_unfreezing_between_the_solve_and_backward(rig, adjoint):
+    k, frozen, thawed = rig.leaf(1.0), rig.leaf(1.0), rig.tensor(1.0)
+    result = final(rig, lambda t, y: -k * frozen * thawed * y, adjoint)
+    frozen.requires_grad_(False)
+    thawed.requires_grad_(True)
+    result.backward()
+    assert_near(k.grad, -1 / math.e)
+    assert (frozen.requires_grad, thawed.requires_grad, thawed.grad) == (False, True, None)
+
+
+def test_a_tensor_that_f_makes_once_per_solve(eager, adjoint):
+    """As normalising flows draw their probe."""
+
+    class Lazy(Decay):
+        def forward(self, t, y):
+            if self.u is None:
+                self.u = self.make()
+            return super().forward(t, y)
+
+    f, results = Lazy().to(eager.device), []
+    for value in (1.0, 2.0):
+        f.u, f.make = None, functools.partial(eager.tensor, value)
+        results.append(final(eager, f, adjoint))
+    sum(results).backward()
+    assert_near(f.k.grad, -math.exp(-1) - 2 * math.exp(-2))
+
+
+def test_a_field_with_a_latch_is_right_or_refused(eager, adjoint):
+    f = Decay().to(eager.device)
+
+    def latching(t, y):
+        if t > 0.5:
+            f.u = 2.0
+        return f(t, y)
+
+    result = final(eager, latching, adjoint, stops=[0.5])
+    assert_near(result, math.exp(-1.5))
+    if adjoint in ("checkpoint", "direct"):
+        assert_near(torch.autograd.grad(result, f.k)[0], -1.5 * math.exp(-1.5))
+    else:
+        with pytest.raises(oa.FieldChanged, match="state of its own"):
+            result.backward()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
+@pytest.mark.parametrize("how", ["script", "trace"])
+def test_torchscript(eager, adjoint, how):
+    f, one = Decay().to(eager.device), eager.tensor(1.0)
+    compiled = torch.jit.script(f) if how == "script" else torch.jit.trace(f, (one, one))
+    final(eager, compiled, adjoint).backward()
+    assert_near(f.k.grad, -1 / math.e)
+
+
+def test_a_sparse_parameter(eager, adjoint):
+    matrix = (-torch.eye(2, device=eager.device)).to_sparse().requires_grad_()
+    final(eager, lambda t, y: torch.sparse.mm(matrix, y), adjoint, y0=eager.tensor([[1.0], [2.0]])).sum().backward()
+    assert_near(matrix.grad.to_dense(), np.diag([1, 2]) / math.e)
+
+
+def test_f_may_write_to_a_buffer_made_in_inference_mode(eager):
+    with torch.inference_mode():
+        buffer = eager.tensor([0.0])
+        assert_near(
+            final(eager, lambda t, y: torch.neg(y, out=buffer), "checkpoint", eager.tensor([1.0])), [1 / math.e]
+        )

@@ -86,3 +86,11 @@ def test_failed_rows_leave_the_others_unharmed(rig, adjoint):
 def test_a_failed_row_is_named(rig):
     with pytest.raises(oa.StepSizeUnderflow, match=r"row 1 \(1 of 2 failed\).*throw=False"):
         rig.solve(lambda t, y: y * y, rig.tensor([0.1, 1.0]), [0, 2], per_sample=True)
+
+
+def test_a_row_whose_data_is_not_finite_gets_a_warning(rig):
+    k, inputs = rig.leaf(1.0), rig.tensor([1.0, math.nan])
+    with pytest.warns(oa.AccuracyWarning, match="row 1 whatever its state"):
+        solution = rig.solve(lambda t, y: -k * inputs * y, rig.tensor([1, 1]), [0, 1], per_sample=True, throw=False)
+    assert solution.success.tolist() == [True, False]
+    assert_near(solution.ys[-1, 0], 1 / math.e)

@@ -109,3 +109,19 @@ def test_autocast_reaches_f_forward_and_backward(rig, adjoint):
     assert mixed.ys.dtype == torch.float32
     assert mixed.stats.steps <= 2 * plain.stats.steps
     assert_near(found, expected, 5e-2)
+
+
+@pytest.mark.parametrize(
+    ("state", "stop"), [(torch.bfloat16, torch.float64), (torch.float16, torch.float32), (torch.float64, torch.float32)]
+)
+def test_stops_work_when_either_side_is_coarse(rig, state, stop):
+    stops = torch.tensor([0.3], dtype=stop)
+    ys = rig.solve(
+        lambda t, y: 0 * y + (t >= 0.3), rig.tensor(0.0, state), [0, 1], stops=stops, method="rk4", dt=0.25
+    ).ys
+    assert_near(ys[-1].double(), 0.7, max(torch.finfo(state).eps, 1e-7))
+
+
+def test_a_long_interval_in_half_precision_gets_a_warning():
+    with pytest.warns(oa.AccuracyWarning, match="bfloat16 resolves"):
+        oa.solve(lambda t, y: torch.cos(t), torch.zeros((), dtype=torch.bfloat16), [0, 100], method="rk4", dt=1)

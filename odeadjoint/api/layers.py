@@ -4,8 +4,9 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
+from odeadjoint.api.options import read_args
 from odeadjoint.api.solve import solve
 from odeadjoint.core.torch_private import tree_flatten, tree_unflatten
 from odeadjoint.sensitivity.function import AdjointFunction
@@ -22,27 +23,31 @@ class ODEFunction(AdjointFunction):
         """
         if not isinstance(options, Mapping | None):
             raise TypeError(f"options must be a dict, not {type(options).__name__}. The arguments of f come after it.")
-        return solve(f, y0, t, **(options or {}), **({"args": args} if args else {})).ys
+        given: dict[str, Any] = {"args": args} if args else {}
+        return solve(f, y0, t, **(options or {}), **given).ys
 
 
 class NeuralODE(nn.Module):
     """A layer that integrates `f` from `t[0]` to `t[-1]`, and returns the final state.
 
     `options` are keyword arguments of `solve`. The state dict holds that of `f` under the prefix
-    `f.`, and `t` only if it is a `Parameter`.
+    `f.`, `t` if it is a `Parameter`, and as `args_0`, `args_1`, ... any parameters and modules in `args`.
     """
 
     def __init__(self, f: Callable[..., Any], t: Any = (0, 1), **options: Any) -> None:
         super().__init__()
         inspect.signature(solve).bind(f, None, t, **options)  # a misspelt option should fail here
-        self.f, self.t, self.options = f, t, options
+        self.f, self.t, self._options = f, t, options
+        args = read_args(options.pop("args", ()))
+        self._arg_count = len(args)
+        for index, value in enumerate(args):
+            setattr(self, f"args_{index}", value)
 
     def forward(self, y0: Any, *args: Any) -> Any:
         """Arguments after `y0` go to `f`, after any that were given as the option `args`."""
-        options = {**self.options, "args": (*self.options.get("args", ()), *args)}
-        states: list[Tensor]
-        states, structure = tree_flatten(solve(self.f, y0, self.t, **options).ys)
+        own = [getattr(self, f"args_{index}") for index in range(self._arg_count)]
+        states, structure = tree_flatten(solve(self.f, y0, self.t, args=(*own, *args), **self._options).ys)
         return tree_unflatten([x[-1] for x in states], structure)
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={value!r}" for name, value in {"t": self.t, **self.options}.items())
+        return ", ".join(f"{name}={value!r}" for name, value in {"t": self.t, **self._options}.items())

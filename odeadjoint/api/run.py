@@ -1,7 +1,5 @@
 """One solve from start to finish: set-up, the forward pass, and the differentiable result."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,45 +8,20 @@ import torch
 from torch import Tensor
 
 from odeadjoint.api.progress import progress_bar
+from odeadjoint.api.request import Request, pose
 from odeadjoint.api.solution import Solution, Stats
-from odeadjoint.core.errors import MaxStepsExceeded, Status, warn_accuracy
+from odeadjoint.core.errors import Status, warn_accuracy
 from odeadjoint.core.field import Field
 from odeadjoint.core.flat_function import autocast_off
 from odeadjoint.core.host import Array, read_numbers, requires_grad, upload
 from odeadjoint.core.layout import Layout
 from odeadjoint.core.timeline import make_timeline, read_times
-from odeadjoint.core.tolerances import make_tolerances
 from odeadjoint.core.torch_private import saved_tensor_hooks_suspended
-from odeadjoint.engines.selection import select_engine
-from odeadjoint.sensitivity.adjoints import Adjoint, Backsolve, Direct, Interpolate
 from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.sensitivity.readout import Readout
 from odeadjoint.sensitivity.trajectory import Trajectory
-from odeadjoint.solvers.attempt import Scheme
 from odeadjoint.solvers.diagnosis import Diagnosis
 from odeadjoint.solvers.integrator import Integrator
-
-
-@dataclass(frozen=True)
-class Request:
-    """The arguments of `solve`."""
-
-    f: Callable[..., Any]
-    y0: Any
-    t: Any
-    args: tuple[Any, ...]
-    scheme: Scheme
-    adjoint: Adjoint
-    rtol: Any
-    atol: Any
-    dt: float | None
-    stops: Any
-    per_sample: bool
-    dense: bool
-    max_steps: int
-    engine: str
-    throw: bool
-    progress: bool
 
 
 class Run:
@@ -62,91 +35,57 @@ class Run:
         self._lost_rows = np.zeros(layout.rows, dtype=bool)
 
     def solution(self) -> Solution:
-        request, layout, field = self._request, self._layout, self._field
-        with autocast_off(layout.device):
+        request, field = self._request, self._field
+        with autocast_off(self._layout.device):
             if request.per_sample and not request.throw:
                 self._replace_lost_rows()
-            # An outer `checkpoint` would run the whole solve again for every vector-Jacobian product.
-            with torch.no_grad(), saved_tensor_hooks_suspended():
-                problem, reason = self._pose()
-                trajectory = Trajectory(problem)
-                with progress_bar(self._timeline, request.progress) as on_step:
-                    values, loop = trajectory.integrate(on_step)
-                status = self._final_status(trajectory, loop)
-            field.close()
-            stats = Stats(self._per_row(loop.accepted), self._per_row(loop.rejected), 0, 0, problem.engine.name, reason)
+            trajectory, values, status, stats = self._integrate()
             start_shift = None if self._shifts is None else self._shifts[0]
             readout = Readout(trajectory, self._y0, start_shift, status != 0, partial(_count_backward, stats))
-            ys = layout.unflatten(readout.read(trajectory.outputs, self._shifts, values))
+            states = readout.read(trajectory.outputs, self._shifts, values)
         stats.f_evals = field.usage.slopes + field.usage.linearizations
-        ts = request.t if isinstance(request.t, Tensor) else upload(read_numbers(request.t, "t").astype(float), values)
-        interpolate = partial(self._interpolate, problem, readout) if request.dense else None
-        outcome = self._per_row(status)
+        outcome, t = self._per_row(status), request.t
         return Solution(
-            ts,
-            ys,
-            outcome == 0,
-            Status(outcome) if isinstance(outcome, int) else outcome,
-            stats,
-            interpolate,
-            tuple(field.parameters),
+            ts=t if isinstance(t, Tensor) else upload(read_numbers(t, "t").astype(float), values),
+            ys=self._layout.unflatten(states),
+            success=outcome == 0,
+            status=Status(outcome) if isinstance(outcome, int) else outcome,
+            stats=stats,
+            _interpolate=partial(self._interpolate, trajectory.problem, readout) if request.dense else None,
+            _parameters=tuple(field.parameters),
         )
 
-    def _pose(self) -> tuple[Problem, str]:
-        request, field, adjoint = self._request, self._field, self._request.adjoint
-        # A copy, because the caller may change `y0` before the backward pass.
-        y0 = self._y0.detach().clone(memory_format=torch.contiguous_format)
-        tolerances, rtol = backward = make_tolerances(
-            request.rtol, request.atol, self._layout, y0, field.function.autocast
-        )
-        if isinstance(adjoint, Interpolate | Backsolve) and (adjoint.rtol is not None or adjoint.atol is not None):
-            given = [
-                ours if theirs is None else theirs
-                for ours, theirs in ((request.rtol, adjoint.rtol), (request.atol, adjoint.atol))
-            ]
-            backward = make_tolerances(given[0], given[1], self._layout, y0, field.function.autocast)
-        self._check_step_count()
-        obstacle = (
-            'adjoint="direct" needs autograd to see every step'
-            if isinstance(adjoint, Direct) and field.collecting
-            else None
-        )
-        engine, reason = select_engine(request.engine, field, self._probe_times(), y0, obstacle)
-        self._check_time_resolution(rtol)
-        problem = Problem(
-            field, engine, self._timeline, y0, request.scheme, adjoint, tolerances, *backward,
-            request.dt, request.max_steps, request.dense,
-        )  # fmt: skip
-        return problem, reason
-
-    def _probe_times(self) -> Tensor:
-        return upload(self._timeline.probe_times[:, :, None], self._y0)
-
-    def _check_step_count(self) -> None:
-        dt, limit = self._request.dt, self._request.max_steps
-        if dt is not None and self._request.throw and (steps := self._timeline.span.max(initial=0) / dt) > limit + 0.5:
-            raise MaxStepsExceeded(f"dt={dt:g} needs {steps:.3g} steps, but max_steps={limit}. Raise one of them.")
-
-    def _check_time_resolution(self, rtol: float) -> None:
-        dtype = self._field.function.time_dtype
-        coarseness = self._timeline.coarseness(torch.finfo(dtype).eps)
-        if self._field.reads_time and coarseness > max(10 * rtol, 4 * torch.finfo(dtype).eps):
-            warn_accuracy(
-                f"f reads t, which {dtype} resolves only to {coarseness:.0e} of this interval. "
-                "Shift time so that it starts near zero, or solve in float64."
-            )
+    def _integrate(self) -> tuple[Trajectory, Tensor, Array, Stats]:
+        # An outer `checkpoint` would run the whole solve again for every vector-Jacobian product.
+        with torch.no_grad(), saved_tensor_hooks_suspended():
+            problem, reason = pose(self._request, self._field, self._timeline, self._y0)
+            trajectory = Trajectory(problem)
+            with progress_bar(self._timeline, self._request.progress) as on_step:
+                values, loop = trajectory.integrate(on_step)
+            status = self._final_status(trajectory, loop)
+        stats = Stats(self._per_row(loop.accepted), self._per_row(loop.rejected), 0, 0, problem.engine.name, reason)
+        return trajectory, values, status, stats
 
     def _replace_lost_rows(self) -> None:
         """Solve a healthy row in place of each one that is not finite from the start.
 
         Its results are still NaN, but its activations cannot reach the gradient that all rows share.
         """
-        with torch.no_grad():
-            y0 = self._y0.detach()
-            healthy = torch.isfinite(y0 + self._field(self._probe_times()[0], y0)).all(dim=1, keepdim=True)
+        healthy = self._finite_rows()
         self._lost_rows = ~healthy.numpy(force=True)[:, 0]
-        if self._lost_rows.any():
-            self._y0 = self._y0.where(healthy, y0[int(np.argmin(self._lost_rows))])
+        if not self._lost_rows.any():
+            return
+        self._y0 = self._y0.where(healthy, self._y0.detach()[int(np.argmin(self._lost_rows))])
+        if self._field.parameters and not (healthy := self._finite_rows()).all():
+            warn_accuracy(
+                f"f is not finite in row {int(healthy.int().argmin())} whatever its state, so gradients that rows "
+                "share may be NaN. Drop that row, or make the data that f reads for it finite."
+            )
+
+    @torch.no_grad()
+    def _finite_rows(self) -> Tensor:
+        t0, y0 = upload(self._timeline.probe_times[0], self._y0), self._y0.detach()
+        return torch.isfinite(y0 + self._field(t0, y0)).all(dim=1, keepdim=True)
 
     def _final_status(self, trajectory: Trajectory, loop: Integrator) -> Array:
         status = loop.status

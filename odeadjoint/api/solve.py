@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from odeadjoint.api import options
-from odeadjoint.api.run import Request, Run
+from odeadjoint.api.request import Request
+from odeadjoint.api.run import Run
 from odeadjoint.api.solution import Solution
 from odeadjoint.core.torch_private import transform_is_active
 from odeadjoint.sensitivity.adjoints import Backsolve, Checkpoint, Interpolate

@@ -6,15 +6,15 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 
 from odeadjoint.core.discovery import Edge, Watcher, isolated, owner, walk_graph
 from odeadjoint.core.engine import Usage
 from odeadjoint.core.errors import FieldChanged
 from odeadjoint.core.flat_function import FlatFunction, autocast_off
 from odeadjoint.core.layout import Layout
+from odeadjoint.core.sameness import REMEDY, Sameness, Witness
 from odeadjoint.core.scope import Scope
-from odeadjoint.core.torch_private import hooks_registered, is_custom_node, next_node_number, version
+from odeadjoint.core.torch_private import hooks_registered, is_custom_node, next_node_number
 
 Activations = tuple[Tensor, Tensor]  # the input and the output of one call, joined by its autograd graph
 W = TypeVar("W", bound=Watcher)
@@ -30,7 +30,7 @@ class Field:
 
     def __init__(self, f: Callable[..., Any], args: tuple[Any, ...], layout: Layout, state_requires_grad: bool) -> None:
         self.function = FlatFunction(f, args, layout)
-        self.scope = Scope(f, args)
+        self.sameness = Sameness(Scope(f, args), self.function.eps)
         self.usage = Usage()
         self.parameters: list[Tensor] = []
         self.collecting = torch.is_grad_enabled()
@@ -43,8 +43,6 @@ class Field:
         self._watch_next_call = False
         self._closed = False
         self._edges: set[Edge] = set()
-        self._versions: dict[int, tuple[Tensor, int]] = {}
-        self._witnesses: list[tuple[Tensor, Tensor, Tensor]] = []
 
     @property
     def differentiable(self) -> bool:
@@ -53,7 +51,7 @@ class Field:
 
     @property
     def probed(self) -> bool:
-        return bool(self._witnesses)
+        return bool(self.sameness.witnesses)
 
     def probe(self, t: Tensor, y: Tensor, new_watcher: Callable[[], W]) -> tuple[W, Tensor, Activations | None]:
         """Call `f` under a watcher, to learn what it uses. Returns the watcher of the call that succeeded."""
@@ -61,6 +59,9 @@ class Field:
         try:
             return self._watch(t, y, new_watcher(), track)
         except RuntimeError as error:
+            if not track and "inference tensor" in str(error) and not self.function.inference:
+                self.function.inference = True
+                return self.probe(t, y, new_watcher)
             if not track and _NEEDS_GRAD in str(error):
                 self._calls_autograd = True
             elif not track or "numpy()" not in str(error) or self.differentiable:
@@ -103,47 +104,12 @@ class Field:
         """End the forward pass. From here on, `f` must stay what it was."""
         self._closed = self.collecting
         self.collecting = False
-        self.scope.forget_changes()
-        self._versions = {key: entry for key, entry in self._versions.items() if version(entry[0]) == entry[1]}
-
-    def name_of(self, tensor: Tensor) -> str:
-        name = self.scope.tensor_names().get(id(tensor))
-        return f"`{name}`" if name else f"a tensor of shape {tuple(tensor.shape)}"
-
-    def captured(self) -> list[Tensor]:
-        """The tensors that `f` is known to read but not to write."""
-        return [tensor for tensor, _ in self._versions.values()]
+        self.sameness.settle()
 
     @contextmanager
     def differentiating(self) -> Iterator[None]:
         """The context of a backward pass."""
-        self.require_unmodified()
-        with isolated(self.parameters), autocast_off(self.function.layout.device):
-            yield
-
-    def require_unmodified(self) -> None:
-        for tensor, expected in self._versions.values():
-            if version(tensor) != expected:
-                raise FieldChanged(
-                    f"{self.name_of(tensor)}, which f uses, was modified by an inplace operation after the solve. "
-                    "Call backward before changing it, or bind a new tensor instead of writing to this one."
-                )
-
-    @contextmanager
-    def as_in_forward(self) -> Iterator[None]:
-        """The context in which `f` may be called again after `close`."""
-        with self.scope.restored():
-            scale = 0.0
-            for t, y, before in self._witnesses:
-                finite = torch.isfinite(before)
-                sizes = torch.stack([before, self(t, y) - before]).where(finite, 0.0).abs().sum((1, 2)).tolist()
-                scale = max(scale, sizes[0])
-                if not sizes[1] <= scale * self.function.eps ** (2 / 3):
-                    raise FieldChanged(
-                        f"f no longer returns what it did during the solve, at t={t.flatten()[0].item():g}. It draws "
-                        "random numbers, or something that it reads has changed since and cannot be restored. "
-                        'Pass what changes through `args`, or use adjoint="direct".'
-                    )
+        with self.sameness.same_tensors(), isolated(self.parameters), autocast_off(self.function.layout.device):
             yield
 
     def _watch(self, t: Tensor, y: Tensor, watcher: W, track: bool) -> tuple[W, Tensor, Activations | None]:
@@ -155,10 +121,10 @@ class Field:
             self.usage.slopes += 1
             with watcher, torch.no_grad():
                 slope = self.function(t, y.detach()).detach().clone()
-            self._note_versions(watcher, t, y)
+            self._note_captured(watcher, t, y)
         self.activation_bytes = watcher.made_bytes()
         self.reads_time = id(self.function.last_time) in watcher.read
-        self._witnesses = [(t, y, slope)] * 2
+        self.sameness.witnesses = [Witness(t, y, slope)] * 2
         return watcher, slope, activations
 
     def _call_untracked(self, t: Tensor, y: Tensor) -> Tensor | None:
@@ -189,7 +155,7 @@ class Field:
             if watcher is not None:
                 self.custom_backward |= hooks_registered() != hooks or any(map(is_custom_node, nodes))
                 self._adopt(edges, watcher)
-                self._note_versions(watcher, t, y)
+                self._note_captured(watcher, t, y)
             elif edges:
                 # Only a watched call can tell which tensors these edges belong to.
                 return self._linearize(t, y, Watcher())
@@ -210,23 +176,21 @@ class Field:
                 self._watch_next_call = True
             elif self._closed:
                 raise FieldChanged(
-                    f"after the solve, f used {self.name_of(tensor)}, which it did not use during it, so that gradient "
-                    'would be lost. Pass what changes through `args`, or use adjoint="direct".'
+                    f"after the solve, f used {self.sameness.name_of(tensor)}, which it did not use during it, "
+                    f"so that gradient would be lost. {REMEDY}"
                 )
             else:
                 self.parameters.append(tensor)
-                self._edges.add(get_gradient_edge(tensor)[:2])
+                self._edges.add(edge)
 
-    def _note_versions(self, watcher: Watcher, *own: Tensor) -> None:
+    def _note_captured(self, watcher: Watcher, *own: Tensor) -> None:
         if not self._closed:
-            for tensor in watcher.captured():
-                if not any(tensor is x for x in own):
-                    self._versions.setdefault(id(tensor), (tensor, version(tensor)))
+            self.sameness.note(x for x in watcher.captured() if not any(x is y for y in own))
 
     def _result(self, t: Tensor, y: Tensor, slope: Tensor) -> Tensor:
         # A copy, because `f` may return a buffer that its next call overwrites.
         result = slope.detach().clone()
         calls = self.usage.slopes + self.usage.linearizations
-        if self.collecting and self._witnesses and calls & (calls - 1) == 0:
-            self._witnesses[1] = (t, y, result)  # a power of two falls in the later half of any solve
+        if self.collecting and self.sameness.witnesses and calls & (calls - 1) == 0:
+            self.sameness.witnesses[1] = Witness(t, y, result)  # a power of two falls in the later half of a solve
         return result

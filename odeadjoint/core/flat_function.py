@@ -30,16 +30,16 @@ class FlatFunction:
         self._f, self._args, self.layout = f, args, layout
         self.autocast = autocast_dtype(layout.device)
         dtypes = [leaf.dtype.to_real() for leaf in layout.leaves]
-        self.time_dtype = dtypes[0] if len(set(dtypes)) == 1 else layout.dtype
         self.eps = max(torch.finfo(dtype).eps for dtype in [*dtypes, self.autocast or dtypes[0]])
+        self.inference = False  # set if `f` writes to tensors that were made in inference mode
         self.last_time: Tensor | None = None
         self._time_shape = (layout.rows,) if layout.per_sample else ()
 
     def __call__(self, t: Tensor, y: Tensor) -> Tensor:
         time = t.reshape(self._time_shape)
-        self.last_time = time if time.dtype == self.time_dtype else time.to(self.time_dtype)
+        self.last_time = time if time.dtype == self.layout.time_dtype else time.to(self.layout.time_dtype)
         writes = version(t) + version(y)
-        with self._precision():
+        with self._precision(), torch.inference_mode() if self.inference else nullcontext():
             result = self._f(self.last_time, self.layout.unflatten(y), *self._args)
         if version(t) + version(y) != writes:
             raise ValueError("f must not change t or y in place. Work on a clone.")

@@ -32,7 +32,9 @@ class Layout:
         self.rows = len(tensors[0]) if per_sample else 1
         self.device = tensors[0].device
         # Half precision is too coarse for times and sums, so it is worked in float32.
-        self.dtype = torch.float64 if any(x.dtype.to_real() == torch.float64 for x in tensors) else torch.float32
+        reals = {x.dtype.to_real() for x in tensors}
+        self.dtype = torch.float64 if torch.float64 in reals else torch.float32
+        self.time_dtype = reals.pop() if len(reals) == 1 else self.dtype  # as `f` sees it
         self.leaves = [
             Leaf(path, x.shape, x.dtype, math.prod(x.shape[per_sample:]) * (2 if x.is_complex() else 1))
             for path, x in named

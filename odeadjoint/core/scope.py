@@ -1,11 +1,12 @@
 """A snapshot of the Python variables that `f` can see.
 
-It covers attributes, closure cells, the globals that the code names, and the contents of lists and
-dicts. It serves to notice side effects, to put rebound variables back for the backward pass, and
+It covers attributes, closure cells, the globals that the code names, and the contents of small lists,
+dicts and arrays. It serves to notice side effects, to put rebound variables back for the backward pass, and
 to name parameters.
 """
 
 import functools
+import itertools
 import types
 from collections import deque
 from collections.abc import Iterator
@@ -15,21 +16,24 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from odeadjoint.core.host import Array
+
 _MISSING = object()
 _MAX_DEPTH = 5  # links followed from `f`. A module's submodules count as none.
 _MAX_ITEMS = 1024  # larger containers are data, of which only the length is watched
-_OPAQUE = (Tensor, np.ndarray, str, bytes, int, float, complex, type, types.ModuleType, type(None))
-_LIBRARIES = ("torch", "numpy", "logging", "threading", "odeadjoint")
+_OPAQUE = (Tensor, str, bytes, int, float, complex, types.ModuleType, type(None))
+_LIBRARIES = ("torch", "numpy", "logging", "threading", "odeadjoint", "builtins", "typing", "abc")
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 
-Variable = tuple[Any, Any]  # a dict and a key, a list and an index, or a closure cell and its name
+Variable = tuple[Any, Any]  # a dict and a key, a sequence and an index, or any other object and an attribute
 
 
 class Scope:
     def __init__(self, f: Any, args: tuple[Any, ...]) -> None:
         self._variables: list[tuple[Variable, str, Any]] = []
         self._lengths: list[tuple[Any, str, int]] = []
+        self._arrays: list[tuple[Array, str, Array]] = []
         self._pending = deque([(f, "", 0), (args, "args", 0)])
         visited = {}
         while self._pending:
@@ -43,25 +47,37 @@ class Scope:
         for variable, path, value in self._variables:
             if _get(variable) is not value:
                 return path
-        return next((path for container, path, length in self._lengths if len(container) != length), None)
+        resized = (path for container, path, length in self._lengths if len(container) != length)
+        rewritten = (path for array, path, copy in self._arrays if array.tobytes() != copy.tobytes())
+        return next(itertools.chain(resized, rewritten), None)
 
-    def forget_changes(self) -> None:
-        """Stop following variables that have changed. They are the field's own state, such as counters."""
-        self._variables = [entry for entry in self._variables if _get(entry[0]) is entry[2]]
+    def rewind(self) -> None:
+        """Undo the changes that `f` made, so that it can run through the solve again."""
+        for variable, _, value in self._variables:
+            if _get(variable) is not value:
+                _set(variable, value)
+        for array, _, copy in self._arrays:
+            array[...] = copy
+
+    def settle(self) -> None:
+        """Accept the changes that `f` made. Numbers that it changed are counters, and are left to it from now on."""
+        current = [(variable, path, _get(variable), value) for variable, path, value in self._variables]
+        self._variables = [entry[:3] for entry in current if entry[2] is entry[3] or type(entry[2]) not in (int, float)]
+        self._arrays = [entry for entry in self._arrays if entry[0].tobytes() == entry[2].tobytes()]
 
     @contextmanager
     def restored(self) -> Iterator[None]:
         """Give every variable its value from the snapshot, for the duration of the block."""
-        swaps = [
-            (variable, value, now) for variable, _, value in self._variables if (now := _get(variable)) is not value
-        ]
-        for variable, value, _ in swaps:
-            _set(variable, value)
+        later = [(variable, now) for variable, _, value in self._variables if (now := _get(variable)) is not value]
+        later_arrays = [(array, array.copy()) for array, _, _ in self._arrays]
+        self.rewind()
         try:
             yield
         finally:
-            for variable, _, now in swaps:
+            for variable, now in later:
                 _set(variable, now)
+            for array, now in later_arrays:
+                array[...] = now
 
     def tensor_names(self) -> dict[int, str]:
         """The shortest path from `f` to each tensor, by the tensor's id."""
@@ -90,18 +106,27 @@ class Scope:
             self._visit_container(value, path, depth + 1)
         elif isinstance(value, nn.Module):
             self._visit_module(value, path, depth)
-        elif hasattr(value, "__dict__") and not _is_library(type(value)):
-            self._visit_container(vars(value), path, depth + 1)
-            self._follow(type(value).__call__ if callable(value) else None, path, depth)
+        elif isinstance(value, np.ndarray):
+            if value.size <= _MAX_ITEMS and value.flags.writeable and not value.dtype.hasobject:
+                self._arrays.append((value, path, value.copy()))
+        elif isinstance(value, type):
+            self._visit_class(value, None, path, depth)
+        elif not _is_library(type(value)):
+            self._visit_container(getattr(value, "__dict__", ()), path, depth + 1)
+            self._visit_class(type(value), value, path, depth)
 
     def _visit_function(self, function: types.FunctionType, depth: int) -> None:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            self._watch(cell, name, name, depth)
+            self._watch(cell, "cell_contents", name, depth)
         if _is_library(function):
             return
-        for name in _names_used(function.__code__):
-            if name in function.__globals__:
-                self._watch(function.__globals__, name, name, depth)
+        used = _names_used(function.__code__)
+        for name in filter(function.__globals__.__contains__, used):
+            self._watch(function.__globals__, name, name, depth)
+            module = function.__globals__[name]
+            if isinstance(module, types.ModuleType) and module.__name__.split(".")[0] not in _LIBRARIES:
+                for attribute in filter(vars(module).__contains__, used):
+                    self._watch(vars(module), attribute, f"{name}.{attribute}", depth)
         defaults = function.__defaults__ or ()
         names = function.__code__.co_varnames[: function.__code__.co_argcount]
         self._visit_container(dict(zip(names[::-1], defaults[::-1], strict=False)), "", depth)
@@ -118,17 +143,47 @@ class Scope:
         attributes = vars(module)
         self._lengths.append((attributes, path or "its attributes", len(attributes)))
         for table in _MODULE_TABLES:
-            if isinstance(attributes[table], dict):
+            if isinstance(attributes.get(table), dict):
                 for key in attributes[table]:
                     self._watch(attributes[table], key, _join(path, key), depth)
         for key in attributes:
             if key not in _MODULE_INTERNALS:
                 self._watch(attributes, key, _join(path, key), depth + 1)
-        if not _is_library(type(module)):
-            self._follow(type(module).forward, path, depth)
-        for hooks in (attributes["_forward_hooks"], attributes["_forward_pre_hooks"]):
+        self._visit_class(type(module), module, path, depth)
+        for hooks in (attributes.get("_forward_hooks"), attributes.get("_forward_pre_hooks")):
             if hooks:
                 self._follow(hooks, path, depth)
+
+    def _visit_class(self, kind: type, instance: Any, path: str, depth: int) -> None:
+        for owner, name, member in _members(kind):
+            if isinstance(member, types.FunctionType):
+                self._follow(member, path, depth)
+            elif not isinstance(member, types.MemberDescriptorType):
+                self._watch(owner, name, _join(path, name), depth + 1)
+                # An instance may come to hide its class's value.
+                if hasattr(instance, "__dict__") and name not in vars(instance):
+                    self._watch(vars(instance), name, _join(path, name), depth + 1)
+            elif instance is not None:
+                self._watch(instance, name, _join(path, name), depth + 1)
+
+
+@functools.lru_cache(maxsize=256)
+def _members(kind: type) -> list[tuple[type, str, Any]]:
+    """The data and slots of a user's class, and the methods that calling an instance can reach."""
+    members = [(owner, *item) for owner in kind.__mro__ if not _is_library(owner) for item in vars(owner).items()]
+    called = ["__call__", "forward"]
+    for wanted in called:
+        for _, name, member in members:
+            if name == wanted and isinstance(member, types.FunctionType):
+                called += [used for used in _names_used(member.__code__) if used not in called]
+
+    def matters(name: str, member: Any) -> bool:
+        if isinstance(member, types.FunctionType):
+            return name in called
+        is_data = isinstance(member, types.MemberDescriptorType) or not hasattr(member, "__get__")
+        return is_data and not name.startswith(("__", "_abc"))
+
+    return [entry for entry in members if matters(*entry[1:])]
 
 
 def _is_library(definition: Any) -> bool:
@@ -150,19 +205,20 @@ def _get(variable: Variable) -> Any:
     if isinstance(container, dict):
         return dict.get(container, key, _MISSING)
     try:
-        return container.cell_contents if isinstance(container, types.CellType) else container[key]
-    except (ValueError, IndexError):
+        return getattr(container, key) if isinstance(key, str) else container[key]
+    except (AttributeError, ValueError, IndexError):
         return _MISSING
 
 
 def _set(variable: Variable, value: Any) -> None:
     container, key = variable
-    if isinstance(container, types.CellType):
+    if isinstance(container, dict):
+        container[key] = value
         if value is _MISSING:
-            del container.cell_contents
-        else:
-            container.cell_contents = value
-    elif isinstance(container, dict) and value is _MISSING:
-        del container[key]
-    elif isinstance(container, dict) or key < len(container):
+            del container[key]
+    elif isinstance(key, str):
+        setattr(container, key, value)
+        if value is _MISSING:
+            delattr(container, key)
+    elif key < len(container):
         container[key] = value

@@ -8,6 +8,7 @@ import functools
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from odeadjoint.core.host import Array, numpy_dtype, read_numbers, requires_grad
 from odeadjoint.core.layout import Layout
@@ -27,10 +28,13 @@ class Leg(NamedTuple):
 
 
 class Timeline:
-    """Times and stops, each of shape (count, rows), for a clock of the dtype `real`. It never changes."""
+    """Times and stops, each of shape (count, rows), for a clock of `dtype`. It never changes.
 
-    def __init__(self, times: Array, stops: Array, real: type[np.floating[Any]]) -> None:
-        self._real = real
+    `stop_eps` is the precision with which `f` can tell on which side of a stop it is.
+    """
+
+    def __init__(self, times: Array, stops: Array, dtype: torch.dtype, stop_eps: float) -> None:
+        self._real, self._stop_eps = numpy_dtype(dtype), stop_eps
         self.direction = _direction(times)
         self._first, self._last = times[0], times[-1]
         self.span = np.abs(self._last - self._first).astype(np.float64)
@@ -40,7 +44,8 @@ class Timeline:
         self.outputs = self._to_local(times)
         self._divide(stops)
         # The start, and a time further on, as `f` sees them.
-        self.probe_times = self.field_times(np.stack([self.outputs[0], 0.6 * self.outputs[0] + 0.4 * self.outputs[-1]]))
+        start, end = self.outputs[[0, -1]]
+        self.probe_times = self.field_times(np.stack([start, 0.6 * start + 0.4 * end]))[:, :, None]
 
     def locate(self, times: Array) -> Array:
         """The local times of `times`, which must lie in the solved interval."""
@@ -72,10 +77,11 @@ class Timeline:
         legs = [self.leg_before(row) for row in local]
         return np.clip(self.absolute(local), [leg.earliest for leg in legs], [leg.latest for leg in legs])
 
-    def coarseness(self, eps: float) -> float:
-        """The rounding error of absolute times with precision `eps`, as a fraction of the interval."""
+    def coarseness(self, eps: float, unit: float | None) -> float:
+        """The rounding error of absolute times with precision `eps`, relative to the interval, or `unit` if less."""
+        scale = np.where(self.span > 0, np.minimum(self.span, unit or np.inf), np.inf)
         largest = np.maximum(np.abs(self._first), np.abs(self._last))
-        return float((eps / 2 * largest / np.where(self.span > 0, self.span, np.inf)).max(initial=0))
+        return float((eps / 2 * largest / scale).max(initial=0))
 
     def _to_local(self, times: Array) -> Array:
         return self.direction * (times - self._origin)
@@ -90,7 +96,10 @@ class Timeline:
         knots = np.clip(knots, knots[0], knots[-1])
         # One representable time away from a stop, `f` is on the right side whichever way it compares.
         edges = edges.astype(self._real)
-        gaps = jumps * self.direction * np.maximum(np.spacing(np.abs(edges)), np.finfo(self._real).tiny)
+        limits = np.finfo(self._real)
+        gaps = (
+            jumps * self.direction * np.maximum(np.spacing(np.abs(edges)) * (self._stop_eps / limits.eps), limits.tiny)
+        )
         opening, closing = (edges + gaps)[:-1], (edges - gaps)[1:]
         forward = self.direction > 0
         lowest, highest = self._representable_interval()
@@ -118,16 +127,18 @@ def make_timeline(t: Any, stops: Any, layout: Layout) -> Timeline:
     grids = read_times(read_numbers(t, "t"), "t", layout), read_times(jumps, "stops", layout)
     if len(grids[0]) == 0:
         raise ValueError("t is empty: give at least the start time")
+    given = stops.dtype if isinstance(stops, torch.Tensor) and stops.is_floating_point() else torch.float64
+    stop_eps = max(torch.finfo(given).eps, torch.finfo(layout.time_dtype).eps)
     if max(grid.size for grid in grids) > _LARGEST_CACHED_GRID:
-        return Timeline(*grids, numpy_dtype(layout.dtype))
-    return _cached_timeline(tuple((x.shape, x.dtype, x.tobytes()) for x in grids), numpy_dtype(layout.dtype))
+        return Timeline(*grids, layout.dtype, stop_eps)
+    return _cached_timeline(tuple((x.shape, x.dtype, x.tobytes()) for x in grids), layout.dtype, stop_eps)
 
 
 @functools.lru_cache(maxsize=16)
-def _cached_timeline(grids: tuple[Any, ...], real: type[np.floating[Any]]) -> Timeline:
+def _cached_timeline(grids: tuple[Any, ...], dtype: torch.dtype, stop_eps: float) -> Timeline:
     """Training solves on one grid again and again, and a GPU would wait while it is worked out."""
-    times, stops = (np.ndarray(shape, dtype, data) for shape, dtype, data in grids)
-    return Timeline(times, stops, real)
+    times, stops = (np.ndarray(*grid) for grid in grids)
+    return Timeline(times, stops, dtype, stop_eps)
 
 
 def read_times(times: Array, name: str, layout: Layout) -> Array:

@@ -24,7 +24,7 @@ class DispatchMode(TorchDispatchMode):
 
 def next_node_number() -> int:
     """The number that this thread's next autograd node will get."""
-    return torch.autograd._get_sequence_nr()
+    return torch._C._autograd._get_sequence_nr()  # type: ignore[attr-defined]
 
 
 def node_number(node: Any) -> int:

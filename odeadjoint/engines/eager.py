@@ -26,7 +26,7 @@ class EagerEngine:
         return packed
 
     def reevaluating(self) -> AbstractContextManager[None]:
-        return self._field.as_in_forward()
+        return self._field.sameness.same_function(self._field)
 
     def lookahead(self, loop: Hashable, done: int) -> None:
         """A needless attempt would cost more than the wait it saves, and `f` could notice it."""

@@ -5,8 +5,9 @@ a solve keeps is ordinary memory of its own, and any number of solves can share 
 """
 
 import itertools
+import weakref
 from collections.abc import Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -35,6 +36,19 @@ class CompiledField:
         self.dynamics = TracedDynamics(program, [*self.constants.tensors, *literals])
         self.graphs: LRU[_Graph] = LRU(_MAX_GRAPHS)
         self.loop_lengths: LRU[int] = LRU(4096)
+        self._tenant: weakref.ref[Bundle] | None = None
+
+    def load(self, constants: Bundle) -> None:
+        """A solve that is displaced while its backward pass is pending takes along the values that it used.
+
+        Version counts miss some writes, such as those through `.data` or by fused optimizers.
+        """
+        if self.constants.loaded != constants.serial:
+            tenant = self._tenant() if self._tenant else None
+            if tenant and tenant.serial == self.constants.loaded and isinstance(tenant.contents, list):
+                tenant.contents = self.constants.buffer.clone()
+            self.constants.load(constants)
+            self._tenant = weakref.ref(constants)
 
 
 class _Graph:
@@ -107,7 +121,7 @@ class GraphEngine:
             arguments = [Bundle.of(x) for x in args]
             layout = tuple([x.schema for x in arguments])
             with compiled.backend.lock:
-                compiled.constants.load(self._constants)
+                compiled.load(self._constants)
                 if layout not in graphs:
                     graphs[layout] = compiled.graphs.get((body, layout)) or _Graph(body, arguments, compiled)
                     compiled.graphs.put((body, layout), graphs[layout])
@@ -124,8 +138,7 @@ class GraphEngine:
 
     def reevaluating(self) -> AbstractContextManager[None]:
         """The trace already holds the Python state that `f` had."""
-        self._field.require_unmodified()
-        return nullcontext()
+        return self._field.sameness.same_tensors()
 
     def lookahead(self, loop: Hashable, done: int) -> int:
         with self._compiled.backend.lock:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -67,7 +68,7 @@ def _graph_engine(field: Field, times: Tensor, y0: Tensor, obstacle: str | None,
     if obstacle or y0.numel() == 0:
         raise CannotReplay(obstacle or "the state is empty")
     trace = FieldTrace(field, times[0], y0, torch.ones_like(y0))
-    key = (trace.signature, backend, _library_settings())
+    key: Any = (trace.signature, backend, _library_settings())
     constants = Bundle.of(trace.constants)
     with _lock:
         compiled = _compiled.get(key)
@@ -75,6 +76,8 @@ def _graph_engine(field: Field, times: Tensor, y0: Tensor, obstacle: str | None,
             _require_worthwhile(key, patient)
     if compiled is None:
         compiled = _compile(key, trace, times[1].clone(), constants, backend)
+    elif trace.uses_host_values:
+        trace.repeated(times[1].clone())
     return GraphEngine(
         compiled, constants, field
     ), "this problem repeats" if patient else 'engine="graph" was requested'

@@ -5,18 +5,23 @@ still integrated, for its error estimate alone: it makes the steps follow `f` wh
 """
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.polynomial import legendre
 from torch import Tensor
 
 from odeadjoint.core.engine import Dynamics
-from odeadjoint.sensitivity.totals import accumulate
+from odeadjoint.core.host import Array
+from odeadjoint.sensitivity.totals import accumulate, zero_totals
 from odeadjoint.solvers import dense
-from odeadjoint.solvers.attempt import Clock, Moment, Setting, moments
+from odeadjoint.solvers.attempt import Moment, Setting
 from odeadjoint.solvers.tableau import Tableau
+
+Rule = list[tuple[float, float]]  # nodes in [0, 1] and their weights
 
 
 class Window(NamedTuple):
@@ -50,30 +55,75 @@ class AdjointSystem:
         return dense.interpolate(stages[:, 0], dense.weights(self.tableau, fraction, dt.gather(1, index)))
 
 
+class Integral(NamedTuple):
+    """The parameter gradients so far, with what is needed to judge each."""
+
+    totals: list[Tensor]
+    variations: list[Tensor]  # the summed norms of the pieces
+    errors: list[Tensor]  # the summed norms of their error estimates
+
+
 @dataclass(frozen=True)
 class Quadrature:
-    """Adds one backward step's share to the parameter gradients, by Gauss's rule of the method's order."""
+    """Adds the share of a part of one backward step to the parameter gradients.
+
+    It uses Gauss's rule of the method's order. Step control sees nothing of `df/dp`, which may vary
+    much faster than `f` does, as when parameters start at zero. So unless the steps are fixed,
+    Lobatto's rule with as many nodes, which is two orders lower, estimates the error.
+    """
 
     system: AdjointSystem
+    estimate_error: bool
+
+    @property
+    def nodes(self) -> int:
+        return max((self.system.tableau.order + 1) // 2, 2 if self.estimate_error else 1)
 
     def __call__(
-        self, dynamics: Dynamics, setting: Setting, totals: list[Tensor], report: Tensor, stages: Tensor
-    ) -> tuple[list[Tensor]]:
-        high, low, size = report.unbind()
-        tableau, totals = self.system.tableau, list(totals)
+        self, dynamics: Dynamics, setting: Setting, integral: Integral, piece: Tensor, stages: Tensor
+    ) -> tuple[Integral]:
+        """`piece` stacks the step's high and low start and its size, and the part's first and length as fractions."""
+        high, low, size, first, length = piece.unbind()
         dt = size * setting.course.direction
-        nodes, weights = _gauss_rule((tableau.order + 1) // 2)
-        for node, weight, moment in zip(
-            nodes, weights, moments(setting.course, Clock(high, low), size, nodes), strict=True
-        ):
-            z = dense.interpolate(stages, dense.weights(tableau, torch.full_like(size, node), dt))
+
+        @functools.cache
+        def integrand(node: float) -> Sequence[Tensor | None]:
+            fraction = torch.add(first, length, alpha=node)
+            offset = torch.addcmul(low, fraction, size)
+            z = dense.interpolate(stages, dense.weights(self.system.tableau, fraction, dt))
+            moment = Moment(setting.course.field_time(high, offset), high, offset)
             y, adjoint = self.system.split(setting.data, moment, z)
-            accumulate(totals, dynamics.pull(dynamics.linearize(moment.t, y)[1], adjoint * (dt * -weight), True)[1])
-        return (totals,)
+            return dynamics.pull(dynamics.linearize(moment.t, y)[1], adjoint * (-dt * length), True)[1]
+
+        def apply(rule: Rule) -> list[Tensor]:
+            sums = zero_totals(integral.totals)
+            for node, weight in rule:
+                accumulate(sums, [None if grad is None else grad * weight for grad in integrand(node)])
+            return sums
+
+        shares, (totals, variations, errors) = apply(_gauss(self.nodes)), map(list, integral)
+        accumulate(totals, shares)
+        if self.estimate_error:
+            accumulate(variations, [_norm(share) for share in shares])
+            accumulate(errors, [_norm(a - b) for a, b in zip(shares, apply(_lobatto(self.nodes)), strict=True)])
+        return (Integral(totals, variations, errors),)
+
+
+def _norm(x: Tensor) -> Tensor:
+    return x.abs().sum()
+
+
+def _on_unit_interval(nodes: Array, weights: Array) -> Rule:
+    return list(zip(((nodes + 1) / 2).round(15).tolist(), (weights / 2).tolist(), strict=True))
 
 
 @functools.cache
-def _gauss_rule(count: int) -> tuple[Any, Any]:
-    """Nodes and weights on [0, 1]."""
-    nodes, weights = np.polynomial.legendre.leggauss(count)
-    return tuple(((nodes + 1) / 2).tolist()), tuple((weights / 2).tolist())
+def _gauss(count: int) -> Rule:
+    return _on_unit_interval(*legendre.leggauss(count))
+
+
+@functools.cache
+def _lobatto(count: int) -> Rule:
+    polynomial = legendre.Legendre.basis(count - 1)
+    nodes = np.concatenate([[-1], polynomial.deriv().roots(), [1]])
+    return _on_unit_interval(nodes, 2 / (count * (count - 1) * polynomial(nodes) ** 2))

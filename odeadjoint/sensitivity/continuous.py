@@ -6,21 +6,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from odeadjoint.core.errors import NotFinite, warn_accuracy
 from odeadjoint.core.host import Array, upload
 from odeadjoint.core.timeline import Leg
 from odeadjoint.core.tolerances import Tolerances
 from odeadjoint.sensitivity import memory
-from odeadjoint.sensitivity.adjoint_equation import AdjointSystem, Quadrature, Window
+from odeadjoint.sensitivity.adjoint_equation import AdjointSystem, Integral, Quadrature, Window
 from odeadjoint.sensitivity.adjoints import Backsolve
 from odeadjoint.sensitivity.totals import zero_totals
 from odeadjoint.sensitivity.trajectory import Trajectory
 from odeadjoint.solvers.attempt import Report
 from odeadjoint.solvers.diagnosis import Diagnosis, Wreck
-from odeadjoint.solvers.integrator import Integrator
+from odeadjoint.solvers.integrator import Integrator, Step
 
 _KEPT_WINDOW, _RECOMPUTED_WINDOW = 16, 2  # forward steps that the backward solve sees at a time
 _MAX_DRIFT = 3e-3  # of a backsolved `y`, relative to the stored one
 _MAX_DRIFT_IN_TOLERANCES = 100.0
+_QUADRATURE_PIECES = (1, 4, 32, 256)  # per backward step, in successive tries
+_QUADRATURE_SLACK = 10.0
 _ADJOINT_ATOL = 0.1  # as a fraction of rtol times the adjoint's mean magnitude
 
 
@@ -31,7 +34,7 @@ class Position(NamedTuple):
     pending: Array  # per row, how many outputs have not yet added their cotangent
     y: Tensor
     adjoint: Tensor
-    totals: Any
+    integral: Any
 
 
 def continuous_gradients(
@@ -43,38 +46,71 @@ def continuous_gradients(
         order = np.argsort(times, axis=0)
         times = np.take_along_axis(times, order, axis=0)
         cotangent = cotangent.gather(0, upload(order, cotangent)[:, :, None].expand_as(cotangent))
-    solve = _BackwardSolve(trajectory, problem.timeline.rounded(times), cotangent, failed)
     with problem.engine.reevaluating():
-        if isinstance(problem.adjoint, Backsolve):
-            solve.backsolve()
-        else:
-            solve.interpolate()
-    return solve.at.adjoint, problem.engine.unpack(solve.at.totals)
+        for pieces in _QUADRATURE_PIECES:
+            solve = _BackwardSolve(trajectory, problem.timeline.rounded(times), cotangent, failed, pieces)
+            if not solve.run():
+                # As autograd does, so that a gradient scaler can see the overflow and skip the step.
+                return problem.y0 * torch.nan, [x * torch.nan for x in zero_totals(problem.field.parameters)]
+            if (unresolved := solve.unresolved_parameter()) is None:
+                break
+        if unresolved is not None:
+            warn_accuracy(
+                f"the gradient of {problem.field.sameness.name_of(unresolved)} varies too fast in time to be "
+                "integrated to the tolerance. Declare any jumps in `stops`, or set a small dt."
+            )
+    return solve.at.adjoint, problem.engine.unpack(solve.at.integral).totals
 
 
 class _BackwardSolve:
-    def __init__(self, trajectory: Trajectory, times: Array, cotangent: Tensor, failed: Array) -> None:
+    def __init__(self, trajectory: Trajectory, times: Array, cotangent: Tensor, failed: Array, pieces: int) -> None:
         self._trajectory, self._problem = trajectory, trajectory.problem
-        self._times, self._cotangent = times, cotangent
+        self._times, self._cotangent, self._pieces = times, cotangent, pieces
         self._system = AdjointSystem(self._problem.scheme.tableau)
-        self._quadrature = self._problem.engine.bind(Quadrature(self._system))
+        self._rule = Quadrature(self._system, estimate_error=self._problem.dt is None)
+        self._quadrature = self._problem.engine.bind(self._rule)
         self._burst = memory.steps_in_flight(cotangent.device, 2 * self._problem.stage_bytes, bounded=True)
         self._loop = self._new_loop()
         legs, y0 = self._problem.timeline.legs, self._problem.y0
         # A failed row has no gradient, so it waits at the start, where its state is harmless.
         y = trajectory.final_state.where(upload(~failed[:, None], y0), y0)
         time, pending = np.where(failed, legs[0].start, legs[-1].end), np.full(len(y0), len(times))
-        self.at = Position(time, pending, y, torch.zeros_like(y0), zero_totals(self._problem.field.parameters))
+        totals = zero_totals(self._problem.field.parameters)
+        norms = [torch.zeros((), dtype=x.dtype.to_real(), device=x.device) for x in totals]
+        self.at = Position(time, pending, y, torch.zeros_like(y0), Integral(totals, norms, norms))
         self._add_cotangents()
 
-    def interpolate(self) -> None:
+    def run(self) -> bool:
+        """Returns False if the solve fails because the cotangent is not finite."""
+        try:
+            self._backsolve() if isinstance(self._problem.adjoint, Backsolve) else self._interpolate()
+        except NotFinite:
+            if torch.isfinite(self._cotangent).all():
+                raise
+            return False
+        return True
+
+    def unresolved_parameter(self) -> Tensor | None:
+        """A parameter whose quadrature error is too large."""
+        _, variations, errors = self._problem.engine.unpack(self.at.integral)
+        if not (errors and self._rule.estimate_error):
+            return None
+        # The estimate is that of a rule two orders below the one in use.
+        limit = _QUADRATURE_SLACK * self._problem.backward_rtol ** (1 - 1 / self._rule.nodes)
+        norms = torch.stack([x.to(self.at.y) for x in (*variations, *errors)]).view(2, -1).numpy(force=True)
+        # A gradient that is all rounding error, such as that of a bias before a normalisation, has no scale.
+        noise = 100 * self._problem.field.function.eps * norms[0].max()
+        excess = np.flatnonzero(norms[1] > limit * norms[0] + noise)
+        return self._problem.field.parameters[excess[0]] if len(excess) else None
+
+    def _interpolate(self) -> None:
         for start, stop, y in self._trajectory.recomputed(_RECOMPUTED_WINDOW):
             self._cross_recomputed(start, stop, y)
         kept, length = self._trajectory.kept, min(_KEPT_WINDOW, self._trajectory.window)
         for start in reversed(range(0, len(kept), length)):
             self._cross(start, kept[start : start + length], length)
 
-    def backsolve(self) -> None:
+    def _backsolve(self) -> None:
         checkpoints = self._trajectory.checkpoints
         assert checkpoints is not None
         for start, stop, stored in checkpoints.intervals(len(self._trajectory.reports)):
@@ -131,16 +167,24 @@ class _BackwardSolve:
             end = np.minimum(at.time, np.maximum.reduce([goal, leg.start, self._next_output()]))
             backward = Leg(leg.origin, -leg.direction, -at.time, -end, leg.earliest, leg.latest)
             self._loop.open(backward, torch.cat([at.y, at.adjoint], dim=1), self._tolerances(), window)
-            totals = at.totals
+            integral = at.integral
             for step in self._loop.steps(-self._problem.timeline.legs[0].start):
-                if self._problem.field.parameters:
-                    report = upload(step.report[:3, :, None], at.y)
-                    (totals,) = self._quadrature(self._loop.setting, totals, report, step.stages)
-            self.at = Position(end, at.pending, *self._loop.state.y.chunk(2, dim=1), totals)
+                integral = self._integrate_over(step, integral)
+            y, adjoint = self._loop.state.y.chunk(2, dim=1)
+            self.at = Position(end, at.pending, y, adjoint, integral)
             if self._loop.status.any():
                 return False
             self._add_cotangents()
         return True
+
+    def _integrate_over(self, step: Step, integral: Any) -> Any:
+        clock = step.report[:3]
+        for index in range(self._pieces if self._problem.field.parameters else 0):
+            piece = np.concatenate([clock, np.outer([index, 1], np.full(clock.shape[1], 1 / self._pieces))])
+            (integral,) = self._quadrature(
+                self._loop.setting, integral, upload(piece[:, :, None], self.at.y), step.stages
+            )
+        return integral
 
     def _next_output(self) -> Array:
         pending = self.at.pending
@@ -168,7 +212,7 @@ class _BackwardSolve:
         problem, loop = self._problem, self._loop
         report = Report(*loop.last_report)
         wreck = Wreck(loop.status, report, -report.end_high, self.at.y, loop.attempts)
-        with problem.field.scope.restored():
+        with problem.field.sameness.scope.restored():
             return Diagnosis(problem.field, problem.timeline, wreck, problem.dt is not None).error(
                 problem.y0, problem.max_steps, backward=True
             )

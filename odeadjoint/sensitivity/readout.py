@@ -1,12 +1,16 @@
 """Differentiable states at chosen times, from a finished forward pass."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
 
+from odeadjoint.core.engine import Dynamics
 from odeadjoint.core.host import Array, upload
+from odeadjoint.core.torch_private import is_view
 from odeadjoint.sensitivity import time_gradients
 from odeadjoint.sensitivity.adjoints import Checkpoint, Direct
 from odeadjoint.sensitivity.continuous import continuous_gradients
@@ -43,13 +47,17 @@ class Readout:
         self._stages, self._final_state = trajectory.dense_stages, trajectory.final_state
         if self._direct and not y0.requires_grad:
             y0 = y0.detach().requires_grad_()  # for an `f` that differentiates with respect to `y`
+        if self._direct:
+            field.sameness.scope.rewind()  # `f` is about to run through the solve a second time
+        else:
+            field.close()
         start = self._problem.timeline.outputs[:1]
         self._y0 = y0 if start_shift is None else self._shifted(start, y0[None], -start_shift[None])[0]
         if self._direct:
             self._stages, self._final_state = self._retake_under_autograd()
 
     def read(self, outputs: Outputs, shifts: Tensor | None, values: Tensor | None = None) -> Tensor:
-        """The states at the times of `outputs`. `shifts` carry their gradients, and `values` are the states if known."""
+        """The states at the times of `outputs`, whose gradients `shifts` carry. `values` are the states, if known."""
         times = outputs.times
         if self._direct or values is None:
             values = self._y0.expand(len(times), -1, -1).clone() if self._direct else outputs.blank()
@@ -77,15 +85,14 @@ class Readout:
         # The totals may be views of one large buffer, which a `.grad` should not keep alive.
         return [
             y0,
-            *(
-                total.to(x.dtype, copy=total.storage_offset() > 0)
-                for total, x in zip(totals, field.parameters, strict=True)
-            ),
+            *(total.to(x.dtype, copy=is_view(total)) for total, x in zip(totals, field.parameters, strict=True)),
         ]
 
     def _retake_under_autograd(self) -> tuple[list[Tensor], Tensor]:
         """The stages and the last state. Autograd never sees a rejected step, which may hold NaN."""
-        body = partial(Retake(self._problem.scheme.tableau, "stages"), self._problem.field.under_autograd)
+        body = partial(
+            Retake(self._problem.scheme.tableau, "stages"), cast(Dynamics, self._problem.field.under_autograd)
+        )
         y, stages = self._y0, []
         for index in range(len(self._trajectory.reports)):
             y, step_stages = self._trajectory.retake(index, y, "stages", body)
@@ -99,5 +106,5 @@ class Readout:
             move = time_gradients.second_order(problem.field.under_autograd)
         else:
             move = time_gradients.first_order(problem.engine.bind(time_gradients.slope))
-        with problem.engine.reevaluating():
+        with nullcontext() if self._direct else problem.engine.reevaluating():
             return torch.stack([move(*entry) for entry in zip(field_times, states, shifts, strict=True)])

@@ -61,7 +61,7 @@ class Moment(NamedTuple):
 class System(Protocol):
     """A hashable right-hand side. It returns the slope, and whatever should be kept for a backward pass."""
 
-    def __call__(self, dynamics: Dynamics, data: Any, moment: Moment, y: Tensor) -> tuple[Tensor, Any]: ...
+    def __call__(self, dynamics: Dynamics, data: Any, moment: Moment, y: Tensor, /) -> tuple[Tensor, Any]: ...
 
 
 @dataclass(frozen=True)
@@ -178,11 +178,8 @@ class Attempt:
         failure = (error < control.HUGE).to(error.dtype) + int(Status.NOT_FINITE)  # or STEP_UNDERFLOW, the next code
         status = torch.where(stuck & running, failure, state.status).masked_fill(arrived, int(Status.SUCCESS))
 
-        slope = (
-            torch.where(accepted, slopes[tableau._solution_stage], state.slope)
-            if first_slope is not None
-            else state.slope
-        )
+        last = tableau._solution_stage
+        slope = torch.where(accepted, slopes[last], state.slope) if last else state.slope
         report = Report(*state.clock, taken, clock.high, proposal.size, error, state.status, status)
         following = State(torch.where(accepted, y, state.y), slope, clock, proposal, status)
         return following, torch.stack(report), _stages(state.y, slopes, accepted), (taken * course.direction, kept)

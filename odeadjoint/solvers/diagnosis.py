@@ -49,7 +49,8 @@ class Diagnosis:
         if backward:
             return kind(f'in the backward pass, {message} adjoint="checkpoint" needs no backward solve.')
         if self._field.function.layout.per_sample:
-            message = f"in row {row} ({len(failed)} of {len(self.status)} failed), {message} throw=False keeps the other rows."
+            count = f"{len(failed)} of {len(self.status)} failed"
+            message = f"in row {row} ({count}), {message} throw=False keeps the other rows."
         return kind(message)
 
     def _explain(self, row: int, y0: Tensor, max_steps: int) -> tuple[type[errors.SolveError], str]:
@@ -82,15 +83,17 @@ class Diagnosis:
     def _non_finite_cause(self, row: int, y0: Tensor, at: str, size: float) -> str:
         if place := self._first_non_finite(y0, row):
             return f"y0{place} is not finite."
-        for tensor in self._field.captured():
+        for tensor in self._field.sameness.captured():
             if tensor.layout == torch.strided and tensor.isnan().any():
-                return f"{self._field.name_of(tensor)}, which f uses, is not finite, so f is not finite at {at}."
+                return (
+                    f"{self._field.sameness.name_of(tensor)}, which f uses, is not finite, so f is not finite at {at}."
+                )
         if place := self._first_non_finite(self._field(self._t, self._wreck.y), row):
-            infinite = [x for x in self._field.captured() if x.layout == torch.strided and x.isinf().any()]
-            suspect = f"{self._field.name_of(infinite[0])}, which is infinite" if infinite else "its domain"
+            infinite = [x for x in self._field.sameness.captured() if x.layout == torch.strided and x.isinf().any()]
+            suspect = f"{self._field.sameness.name_of(infinite[0])}, which is infinite" if infinite else "its domain"
             return f"f(t, y){place} is not finite at {at}, where |y| is {size:.1e}. Check {suspect}."
         remedy = "Reduce dt, or omit it" if self._fixed_steps else "Shorten the interval, or clamp the input of f"
-        return f"the step from {at}, where |y| is {size:.1e}, is not finite: y blows up or leaves the domain of f. {remedy}."
+        return f"the step from {at} is not finite: y, of size {size:.1e}, blows up or leaves f's domain. {remedy}."
 
     def _first_non_finite(self, matrix: Tensor, row: int) -> str:
         """The index of the first such entry of one row, in the user's terms."""

@@ -37,8 +37,8 @@ class Integrator:
 
     def __init__(self, engine: Engine, scheme: Scheme, system: System, limits: Limits) -> None:
         self._engine, self._limits = engine, limits
-        self._bodies = Open(scheme, system), Attempt(scheme, system)
-        self._open, self._attempt = map(engine.bind, self._bodies)
+        self._body = Attempt(scheme, system)
+        self._open, self._attempt = engine.bind(Open(scheme, system)), engine.bind(self._body)
         self._state: Any = None
         self._legs = 0
         self._pace = np.full(len(limits.longest_step), np.nan)
@@ -75,7 +75,7 @@ class Integrator:
 
     def steps(self, goal: Array | None = None) -> Iterator[Step]:
         """Run the open leg to its end. `goal` is the local time at which the whole solve ends."""
-        loop, done, needed = (self._bodies[1], self._legs, self._length_class), 0, 0
+        loop, done, needed = (self._body, self._legs, self._length_class), 0, 0
         while self._running.any():
             room = self._last_attempt - self.attempts
             if room <= 0:

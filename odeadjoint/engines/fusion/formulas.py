@@ -126,7 +126,8 @@ def _elementwise(
     expression: str, arguments: dict[str, Any], result: Access, accesses: dict[Ref, Access], dtype: torch.dtype
 ) -> Elementwise | None:
     c_type, suffix = C_TYPES[dtype], "" if dtype == torch.float64 else "f"
-    fields, operands = {"T": c_type, "f": suffix}, []
+    fields = {"T": c_type, "f": suffix}
+    operands: list[Access] = []
     for _, name, _, _ in string.Formatter().parse(expression):
         if name is None or name in fields:
             continue

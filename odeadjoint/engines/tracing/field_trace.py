@@ -1,8 +1,10 @@
 """Tracing `f` and its vector-Jacobian product, and proving that the trace stands for them."""
 
+import random
 from collections.abc import Hashable, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,13 +34,15 @@ class FieldTrace:
         self._activations = activations if field.differentiable else None
         if field.custom_backward or self._recorder.uploads:
             self._record_backward()
+        self._require_replayable()
         self.signature: Hashable = (
             self._recorder.signature(self.outputs),
             field.differentiable,
             self._recorder.refs(field.parameters),
         )
-        self._require_replayable()
         self.constants = [x.detach() for x in self._recorder.constants]
+        # Equal signatures say nothing about how such values come about, so `repeated` must vouch for them each time.
+        self.uses_host_values = self._recorder.uploads > 0
 
     def _record_backward(self) -> None:
         field, activations, self._activations = self._field, self._activations, None
@@ -54,23 +58,30 @@ class FieldTrace:
     def _require_replayable(self) -> None:
         if self._recorder.obstacle:
             raise CannotReplay(f"f {self._recorder.obstacle}")
-        if (variable := self._field.scope.first_change()) is not None:
+        if (variable := self._field.sameness.scope.first_change()) is not None:
             raise CannotReplay(f"f has a side effect: it changes `{variable}`")
 
-    def verified_program(self, other_time: Tensor) -> tuple[Program, list[Tensor]]:
-        """The program, free of mutation, after checking it against a second real call at another point.
-
-        Also returns the literals in PyTorch's derivative formulas, which are its last inputs.
-        """
-        y = self.inputs[1]
+    def repeated(self, other_time: Tensor) -> "FieldTrace":
+        """A second trace, at another time and state, which must show the same program with the same constants."""
+        y, generators = self.inputs[1], _host_generator_states()
         # Not random numbers, which would disturb the user's stream of them.
         noise = torch.arange(y.numel(), dtype=y.dtype, device=y.device).add(1).sin().view(y.shape)
         with EscapeWatcher(y.device) as escapes:
             second = FieldTrace(self._field, other_time, y * (0.99 + 0.01 * noise), noise)
         if escapes.obstacle:
             raise CannotReplay(f"f {escapes.obstacle}")
+        if _host_generator_states() != generators:
+            raise CannotReplay("f draws random numbers on the host")
         if second.signature != self.signature or not _agree(second.constants, self.constants, 0.0):
             raise CannotReplay("f does not do the same in every call")
+        return second
+
+    def verified_program(self, other_time: Tensor) -> tuple[Program, list[Tensor]]:
+        """The program, free of mutation, after checking it against a second real call at another point.
+
+        Also returns the literals in PyTorch's derivative formulas, which are its last inputs.
+        """
+        second = self.repeated(other_time)
         uploads = self._recorder.uploads
         for trace in (self, second):
             trace._record_backward()
@@ -90,6 +101,11 @@ class FieldTrace:
         return program, literals
 
 
+def _host_generator_states() -> tuple[object, str]:
+    _, keys, *position = np.random.get_state()
+    return random.getstate(), repr((np.asarray(keys).tobytes(), position))
+
+
 def _without_mutation(program: Program, inputs: Sequence[Tensor]) -> Program:
     result = rerecorded(torch.func.functionalize(program.run), inputs)
     if result is None:
@@ -99,7 +115,7 @@ def _without_mutation(program: Program, inputs: Sequence[Tensor]) -> Program:
 
 def _agree(found: Sequence[Tensor | None], expected: Sequence[Tensor | None], tolerance: float) -> bool:
     for a, b in zip(found, expected, strict=True):
-        if a is None or b is None or a.numel() == 0:
+        if a is None or b is None or a.numel() == 0 or a.data_ptr() == b.data_ptr():
             continue
         scale = float(b.where(torch.isfinite(b), 0).abs().max()) if tolerance else 0.0
         if not torch.allclose(a, b, rtol=0, atol=tolerance * scale, equal_nan=True):

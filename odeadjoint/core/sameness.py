@@ -1,0 +1,94 @@
+"""Making sure that the backward pass sees the `f` that the forward pass saw."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from odeadjoint.core.errors import FieldChanged
+from odeadjoint.core.scope import Scope
+from odeadjoint.core.torch_private import version
+
+REMEDY = 'Pass what changes through `args`, or use adjoint="direct".'
+
+
+class _Captured(NamedTuple):
+    tensor: Tensor
+    version: int
+    requires_grad: bool
+
+
+class Witness(NamedTuple):
+    """One evaluation from the forward pass."""
+
+    t: Tensor
+    y: Tensor
+    slope: Tensor
+
+
+class Sameness:
+    """Restores what can be restored, and catches the rest by version counts and by repeating two evaluations."""
+
+    def __init__(self, scope: Scope, eps: float) -> None:
+        self.scope = scope
+        self.witnesses: list[Witness] = []
+        self._eps = eps
+        self._captured: dict[int, _Captured] = {}
+
+    def note(self, tensors: Iterable[Tensor]) -> None:
+        for x in tensors:
+            self._captured.setdefault(id(x), _Captured(x, version(x), x.requires_grad))
+
+    def captured(self) -> list[Tensor]:
+        """The tensors that `f` is known to read."""
+        return [entry.tensor for entry in self._captured.values()]
+
+    def settle(self) -> None:
+        """End the forward pass. What `f` changed during it is its own state, which it may go on changing."""
+        self.scope.settle()
+        self._captured = {key: x for key, x in self._captured.items() if version(x.tensor) == x.version}
+
+    def name_of(self, tensor: Tensor) -> str:
+        name = self.scope.tensor_names().get(id(tensor))
+        return f"`{name}`" if name else f"a tensor of shape {tuple(tensor.shape)}"
+
+    @contextmanager
+    def same_tensors(self) -> Iterator[None]:
+        """Require that no tensor was written to, and undo any freezing or unfreezing for the duration."""
+        for x in self._captured.values():
+            if version(x.tensor) != x.version:
+                raise FieldChanged(
+                    f"{self.name_of(x.tensor)}, which f uses, was modified by an inplace operation after the solve. "
+                    "Call backward before changing it, or bind a new tensor instead of writing to this one."
+                )
+        toggled = [x for x in self._captured.values() if x.tensor.requires_grad != x.requires_grad and x.tensor.is_leaf]
+        for x in toggled:
+            x.tensor.requires_grad_(x.requires_grad)
+        try:
+            yield
+        finally:
+            for x in toggled:
+                x.tensor.requires_grad_(not x.requires_grad)
+
+    @contextmanager
+    def same_function(self, f: Callable[[Tensor, Tensor], Tensor]) -> Iterator[None]:
+        """The context in which `f` may be called again."""
+        with self.same_tensors(), self.scope.restored():
+            for witness in self.witnesses:
+                if self._differs(f(witness.t, witness.y), witness.slope):
+                    raise FieldChanged(
+                        f"f no longer returns what it did during the solve, at t={witness.t.flatten()[0].item():g}. "
+                        "It draws random numbers, keeps state of its own, or reads something that has changed since "
+                        f"and cannot be restored. {REMEDY}"
+                    )
+            yield
+
+    def _differs(self, now: Tensor, before: Tensor) -> bool:
+        """The slack is for kernels whose order of summation varies, also where their terms cancel."""
+        if before.numel() == 0:
+            return False
+        sizes = [x.abs().where(torch.isfinite(x), 0.0) for x in (before, self.witnesses[0].slope)]
+        slack = self._eps ** (2 / 3) * sizes[0] + min(32 * self._eps, 0.02) * torch.maximum(*sizes).max()
+        return bool((torch.isfinite(before) & ~((now - before).abs() <= slack)).any())

@@ -1,0 +1,83 @@
+"""The example, the manual's code, the benchmark's plumbing and the packaging."""
+
+import dataclasses
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy.integrate import solve_ivp
+from scipy.optimize import least_squares
+
+from benchmarks import contestants, workloads
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(*command, cwd, path):
+    environment = {**os.environ, "PYTHONPATH": str(path)}
+    return subprocess.check_output([sys.executable, *map(str, command)], cwd=cwd, env=environment, text=True)
+
+
+def test_the_example_finds_the_least_squares_rates(tmp_path):
+    counts = np.genfromtxt(ROOT / "examples/lynx_hare.csv", delimiter=",", skip_header=3)[:, :0:-1]
+
+    def residuals(p):
+        def field(t, y):
+            return y[0] * (p[0] - p[1] * y[1]), y[1] * (p[3] * y[0] - p[2])
+
+        return (solve_ivp(field, (0, 20), [30, 4], "DOP853", range(21), rtol=1e-11, atol=1e-11).y.T - counts).ravel()
+
+    best = least_squares(residuals, [0.55, 0.028, 0.84, 0.026], x_scale="jac", xtol=1e-12, ftol=1e-14)
+    output = run(ROOT / "examples/lynx_hare.py", cwd=tmp_path, path=ROOT)
+    assert [float(x) for x in re.findall(r"(\d\.\d{5}) +\(published", output)] == pytest.approx(best.x, abs=2e-5)
+    assert float(re.search(r"neural ODE fit: (\S+)", output)[1]) < np.sqrt(np.mean(best.fun**2))
+    assert (tmp_path / "lynx_hare.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_the_manuals_code_runs_and_its_links_lead_somewhere(page):
+    text = page.read_text()
+    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {"__name__": "manual"})
+    assert all((page.parent / target).exists() for target in re.findall(r"\]\((?!http)([^)#]+)", text))
+
+
+@pytest.mark.parametrize("name", workloads.NAMES)
+def test_a_slice_of_each_benchmark_workload_has_an_accurate_gradient(name):
+    work = workloads.build(name)
+    weights = [work.weights[0][:4]] if name == "lorenz" else work.weights
+    work = dataclasses.replace(
+        work, weights=weights, y0=work.y0[:4], probe=None if work.probe is None else work.probe[:4]
+    )
+    work = dataclasses.replace(work, tol=work.tol / 10)  # so few rows do not average their errors out
+    found = contestants.as_vector(contestants.CONTESTANTS["odeadjoint"](work, "cpu")())
+    expected = contestants.reference_gradient(work, "cpu")
+    assert np.linalg.norm(found - expected) <= work.error_bound * np.linalg.norm(expected)
+
+
+def test_the_wheel_works_outside_the_checkout(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT / "odeadjoint", source / "odeadjoint")
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    run(
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--no-deps",
+        "--no-build-isolation",
+        "--target",
+        site,
+        source,
+        cwd=tmp_path,
+        path="",
+    )
+    script = "import torch, odeadjoint as oa; print(oa.__file__, float(oa.solve(lambda t, y: y, torch.ones(()), [0, 1]).ys[1]))"
+    location, value = run("-c", script, cwd=tmp_path, path=site).rsplit(maxsplit=1)
+    assert Path(location).is_relative_to(site) and (site / "odeadjoint/py.typed").exists()
+    assert float(value) == pytest.approx(np.e, rel=1e-5)

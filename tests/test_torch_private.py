@@ -1,0 +1,116 @@
+"""If a PyTorch release changes one of its private APIs, the test here says which."""
+
+import subprocess
+import sys
+
+import torch
+
+from odeadjoint.core import torch_private as private
+
+aten = torch.ops.aten
+
+
+class Identity(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        Identity.retained = private.backward_retains_graph()
+        return grad
+
+
+def leaf():
+    return torch.ones((), requires_grad=True)
+
+
+def test_a_dispatch_mode_sees_operators_without_importing_the_compiler():
+    script = """
+import sys, torch
+from odeadjoint.core.discovery import Watcher
+with Watcher() as watcher:
+    torch.ones(1) + 1
+print(bool(watcher.made), "torch._dynamo" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["True", "False"]
+
+
+def test_node_numbers():
+    x, expected = leaf(), private.next_node_number()
+    node = (x * 2).grad_fn
+    assert private.node_number(node) == expected == private.next_node_number() - 1
+    assert private.node_number(node.next_functions[0][0]) > 2**62
+
+
+def test_every_kind_of_hook_is_counted():
+    y = leaf() * 2
+    for register in (y.register_hook, y.grad_fn.register_hook, y.grad_fn.register_prehook):
+        before = private.hooks_registered()
+        register(lambda *_: None)
+        assert private.hooks_registered() > before
+
+
+def test_custom_nodes():
+    assert private.is_custom_node(Identity.apply(leaf()).grad_fn)
+    assert not private.is_custom_node(leaf().exp().grad_fn)
+
+
+def test_versions_and_views():
+    x = torch.ones(2)
+    before = private.version(x)
+    x[0].add_(1)
+    assert private.version(x) == before + 1
+    assert private.is_view(x[0]) and not private.is_view(x)
+    with torch.inference_mode():
+        assert private.version(torch.ones(1)) == 0
+
+
+def test_whether_backward_retains_its_graph():
+    y = Identity.apply(leaf())
+    for retain in (True, False):
+        y.backward(retain_graph=retain)
+        assert Identity.retained is retain
+
+
+def test_saved_tensor_hooks_can_be_suspended():
+    packed = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: packed.append(x) or x, lambda x: x):
+        with private.saved_tensor_hooks_suspended():
+            leaf().sin()
+        assert not packed
+        leaf().sin()
+    assert packed
+
+
+def test_transforms_are_detected():
+    assert not private.transform_is_active()
+    assert torch.vmap(lambda x: x * private.transform_is_active())(torch.ones(1)) == 1
+    with torch.autograd.forward_ad.dual_level():
+        assert private.transform_is_active()
+
+
+def test_copy_all():
+    targets = [torch.zeros(2), torch.zeros((), dtype=torch.bool)]
+    private.copy_all(targets, [torch.ones(()).expand(2), torch.tensor(True)])
+    assert [x.tolist() for x in targets] == [[1, 1], True]
+
+
+def test_schemas():
+    assert private.operator_name(aten.add_.Tensor) == "add_"
+    assert private.writes_in_place(aten.add_.Tensor) and not private.writes_in_place(aten.add.Tensor)
+    assert private.written_arguments(aten.add.out) == ["out"]
+    assert private.named_arguments(aten.add.Tensor, (2, 3), {}) == {"self": 2, "other": 3, "alpha": 1}
+
+
+def test_tensor_hooks_can_be_suspended():
+    x = leaf()
+    x.register_hook(lambda grad: 5 * grad)
+    with private.hooks_suspended([x]):
+        assert torch.autograd.grad(x * 1, x)[0] == 1
+    assert torch.autograd.grad(x * 1, x)[0] == 5
+
+
+def test_trees():
+    leaves, structure = private.tree_flatten({"a": (1, None)})
+    assert private.tree_unflatten([str(x) for x in leaves], structure) == {"a": ("1", "None")}
