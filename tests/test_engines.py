@@ -210,13 +210,39 @@ def test_a_write_that_no_version_count_shows_does_not_reach_an_earlier_solve(gra
     assert_near(f.k.grad, -0.270671)
 
 
+@pytest.mark.parametrize("change", ["number", "tensor", "frozen", "branch", "error"])
+def test_a_change_after_many_equal_solves_is_seen(graph, change):
+    """By then the engine starts on a guess, and traces `f` only while the device works."""
+
+    class Changing(Decay):
+        def forward(self, t, y):
+            return 1 / self.fine * super().forward(t, y) * (2 if self.branches and t >= 0 else 1)
+
+    f = Changing().to(graph.device)
+    f.fine, f.branches = 1, False
+    f.k.requires_grad_(change != "frozen")
+    for _ in range(5):
+        assert_near(oa.solve(f, graph.tensor(1.0), [0, 1]).ys[-1], 1 / math.e)
+    old = f.k
+    f.u, f.branches = 2.0 if change in ("number", "frozen", "error") else 1.0, change == "branch"
+    f.k = nn.Parameter(graph.tensor(2.0)) if change == "tensor" else old.requires_grad_()
+    if change == "error":
+        f.fine = 0
+        with pytest.raises(ZeroDivisionError):
+            oa.solve(f, graph.tensor(1.0), [0, 1])
+        f.fine = 1
+    final = oa.solve(f, graph.tensor(1.0), [0, 1]).ys[-1]
+    assert_near(final, math.exp(-2))
+    assert_near(torch.autograd.grad(final, f.k)[0], -2 * math.exp(-2) / f.k)
+
+
 def test_many_solves_before_one_backward(graph, adjoint):
     rates = [graph.leaf(0.3 * (index + 1)) for index in range(5)]
     finals = [
         graph.solve(lambda t, y, k: -k * y, graph.tensor(1.0), [0, i + 1], args=(k,), adjoint=adjoint).ys[-1]
         for i, k in enumerate(rates)
     ]
-    assert len(selection._compiled) == 1
+    assert len(selection._cache.fields) == 1
     oa.clear_graph_cache()
     sum(finals).backward()
     for index, k in enumerate(rates):
@@ -228,12 +254,12 @@ def test_the_cache_is_bounded_and_does_not_thrash(graph):
         return oa.solve(decay, graph.tensor([1.0] * size), [0, 1], method="euler", dt=0.5, engine=engine)
 
     solve(1, "graph")
-    first = weakref.ref(next(iter(selection._compiled._entries.values())))
+    first = weakref.ref(next(iter(selection._cache.fields._entries.values())))
     for size in range(2, 12):
         assert_near(solve(size, "graph").ys[-1], [0.25] * size)
     gc.collect()
     assert first() is None
-    assert len(selection._compiled) == 8
+    assert len(selection._cache.fields) == 8
     assert [solve(1, "auto").stats.engine for _ in range(3)] == ["eager"] * 3
 
 

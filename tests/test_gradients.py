@@ -56,6 +56,12 @@ def test_the_discrete_adjoint_is_exact_for_coarse_steps(rig, method, adjoint):
     )
 
 
+def test_thousands_of_outputs(rig):
+    k, times = rig.leaf(1.0), np.linspace(0, 2, 3000)
+    rig.solve(lambda t, y: -k * y, rig.tensor(1.0), times).ys.sum().backward()
+    assert_near(k.grad, -(times * np.exp(-times)).sum())
+
+
 def test_many_outputs_of_a_wide_state(rig):
     """Enough to split the outputs of a single step over several batches."""
     y0, k, times = rig.leaf(torch.rand(30_000)), rig.leaf(1.0), torch.linspace(0, 1, 23)

@@ -77,7 +77,10 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
         cwd=tmp_path,
         path="",
     )
-    script = "import torch, odeadjoint as oa; print(oa.__file__, float(oa.solve(lambda t, y: y, torch.ones(()), [0, 1]).ys[1]))"
+    script = """
+import torch, odeadjoint as oa
+print(oa.__file__, float(oa.solve(lambda t, y: y, torch.ones(()), [0, 1]).ys[1]))
+"""
     location, value = run("-c", script, cwd=tmp_path, path=site).rsplit(maxsplit=1)
     assert Path(location).is_relative_to(site) and (site / "odeadjoint/py.typed").exists()
     assert float(value) == pytest.approx(np.e, rel=1e-5)

@@ -48,7 +48,6 @@ def pose(request: Request, field: Field, timeline: Timeline, y0: Tensor) -> tupl
     direct = isinstance(request.adjoint, Direct) and field.collecting
     obstacle = 'adjoint="direct" needs autograd to see every step' if direct else None
     engine, reason = select_engine(request.engine, field, upload(timeline.probe_times, y0), y0, obstacle)
-    _check_time_resolution(field, timeline, rtol)
     problem = Problem(
         field=field,
         engine=engine,
@@ -57,6 +56,7 @@ def pose(request: Request, field: Field, timeline: Timeline, y0: Tensor) -> tupl
         scheme=request.scheme,
         adjoint=request.adjoint,
         tolerances=tolerances,
+        rtol=rtol,
         backward_tolerances=backward_tolerances,
         backward_rtol=backward_rtol,
         dt=request.dt,
@@ -81,7 +81,8 @@ def _check_step_count(request: Request, timeline: Timeline) -> None:
         raise MaxStepsExceeded(f"dt={dt:g} needs {steps:.3g} steps, but max_steps={limit}. Raise one of them.")
 
 
-def _check_time_resolution(field: Field, timeline: Timeline, rtol: float) -> None:
+def check_time_resolution(problem: Problem) -> None:
+    field, timeline, rtol = problem.field, problem.timeline, problem.rtol
     if not field.reads_time:
         return
     dtype = field.function.layout.time_dtype

@@ -1,5 +1,6 @@
 """One solve from start to finish: set-up, the forward pass, and the differentiable result."""
 
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -8,8 +9,9 @@ import torch
 from torch import Tensor
 
 from odeadjoint.api.progress import progress_bar
-from odeadjoint.api.request import Request, pose
+from odeadjoint.api.request import Request, check_time_resolution, pose
 from odeadjoint.api.solution import Solution, Stats
+from odeadjoint.core.engine import Mispredicted
 from odeadjoint.core.errors import Status, warn_accuracy
 from odeadjoint.core.field import Field
 from odeadjoint.core.flat_function import autocast_off
@@ -56,12 +58,18 @@ class Run:
         )
 
     def _integrate(self) -> tuple[Trajectory, Tensor, Array, Stats]:
+        while True:
+            with suppress(Mispredicted):  # an engine makes no second guess about the same solve
+                return self._integrate_once()
+
+    def _integrate_once(self) -> tuple[Trajectory, Tensor, Array, Stats]:
         # An outer `checkpoint` would run the whole solve again for every vector-Jacobian product.
         with torch.no_grad(), saved_tensor_hooks_suspended():
             problem, reason = pose(self._request, self._field, self._timeline, self._y0)
             trajectory = Trajectory(problem)
             with progress_bar(self._timeline, self._request.progress) as on_step:
                 values, loop = trajectory.integrate(on_step)
+            check_time_resolution(problem)
             status = self._final_status(trajectory, loop)
         stats = Stats(self._per_row(loop.accepted), self._per_row(loop.rejected), 0, 0, problem.engine.name, reason)
         return trajectory, values, status, stats

@@ -29,12 +29,20 @@ class Dynamics(Protocol):
         """The vector-Jacobian product for `y`, and for each parameter if `parameters` is set."""
 
 
+class Mispredicted(Exception):
+    """`f` no longer does what it did in the last solves. The solve must start again."""
+
+
 class Engine(Protocol):
     name: str
+    differentiable: bool  # whether anything needs a gradient at the start
     activation_bytes: int  # at most what one `linearize` keeps
 
     def bind(self, body: Body) -> Body:
         """`body` with its dynamics supplied."""
+
+    def confirm(self) -> None:
+        """Call before looking at any result. Raises `Mispredicted` if the engine was running on a wrong guess."""
 
     def pack(self, tree: Any) -> Any:
         """Prepare an argument that many calls will share."""

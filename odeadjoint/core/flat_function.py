@@ -28,6 +28,7 @@ class FlatFunction:
 
     def __init__(self, f: Callable[..., Any], args: tuple[Any, ...], layout: Layout) -> None:
         self._f, self._args, self.layout = f, args, layout
+        self.site = getattr(f, "__code__", None) or id(f)  # the same for a lambda that is made anew in each call
         self.autocast = autocast_dtype(layout.device)
         dtypes = [leaf.dtype.to_real() for leaf in layout.leaves]
         self.eps = max(torch.finfo(dtype).eps for dtype in [*dtypes, self.autocast or dtypes[0]])

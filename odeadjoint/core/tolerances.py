@@ -1,5 +1,6 @@
 """Error tolerances, converted once on the host to the state's dtype."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -45,13 +46,13 @@ def make_tolerances(
     for leaf, *given in zip(
         layout.leaves, _per_leaf(rtol, layout, "rtol"), _per_leaf(atol, layout, "atol"), strict=True
     ):
-        dtype = leaf.dtype.to_real()
-        pair = _resolve(given[0], given[1], leaf, autocast if autocast and dtype == torch.float32 else dtype)
-        tightest = min(tightest, float(pair[0].min(initial=1.0)))
-        limits = np.finfo(numpy_dtype(like.dtype))
-        # A floor above zero keeps 0 / 0 out of the norm.
-        weighted = np.clip(pair * max(leaf.width, 1) ** 0.5, limits.tiny, limits.max)
+        dtype = autocast if autocast and leaf.dtype.to_real() == torch.float32 else leaf.dtype.to_real()
+        resolve = _resolve_numbers if all(isinstance(x, float | None) for x in given) else _resolve
+        weighted, leaf_rtol, warning = resolve(given[0], given[1], leaf, dtype, like.dtype)
+        if warning:
+            warn_accuracy(warning)
         blocks.append(upload(weighted, like))
+        tightest = min(tightest, leaf_rtol)
     if len(blocks) == 1 and blocks[0].ndim == 1:
         return Tolerances(*blocks[0].view(2, 1, 1)), tightest
     spread = [_spread(block, leaf, layout.rows) for block, leaf in zip(blocks, layout.leaves, strict=True)]
@@ -65,8 +66,8 @@ def _per_leaf(value: Any, layout: Layout, name: str) -> list[Any]:
     return [value] * len(layout.leaves)
 
 
-def _resolve(rtol: Any, atol: Any, leaf: Leaf, dtype: torch.dtype) -> Array:
-    """One leaf's rtol and atol, stacked."""
+def _resolve(rtol: Any, atol: Any, leaf: Leaf, dtype: torch.dtype, working: torch.dtype) -> tuple[Array, float, str]:
+    """One leaf's weighted rtol and atol, stacked, its tightest rtol, and any warning. `f` computes in `dtype`."""
     precision = _PRECISION[dtype]
     relative = _read(precision.rtol if rtol is None else rtol, "rtol", leaf)
     if atol is None:
@@ -76,14 +77,20 @@ def _resolve(rtol: Any, atol: Any, leaf: Leaf, dtype: torch.dtype) -> Array:
     absolute = _read(atol, "atol", leaf)
     if ((relative == 0) & (absolute == 0)).any():
         raise ValueError("rtol and atol cannot both be zero")
+    warning = ""
     if ((relative > 0) & (relative < 0.99 * precision.smallest_rtol)).any():
-        warn_accuracy(
+        warning = (
             f"rtol={relative[relative > 0].min():g} is beyond {dtype}, so {precision.smallest_rtol:g} is used. "
             "Raise rtol, or solve in a wider dtype."
         )
     relative = np.maximum(relative, precision.smallest_rtol)
     shape = leaf.shape if relative.ndim or absolute.ndim else ()
-    return np.stack([np.broadcast_to(relative, shape), np.broadcast_to(absolute, shape)])
+    pair = np.stack([np.broadcast_to(relative, shape), np.broadcast_to(absolute, shape)])
+    limits = np.finfo(numpy_dtype(working))  # a floor above zero keeps 0 / 0 out of the norm
+    return np.clip(pair * max(leaf.width, 1) ** 0.5, limits.tiny, limits.max), float(relative.min(initial=1.0)), warning
+
+
+_resolve_numbers = functools.lru_cache(maxsize=256)(_resolve)
 
 
 def _read(value: Any, name: str, leaf: Leaf) -> Array:

@@ -28,13 +28,15 @@ class Schema:
         self._skeleton = skeleton
         self.is_tensor = isinstance(skeleton, Slot)
         self._slots = list(_slots(skeleton))
+        self._dtypes = {slot.dtype for slot in self._slots}
         sizes = [math.prod(slot.shape) * slot.dtype.itemsize for slot in self._slots]
         *self._starts, self.nbytes = itertools.accumulate((n + -n % _ALIGNMENT for n in sizes), initial=0)
 
     def views(self, buffer: Tensor, base: int) -> list[Tensor]:
         """The tensors of a bundle that starts `base` bytes into `buffer`."""
+        typed = {dtype: buffer.view(dtype) for dtype in self._dtypes}
         return [
-            buffer.view(slot.dtype).as_strided(slot.shape, slot.stride, (base + start) // slot.dtype.itemsize)
+            typed[slot.dtype].as_strided(slot.shape, slot.stride, (base + start) // slot.dtype.itemsize)
             for slot, start in zip(self._slots, self._starts, strict=True)
         ]
 

@@ -14,10 +14,14 @@ class EagerEngine:
 
     def __init__(self, field: Field) -> None:
         self._field = field
+        self.differentiable = field.differentiable
         self.activation_bytes = field.activation_bytes
 
     def bind(self, body: Body) -> Body:
         return partial(body, self._field)
+
+    def confirm(self) -> None:
+        pass
 
     def pack(self, tree: Any) -> Any:
         return tree

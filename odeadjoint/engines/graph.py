@@ -6,7 +6,7 @@ a solve keeps is ordinary memory of its own, and any number of solves can share 
 
 import itertools
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ import torch
 from odeadjoint.core.engine import Body, Usage
 from odeadjoint.core.field import Field
 from odeadjoint.engines.backend import Backend, Streams
-from odeadjoint.engines.bundles import Bundle, Dock
+from odeadjoint.engines.bundles import Bundle, Dock, Schema
 from odeadjoint.engines.fusion.executable import Executable
 from odeadjoint.engines.fusion.products import run_regrouped
 from odeadjoint.engines.lru import LRU
@@ -30,9 +30,9 @@ _MAX_GRAPHS = 48  # per field. A solve and its gradient use from four to a dozen
 class CompiledField:
     """What is shared by all solves whose `f` has the same trace."""
 
-    def __init__(self, program: Program, constants: Bundle, literals: list[torch.Tensor], backend: Backend) -> None:
-        self.backend = backend
-        self.constants = Dock(constants.schema, backend.device)
+    def __init__(self, program: Program, schema: Schema, literals: list[torch.Tensor], backend: Backend) -> None:
+        self.backend, self.schema = backend, schema
+        self.constants = Dock(schema, backend.device)
         self.dynamics = TracedDynamics(program, [*self.constants.tensors, *literals])
         self.graphs: LRU[_Graph] = LRU(_MAX_GRAPHS)
         self.loop_lengths: LRU[int] = LRU(4096)
@@ -109,8 +109,13 @@ def _run(executable: Executable, results: torch.Tensor, carry: Dock | None, stre
 class GraphEngine:
     name = "graph"
 
-    def __init__(self, compiled: CompiledField, constants: Bundle, field: Field) -> None:
-        self._compiled, self._constants, self._field = compiled, constants, field
+    def __init__(
+        self, compiled: CompiledField, constants: list[torch.Tensor], field: Field, check: Callable[[], None] | None
+    ) -> None:
+        """`check` raises `Mispredicted` unless `compiled` and `constants` are what `f` does now."""
+        self._compiled, self._field, self._check = compiled, field, check
+        self._constants = Bundle.of([x.detach() for x in constants])
+        self.differentiable = compiled.dynamics.differentiable
         self.activation_bytes = compiled.dynamics.activation_bytes
 
     def bind(self, body: Body) -> Body:
@@ -129,6 +134,11 @@ class GraphEngine:
                 return graphs[layout](arguments)
 
         return run
+
+    def confirm(self) -> None:
+        check, self._check = self._check, None
+        if check:
+            check()
 
     def pack(self, tree: Any) -> Bundle:
         return Bundle.of(tree)

@@ -19,13 +19,10 @@ class AdjointFunction(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(values: Callable[[], Tensor], backward: Backward, *inputs: Tensor) -> Tensor:
-        return values()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.sweep = inputs[1]
+    def forward(ctx: Any, values: Callable[[], Tensor], sweep: Backward, *inputs: Tensor) -> Tensor:
+        ctx.sweep = sweep
         ctx.set_materialize_grads(False)
+        return values()
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -25,6 +25,7 @@ class Problem:
     scheme: Scheme
     adjoint: Adjoint
     tolerances: Tolerances
+    rtol: float  # the tightest of them
     backward_tolerances: Tolerances  # for `y` in a continuous adjoint
     backward_rtol: float  # for the adjoint itself
     dt: float | None

@@ -67,6 +67,7 @@ class Trajectory:
                 waiting.clear()
         if waiting:
             outputs.fill(values, self.reports[-len(waiting) :], waiting)
+        problem.engine.confirm()
         self.final_state = loop.state.y.clone()
         outputs.finish(values, self.final_state)
         return values, loop
@@ -140,7 +141,7 @@ def _plan(problem: Problem) -> tuple[Keep, int | None]:
     if adjoint.checkpoints is not None:
         return "nothing", adjoint.checkpoints
     # Even if nothing requires grad at the start, a later branch of `f` may use something that does.
-    if isinstance(adjoint, Backsolve) or not field.differentiable:
+    if isinstance(adjoint, Backsolve) or not problem.engine.differentiable:
         return "nothing", _DEFAULT_CHECKPOINTS
     assert isinstance(adjoint, Checkpoint | Interpolate)
     return "activations" if isinstance(adjoint, Checkpoint) else "stages", None

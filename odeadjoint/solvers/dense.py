@@ -1,24 +1,29 @@
 """The interpolant within one step."""
 
+from typing import Any, TypeVar
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from odeadjoint.core.host import constant
+from odeadjoint.core.host import Array, constant
 from odeadjoint.solvers.tableau import Tableau
 
+# Weights are worked out with NumPy for a few outputs, which saves a dozen launches, or else on the device.
+Numbers = TypeVar("Numbers", Array, Tensor)
 
-def weights(tableau: Tableau, fraction: Tensor, dt: Tensor) -> Tensor:
+
+def weights(tableau: Tableau, fraction: Numbers, dt: Numbers) -> Numbers:
     """The weights for the states at `fraction` of steps of size `dt`, both of shape (count, 1).
 
     The result has shape (count, stages, 1). It weighs the first slope, and each later slope's
     difference from it. Those differences are small, so the large weights lose little to cancellation.
     """
     degree = len(tableau._control_points)
-    rising = constant(tuple(range(1, degree + 1)), fraction)
-    falling = constant(tuple(range(degree - 1, -1, -1)), fraction)
-    basis = fraction.pow(rising) * (1 - fraction).pow(falling)
-    later = (basis[:, :, None] * constant(tableau._control_points, fraction)[:, 1:]).sum(dim=1)
-    return (torch.cat([fraction, later], dim=1) * dt)[:, :, None]
+    rising, falling = _table(tuple(range(1, degree + 1)), fraction), _table(tuple(range(degree))[::-1], fraction)
+    basis = fraction**rising * (1 - fraction) ** falling
+    later = (basis[:, :, None] * _table(tableau._control_points, fraction)[:, 1:]).sum(1)
+    return (_join([fraction, later]) * dt)[:, :, None]
 
 
 def interpolate(stages: Tensor, weights: Tensor) -> Tensor:
@@ -28,7 +33,15 @@ def interpolate(stages: Tensor, weights: Tensor) -> Tensor:
     return y + torch.addcmul(bend, weights[:, 0], first)
 
 
-def transposed_weights(weights: Tensor) -> Tensor:
+def transposed_weights(weights: Numbers) -> Numbers:
     """The derivative of `interpolate` with respect to each of `stages`."""
-    first = weights[:, :1] - weights[:, 1:].sum(dim=1, keepdim=True)
-    return torch.cat([torch.ones_like(first), first, weights[:, 1:]], dim=1)
+    first = weights[:, :1] - weights[:, 1:].sum(1)[:, None]
+    return _join([0 * first + 1, first, weights[:, 1:]])
+
+
+def _table(values: tuple[Any, ...], like: Numbers) -> Numbers:
+    return constant(values, like) if isinstance(like, Tensor) else np.array(values)
+
+
+def _join(columns: list[Numbers]) -> Numbers:
+    return torch.cat(columns, dim=1) if isinstance(columns[0], Tensor) else np.concatenate(columns, axis=1)

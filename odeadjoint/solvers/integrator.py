@@ -87,6 +87,7 @@ class Integrator:
                 burst.append(results)
             done += len(burst)
             reports = torch.stack([results[0] for results in burst]) if len(burst) > 1 else burst[0][0][None]
+            self._engine.confirm()
             for report in reports.numpy(force=True)[..., 0].copy():
                 _, stages, kept = burst.pop(0)
                 needed += bool(self._running.any())

@@ -13,6 +13,8 @@ from odeadjoint.solvers import dense
 from odeadjoint.solvers.attempt import Report
 from odeadjoint.solvers.tableau import Tableau
 
+_FEW_OUTPUTS = 1024
+
 
 class _Batch(NamedTuple):
     """Outputs that lie in a few steps. The tensors have one entry for each pair of a time and a row."""
@@ -21,6 +23,7 @@ class _Batch(NamedTuple):
     source: Tensor  # index into the steps' stages, stacked and flattened over (step, row)
     target: Tensor  # index into the outputs, flattened over (time, row)
     weights: Tensor
+    transposed_weights: Tensor
 
 
 class Outputs:
@@ -73,7 +76,7 @@ class Outputs:
         flat, index = cotangent.flatten(0, 1), len(reports) - 1
         unfinished = None
         for batch in reversed(self._batches(reports)):
-            parts = dense.transposed_weights(batch.weights) * flat.index_select(0, batch.target)[:, None]
+            parts = batch.transposed_weights * flat.index_select(0, batch.target)[:, None]
             sums = flat.new_zeros(len(batch.steps), *self._stage_shape)
             sums.flatten(0, 1).index_add_(0, batch.source, parts)
             del parts
@@ -107,12 +110,19 @@ class Outputs:
         size, rows = report.size[step, row], len(self._direction)
         elapsed = (self.times[time, row] - report.start_high[step, row]) - report.start_low[step, row]
         numbers = np.stack([np.clip(elapsed / size, 0, 1), size * self._direction[row]])[:, :, None]
-        chunks = [dense.weights(self._tableau, *x.unbind()) for x in upload(numbers, self._y0).split(2**18, dim=1)]
-        weights = torch.cat(chunks) if len(chunks) > 1 else chunks[0]
         for part in self._cut(step, rows):
             steps, slot = np.unique(step[part], return_inverse=True)
             source, target = upload(np.stack([slot, time[part]]) * rows + row[part], self._y0).unbind()
-            yield _Batch(steps, source, target, weights[part])
+            yield _Batch(steps, source, target, *self._weights(numbers[:, part]))
+
+    def _weights(self, numbers: Array) -> Sequence[Tensor]:
+        """The weights and their transpose, from the stacked fractions and signed step sizes."""
+        if numbers.shape[1] > _FEW_OUTPUTS:
+            on_device = dense.weights(self._tableau, *upload(numbers, self._y0).unbind())
+            return on_device, dense.transposed_weights(on_device)
+        weights = dense.weights(self._tableau, numbers[0], numbers[1])
+        both = upload(np.concatenate([weights, dense.transposed_weights(weights)], axis=1), self._y0)
+        return both[:, : weights.shape[1]], both[:, weights.shape[1] :]
 
     def _locate(self, report: Report) -> tuple[Array, Array, Array]:
         """The time, row and step of each output in these steps, sorted by step."""

@@ -40,7 +40,7 @@ class FieldTrace:
             field.differentiable,
             self._recorder.refs(field.parameters),
         )
-        self.constants = [x.detach() for x in self._recorder.constants]
+        self.constants = list(self._recorder.constants)
         # Equal signatures say nothing about how such values come about, so `repeated` must vouch for them each time.
         self.uses_host_values = self._recorder.uploads > 0
 

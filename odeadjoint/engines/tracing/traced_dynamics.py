@@ -17,6 +17,7 @@ class TracedDynamics:
         self._constants = constants
         t, y, cotangent, *fixed = program.inputs
         slope, *gradients = program.outputs
+        self.differentiable = bool(gradients)
         forward = needed_for(program.ops, [slope])
         # Views cost nothing to redo, and what depends on constants alone is redone once for a whole step.
         varying, worth_keeping = {t, y}, [t, y]
