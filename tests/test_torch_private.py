@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import pytest
 import torch
 
 from odeadjoint.core import torch_private as private
@@ -64,6 +65,17 @@ def test_versions_and_views():
     assert private.is_view(x[0]) and not private.is_view(x)
     with torch.inference_mode():
         assert private.version(torch.ones(1)) == 0
+
+
+def test_vector_jacobian():
+    x, unused = leaf(), leaf()
+    assert private.vector_jacobian(x * 3, [x, unused], torch.tensor(2.0), False) == (6, None)
+    assert x.grad is None
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_onednn_linear():
+    assert private.onednn_linear(torch.ones(1, 3), torch.ones(2, 3), torch.arange(2.0)).tolist() == [[3, 4]]
 
 
 def test_whether_backward_retains_its_graph():

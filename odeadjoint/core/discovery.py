@@ -36,6 +36,7 @@ class Watcher(DispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
+        self.calls: list[Call] = []
         self.made: dict[int, Tensor] = {}
         self.read: dict[int, Tensor] = {}
 
@@ -54,7 +55,7 @@ class Watcher(DispatchMode):
         return result
 
     def note(self, call: Call) -> None:
-        """A hook for subclasses."""
+        self.calls.append(call)
 
     def captured(self) -> list[Tensor]:
         return [tensor for key, tensor in self.read.items() if key not in self.made]

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from odeadjoint.core.cpu_kernels import OneDnnKernels, onednn_pays
 from odeadjoint.core.discovery import Edge, Watcher, isolated, owner, walk_graph
 from odeadjoint.core.engine import Usage
 from odeadjoint.core.errors import FieldChanged
@@ -14,7 +15,7 @@ from odeadjoint.core.flat_function import FlatFunction, autocast_off
 from odeadjoint.core.layout import Layout
 from odeadjoint.core.sameness import REMEDY, Sameness, Witness
 from odeadjoint.core.scope import Scope
-from odeadjoint.core.torch_private import hooks_registered, is_custom_node, next_node_number
+from odeadjoint.core.torch_private import hooks_registered, is_custom_node, next_node_number, vector_jacobian
 
 Activations = tuple[Tensor, Tensor]  # the input and the output of one call, joined by its autograd graph
 W = TypeVar("W", bound=Watcher)
@@ -36,11 +37,14 @@ class Field:
         self.collecting = torch.is_grad_enabled()
         self.retain_activations = False
         self.activation_bytes = 0
+        self.probed = False
         self.reads_time = False
         self.custom_backward = False  # whether hooks or custom Functions have a say in the derivative
         self._state_requires_grad = state_requires_grad and self.collecting
+        self._kernels: Callable[[], Any] = nullcontext
         self._calls_autograd = False
         self._watch_next_call = False
+        self._has_computed_parameter = False
         self._closed = False
         self._edges: set[Edge] = set()
 
@@ -48,10 +52,6 @@ class Field:
     def differentiable(self) -> bool:
         """Whether anything seen so far needs a gradient."""
         return self._state_requires_grad or bool(self.parameters)
-
-    @property
-    def probed(self) -> bool:
-        return bool(self.sameness.witnesses)
 
     def probe(self, t: Tensor, y: Tensor, new_watcher: Callable[[], W]) -> tuple[W, Tensor, Activations | None]:
         """Call `f` under a watcher, to learn what it uses. Returns the watcher of the call that succeeded."""
@@ -96,8 +96,9 @@ class Field:
         grads: Sequence[Tensor | None] = [None] * len(inputs)
         if slope.requires_grad:
             # Nodes behind a computed parameter belong to the caller's graph, which must survive.
-            retain = self.retain_activations or not all(x.is_leaf for x in inputs)
-            grads = torch.autograd.grad(slope, inputs, cotangent, retain_graph=retain, allow_unused=True)
+            retain = self.retain_activations or self._has_computed_parameter
+            with self._kernels():
+                grads = vector_jacobian(slope, inputs, cotangent, retain)
         return torch.zeros_like(y) if grads[0] is None else grads[0], grads[1:]
 
     def close(self) -> None:
@@ -124,13 +125,15 @@ class Field:
             self._note_captured(watcher, t, y)
         self.activation_bytes = watcher.made_bytes()
         self.reads_time = id(self.function.last_time) in watcher.read
-        self.sameness.witnesses = [Witness(t, y, slope)] * 2
+        self.probed, self.sameness.witnesses = True, []
+        if y.is_cpu and onednn_pays(watcher.calls):
+            self._kernels = OneDnnKernels
         return watcher, slope, activations
 
     def _call_untracked(self, t: Tensor, y: Tensor) -> Tensor | None:
         """The slope, or None if `f` turns out to need autograd."""
         try:
-            with torch.set_grad_enabled(self.collecting):
+            with torch.set_grad_enabled(self.collecting), self._kernels():
                 slope = self.function(t, y.detach())
         except RuntimeError as error:
             if _NEEDS_GRAD not in str(error):
@@ -143,7 +146,8 @@ class Field:
         if watcher is None and self._watch_next_call:
             watcher = Watcher()
         # Nodes are numbered by thread, so any gradient that `f` takes must be taken on this one.
-        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False), watcher or nullcontext():
+        one_thread = torch.autograd.set_multithreading_enabled(False)
+        with one_thread, torch.enable_grad(), self._kernels(), watcher or nullcontext():
             first_node, hooks = next_node_number(), hooks_registered()
             leaf = y.detach().requires_grad_()
             slope = self.function(t, leaf)
@@ -182,6 +186,7 @@ class Field:
             else:
                 self.parameters.append(tensor)
                 self._edges.add(edge)
+                self._has_computed_parameter |= not tensor.is_leaf
 
     def _note_captured(self, watcher: Watcher, *own: Tensor) -> None:
         if not self._closed:
@@ -191,6 +196,7 @@ class Field:
         # A copy, because `f` may return a buffer that its next call overwrites.
         result = slope.detach().clone()
         calls = self.usage.slopes + self.usage.linearizations
-        if self.collecting and self.sameness.witnesses and calls & (calls - 1) == 0:
-            self.sameness.witnesses[1] = Witness(t, y, result)  # a power of two falls in the later half of a solve
+        # The first call is kept, and the last whose number is a power of two: one from the solve's later half.
+        if self.collecting and (not self.sameness.witnesses or calls & (calls - 1) == 0):
+            self.sameness.witnesses[1:] = [Witness(t, y, result)]
         return result

@@ -50,6 +50,14 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
+def vector_jacobian(
+    output: Tensor, inputs: Sequence[Tensor], cotangent: Tensor, retain: bool
+) -> Sequence[Tensor | None]:
+    """`autograd.grad` without its argument checks, which cost as much as a small layer and import SymPy."""
+    run = torch.autograd.graph._engine_run_backward
+    return run((output,), (cotangent,), retain, False, tuple(inputs), True, accumulate_grad=False)
+
+
 def backward_retains_graph() -> bool:
     """Whether the backward pass now running was started with `retain_graph=True`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
@@ -71,6 +79,11 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Copy many tensors with as few launches as possible."""
     if targets:
         torch._foreach_copy_(list(targets), list(sources))
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`linear` on ordinary CPU tensors, computed by oneDNN."""
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
 def operator_name(operator: Operator) -> str:

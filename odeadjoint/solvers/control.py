@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from odeadjoint.core.tolerances import Tolerances
-from odeadjoint.solvers.runge_kutta import combine
+from odeadjoint.solvers.runge_kutta import add_weighted
 from odeadjoint.solvers.tableau import Tableau
 
 _SAFETY, _MIN_FACTOR, _MAX_FACTOR = 0.9, 0.1, 10.0
@@ -52,8 +52,7 @@ def squared_error(
     """The squared local error in units of the tolerance. It is NaN or infinite if the step is."""
     weight = dt / torch.addcmul(tolerances.atol, tolerances.rtol, torch.maximum(y.abs(), y_new.abs()))
     poison = _nan_unless_finite(y_new, slopes, [tableau.b, tableau._estimates[0]])
-    estimates = [combine(row, slopes) for row in tableau._estimates]
-    fine, *coarse = [_squared_norm(torch.addcmul(poison, weight, x)) for x in estimates if x is not None]
+    fine, *coarse = [_squared_norm(add_weighted(poison, weight, row, slopes)) for row in tableau._estimates]
     return fine * (fine / (fine + 0.01 * coarse[0] + _TINY)) if coarse else fine
 
 
@@ -74,11 +73,11 @@ def propose(gains: PID, power: int, memory: Proposal, size: Tensor, error: Tenso
     scale = -0.5 / power
     exponent = log_error * scale
     last, earlier = memory.last_error, memory.earlier_error
-    if gains != PID():
+    if (gains.p, gains.i, gains.d) != (0, 1, 0):
         weights = (gains.p + gains.i + gains.d, -gains.p - 2 * gains.d, gains.d)
-        filtered = combine([scale * w for w in weights], (log_error, last, earlier))
+        filtered = scale * (weights[0] * log_error + weights[1] * last + weights[2] * earlier)
         # The history says nothing about a rejected step, which must simply shrink.
-        exponent = exponent if filtered is None else torch.where(accepted, filtered, exponent)
+        exponent = torch.where(accepted, filtered, exponent)
         last, earlier = torch.where(accepted, log_error.clamp(min=-18.0), last), torch.where(accepted, last, earlier)
     return Proposal(size * (exponent.exp() * _SAFETY).clamp(_MIN_FACTOR, _MAX_FACTOR), last, earlier)
 

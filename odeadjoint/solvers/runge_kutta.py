@@ -9,21 +9,18 @@ from torch import Tensor
 from odeadjoint.solvers.tableau import Tableau
 
 
-def combine(weights: Sequence[float], terms: Sequence[Tensor]) -> Tensor | None:
-    """The weighted sum of `terms`, or None if every weight is zero.
+def add_weighted(base: Tensor, scale: Tensor, weights: Sequence[float], terms: Sequence[Tensor]) -> Tensor:
+    """`base + scale * sum(weights * terms)`, in one operation for each weight that is not zero.
 
     This is not a matrix product, because TF32 would silently cut that to three digits.
     """
-    total = None
+    total, unit = None, 1.0
     for weight, term in zip(weights, terms, strict=False):
-        if weight:
-            total = term * weight if total is None else torch.add(total, term, alpha=weight)
-    return total
-
-
-def _advance(y: Tensor, dt: Tensor, weights: Sequence[float], terms: Sequence[Tensor]) -> Tensor:
-    total = combine(weights, terms)
-    return y if total is None else torch.addcmul(y, dt, total)
+        if weight and total is None:
+            total, unit = term, weight
+        elif weight and total is not None:
+            total = torch.add(total, term, alpha=weight / unit)
+    return base if total is None else torch.addcmul(base, scale, total, value=unit)
 
 
 def step(
@@ -41,13 +38,13 @@ def step(
     slopes = [slope_at(0, y) if first_slope is None else first_slope]
     solution = None
     for stage in range(1, len(tableau.b)):
-        u = _advance(y, dt, tableau.a[stage], slopes)
+        u = add_weighted(y, dt, tableau.a[stage], slopes)
         if stage == tableau._solution_stage:
             solution = u
             if state_only:
                 break
         slopes.append(slope_at(stage, u))
-    return _advance(y, dt, tableau.b, slopes) if solution is None else solution, slopes
+    return add_weighted(y, dt, tableau.b, slopes) if solution is None else solution, slopes
 
 
 class Cotangents(NamedTuple):
@@ -73,14 +70,14 @@ def step_transpose(
     y_seed, *slope_seeds = seeds.unbind(1)
     # The rows of the tableau that have been undone, and the cotangent of the state that each formed.
     rows, pulled = ([tableau.b], [after.y]) if tableau._solution_stage is None else ([], [])
-    slope = after.slope
+    slope, moved = after.slope, dt.sign().abs()
     for stage in reversed(range(len(tableau.b))):
-        cotangent = _advance(slope_seeds[stage], dt, [row[stage] for row in rows], pulled)
+        cotangent = add_weighted(slope_seeds[stage], dt, [row[stage] for row in rows], pulled)
         if inherited_slope and stage == tableau._solution_stage:
-            cotangent = cotangent + after.slope * (dt != 0)
+            cotangent = torch.addcmul(cotangent, after.slope, moved)
         if inherited_slope and stage == 0:
             # A row that did not move handed its first slope on unchanged.
-            slope = cotangent + after.slope * (dt == 0)
+            slope = torch.addcmul(cotangent, after.slope, 1 - moved)
             break
         u = pull_at(stage, cotangent)
         rows.append(tableau.a[stage])

@@ -32,13 +32,13 @@ class Recorder(Watcher):
         self._refs: dict[int, Ref] = {}
         self._ops: list[Op] = []
         self._tracking: list[bool] = []  # what autograd made of each call
-        self._storages = _Storages()
+        self._storages = _Storages(self.calls)
         self._inputs = [self._define(x) for x in inputs]
 
     def note(self, call: Call) -> None:
         if self.obstacle is not None:
             return
-        self._storages.calls.append(call)
+        super().note(call)
         refs, device = self._refs, self._device
         for x in call.results + [x for x in call.operands if id(x) not in refs]:
             if type(x) not in _PLAIN_TYPES or x.layout != torch.strided or x.is_nested:
@@ -174,18 +174,18 @@ def rerecorded(run: Callable[[Sequence[Tensor]], Sequence[Tensor | None]], input
 class _Storages:
     """The memory that `calls` allocated. Most recordings never ask, so it is worked out on demand."""
 
-    def __init__(self) -> None:
-        self.calls: list[Call] = []
+    def __init__(self, calls: list[Call]) -> None:
+        self._calls, self._seen = calls, 0
         self._tensors: dict[int, list[Tensor]] = {}
 
     def tensors_over(self, x: Tensor) -> list[Tensor]:
         """The results that share the memory of `x`, or none if that memory is older than the recording."""
-        for call in self.calls:
+        for call in self._calls[self._seen :]:
             borrowed = () if call.operator is _aten.lift_fresh.default else [_address(y) for y in call.operands]
             for result in call.results:
                 if (address := _address(result)) in self._tensors or address not in borrowed:
                     self._tensors.setdefault(address, []).append(result)
-        self.calls.clear()
+        self._seen = len(self._calls)
         return self._tensors.get(_address(x), []) if x.numel() else []
 
 
