@@ -101,3 +101,13 @@ def test_a_numpy_field_is_solved_but_not_differentiated():
     assert_near(oa.solve(f, torch.ones(1), [0, 1]).ys[-1], [1 / math.e])
     with pytest.raises(RuntimeError, match="numpy"):
         oa.solve(f, torch.ones(1, requires_grad=True), [0, 1])
+
+
+def test_slopes_that_are_a_leaf_a_computed_tensor_or_real_for_a_complex_state(rig, adjoint):
+    k, y0 = rig.leaf(3.0), (rig.leaf(1.0), rig.leaf(2.0), rig.leaf(1j, torch.complex64))
+    doubled = 2 * k
+    ys = rig.solve(lambda t, y: (y[1], doubled, y[1] * k), y0, [0, 1], adjoint=adjoint).ys
+    travelled = y0[1] + k
+    found, exact = ys[0][-1] + ys[2][-1].abs(), y0[0] + travelled + (y0[2] + k * travelled).abs()
+    for a, b in zip(*(torch.autograd.grad(x, [k, *y0]) for x in (found, exact)), strict=True):
+        assert_near(a, b)

@@ -69,7 +69,7 @@ def test_versions_and_views():
 
 def test_vector_jacobian():
     x, unused = leaf(), leaf()
-    assert private.vector_jacobian(x * 3, [x, unused], torch.tensor(2.0), False) == (6, None)
+    assert private.vector_jacobian([(x * 3, torch.tensor(2.0))], [x, unused], False) == (6, None)
     assert x.grad is None
 
 

@@ -65,10 +65,10 @@ class Watcher(DispatchMode):
         return sum(x.numel() * x.element_size() for x in self.made.values() if not is_view(x))
 
 
-def walk_graph(result: Tensor, inside: range, known: set[Edge]) -> tuple[set[Any], list[Edge]]:
-    """The nodes behind `result` that are numbered `inside`, and the edges other than `known` that leave them."""
+def walk_graph(results: Sequence[Tensor], inside: range, known: set[Edge]) -> tuple[set[Any], list[Edge]]:
+    """The nodes behind `results` that are numbered `inside`, and the edges other than `known` that leave them."""
     nodes, exits = set(), []
-    pending = [(result.grad_fn, result.output_nr)]
+    pending = [(x.grad_fn, x.output_nr) for x in results]
     while pending:
         edge = pending.pop()
         node = edge[0]

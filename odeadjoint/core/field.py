@@ -17,7 +17,7 @@ from odeadjoint.core.sameness import REMEDY, Sameness, Witness
 from odeadjoint.core.scope import Scope
 from odeadjoint.core.torch_private import hooks_registered, is_custom_node, next_node_number, vector_jacobian
 
-Activations = tuple[Tensor, Tensor]  # the input and the output of one call, joined by its autograd graph
+Activations = tuple[list[Tensor], list[Tensor]]  # the inputs and outputs of one call, joined by its autograd graph
 W = TypeVar("W", bound=Watcher)
 
 _NEEDS_GRAD = "not require grad"  # in the error that `autograd.grad` gives for an untracked tensor
@@ -91,15 +91,16 @@ class Field:
     ) -> tuple[Tensor, Sequence[Tensor | None]]:
         """Call within `isolated(self.parameters)`."""
         self.usage.pulls += 1
-        y, slope = activations
-        inputs = [y, *self.parameters] if parameters else [y]
-        grads: Sequence[Tensor | None] = [None] * len(inputs)
-        if slope.requires_grad:
-            # Nodes behind a computed parameter belong to the caller's graph, which must survive.
-            retain = self.retain_activations or self._has_computed_parameter
-            with self._kernels():
-                grads = vector_jacobian(slope, inputs, cotangent, retain)
-        return torch.zeros_like(y) if grads[0] is None else grads[0], grads[1:]
+        (leaves, slopes), layout = activations, self.function.layout
+        inputs = [*leaves, *self.parameters] if parameters else leaves
+        pairs = zip(slopes, layout.leaves_of(cotangent), strict=True)
+        seeds = [(x, v.real if v.is_complex() and not x.is_complex() else v) for x, v in pairs if x.requires_grad]
+        # Nodes behind a computed parameter belong to the caller's graph, which must survive.
+        retain = self.retain_activations or self._has_computed_parameter
+        with self._kernels():
+            grads = vector_jacobian(seeds, inputs, retain)
+        pulled = [torch.zeros_like(x) if grad is None else grad for x, grad in zip(leaves, grads, strict=False)]
+        return layout.flatten(pulled), grads[len(leaves) :]
 
     def close(self) -> None:
         """End the forward pass. From here on, `f` must stay what it was."""
@@ -140,7 +141,7 @@ class Field:
                 raise
             self._calls_autograd = True
             return None
-        return None if slope.requires_grad and self.collecting else self._result(t, y, slope)
+        return None if slope.requires_grad and self.collecting else self._result(t, y, slope.detach())
 
     def _linearize(self, t: Tensor, y: Tensor, watcher: Watcher | None = None) -> tuple[Tensor, Activations]:
         if watcher is None and self._watch_next_call:
@@ -149,13 +150,14 @@ class Field:
         one_thread = torch.autograd.set_multithreading_enabled(False)
         with one_thread, torch.enable_grad(), self._kernels(), watcher or nullcontext():
             first_node, hooks = next_node_number(), hooks_registered()
-            leaf = y.detach().requires_grad_()
-            slope = self.function(t, leaf)
+            leaves = [x.detach().requires_grad_() for x in self.function.layout.leaves_of(y)]
+            # A leaf that `f` returns as it is has no node from which to walk.
+            slopes = [x if x.grad_fn else x.view_as(x) for x in self.function.on_leaves(t, leaves)]
             inside = range(first_node, next_node_number())
-            result = self._result(t, y, slope)
+            result = self._result(t, y, self.function.layout.flatten([x.detach() for x in slopes]))
         if self.collecting or self._closed:
-            nodes, exits = walk_graph(slope, inside, self._edges)
-            edges = [edge for edge in exits if getattr(edge[0], "variable", None) is not leaf]
+            nodes, exits = walk_graph(slopes, inside, self._edges)
+            edges = [edge for edge in exits if id(getattr(edge[0], "variable", None)) not in map(id, leaves)]
             if watcher is not None:
                 self.custom_backward |= hooks_registered() != hooks or any(map(is_custom_node, nodes))
                 self._adopt(edges, watcher)
@@ -163,7 +165,7 @@ class Field:
             elif edges:
                 # Only a watched call can tell which tensors these edges belong to.
                 return self._linearize(t, y, Watcher())
-        return result, (leaf, slope)
+        return result, (leaves, slopes)
 
     def _adopt(self, edges: list[Edge], watcher: Watcher) -> None:
         self._watch_next_call = False
@@ -194,7 +196,7 @@ class Field:
 
     def _result(self, t: Tensor, y: Tensor, slope: Tensor) -> Tensor:
         # A copy, because `f` may return a buffer that its next call overwrites.
-        result = slope.detach().clone()
+        result = slope.clone()
         calls = self.usage.slopes + self.usage.linearizations
         # The first call is kept, and the last whose number is a power of two: one from the solve's later half.
         if self.collecting and (not self.sameness.witnesses or calls & (calls - 1) == 0):

@@ -37,17 +37,21 @@ class FlatFunction:
         self._time_shape = (layout.rows,) if layout.per_sample else ()
 
     def __call__(self, t: Tensor, y: Tensor) -> Tensor:
+        return self.layout.flatten(self.on_leaves(t, self.layout.leaves_of(y)))
+
+    def on_leaves(self, t: Tensor, leaves: list[Tensor]) -> list[Tensor]:
+        """The slope of each leaf of the state."""
         time = t.reshape(self._time_shape)
         self.last_time = time if time.dtype == self.layout.time_dtype else time.to(self.layout.time_dtype)
-        writes = version(t) + version(y)
+        writes = sum(map(version, (t, *leaves)))
         with self._precision(), torch.inference_mode() if self.inference else nullcontext():
-            result = self._f(self.last_time, self.layout.unflatten(y), *self._args)
-        if version(t) + version(y) != writes:
+            result = self._f(self.last_time, self.layout.assemble(leaves), *self._args)
+        if sum(map(version, (t, *leaves))) != writes:
             raise ValueError("f must not change t or y in place. Work on a clone.")
         slopes = self.layout.split(result, "f(t, y)")
         for leaf, slope in zip(self.layout.leaves, slopes, strict=True):
             self._check(leaf, slope)
-        return self.layout.flatten(slopes)
+        return slopes
 
     def _precision(self) -> Any:
         """The autocast state of the caller, which the solver and the backward pass do not share."""

@@ -49,7 +49,7 @@ class Layout:
 
     def assemble(self, leaves: Sequence[Any]) -> Any:
         """The inverse of `split`."""
-        return _rebuild(self._structure, iter(leaves))
+        return leaves[0] if self._structure is None else _rebuild(self._structure, iter(leaves))
 
     def flatten(self, tensors: Sequence[Tensor]) -> Tensor:
         """The leaves as one (rows, width) matrix."""
@@ -63,16 +63,20 @@ class Layout:
 
     def unflatten(self, matrix: Tensor) -> Any:
         """The state held in `matrix`, of shape (..., rows, width). Leading dimensions are kept."""
+        return self.assemble(self.leaves_of(matrix))
+
+    def leaves_of(self, matrix: Tensor) -> list[Tensor]:
+        """The inverse of `flatten`."""
         leading = matrix.shape[:-2]
         blocks = [matrix] if len(self.leaves) == 1 else matrix.split([leaf.width for leaf in self.leaves], dim=-1)
         tensors = []
         for leaf, block in zip(self.leaves, blocks, strict=True):
             if leaf.dtype.is_complex:
                 block = torch.complex(block[..., 0::2], block[..., 1::2])
-            tensor = block.reshape(leading + leaf.shape)
+            tensor = block.reshape((*leading, *leaf.shape))
             # The tensor is contiguous so that `f` may call `view` on it.
             tensors.append((tensor if tensor.dtype == leaf.dtype else tensor.to(leaf.dtype)).contiguous())
-        return self.assemble(tensors)
+        return tensors
 
 
 def _named_leaves(structure: Any, tree: Any, path: str, name: str) -> Iterator[tuple[str, Any]]:

@@ -51,11 +51,13 @@ def is_view(tensor: Tensor) -> bool:
 
 
 def vector_jacobian(
-    output: Tensor, inputs: Sequence[Tensor], cotangent: Tensor, retain: bool
+    seeds: Sequence[tuple[Tensor, Tensor]], inputs: Sequence[Tensor], retain: bool
 ) -> Sequence[Tensor | None]:
-    """`autograd.grad` without its argument checks, which cost as much as a small layer and import SymPy."""
+    """`autograd.grad` for pairs of an output and its cotangent, without the checks that cost as much as a layer."""
+    if not seeds:
+        return [None] * len(inputs)
     run = torch.autograd.graph._engine_run_backward
-    return run((output,), (cotangent,), retain, False, tuple(inputs), True, accumulate_grad=False)
+    return run(*zip(*seeds, strict=True), retain, False, tuple(inputs), True, accumulate_grad=False)
 
 
 def backward_retains_graph() -> bool:

@@ -98,7 +98,7 @@ class Diagnosis:
     def _first_non_finite(self, matrix: Tensor, row: int) -> str:
         """The index of the first such entry of one row, in the user's terms."""
         layout = self._field.function.layout
-        for leaf, tensor in zip(layout.leaves, layout.split(layout.unflatten(matrix.cpu()), "y"), strict=True):
+        for leaf, tensor in zip(layout.leaves, layout.leaves_of(matrix.cpu()), strict=True):
             places = (~torch.isfinite(tensor[row] if layout.per_sample else tensor)).nonzero()
             if len(places):
                 index = [row] * layout.per_sample + places[0].tolist()

@@ -10,17 +10,16 @@ from odeadjoint.solvers.tableau import Tableau
 
 
 def add_weighted(base: Tensor, scale: Tensor, weights: Sequence[float], terms: Sequence[Tensor]) -> Tensor:
-    """`base + scale * sum(weights * terms)`, in one operation for each weight that is not zero.
+    """`base + scale * sum(weights * terms)`.
 
-    This is not a matrix product, because TF32 would silently cut that to three digits.
+    This is not a matrix product, because TF32 would silently cut that to three digits. No weight is
+    factored out either: ratios of weights round so that their sum is off, and long solves drift.
     """
-    total, unit = None, 1.0
+    total = None
     for weight, term in zip(weights, terms, strict=False):
-        if weight and total is None:
-            total, unit = term, weight
-        elif weight and total is not None:
-            total = torch.add(total, term, alpha=weight / unit)
-    return base if total is None else torch.addcmul(base, scale, total, value=unit)
+        if weight:
+            total = term * weight if total is None else torch.add(total, term, alpha=weight)
+    return base if total is None else torch.addcmul(base, scale, total)
 
 
 def step(
