@@ -125,5 +125,5 @@ def _gauss(count: int) -> Rule:
 @functools.cache
 def _lobatto(count: int) -> Rule:
     polynomial = legendre.Legendre.basis(count - 1)
-    nodes = np.concatenate([[-1], polynomial.deriv().roots(), [1]])
+    nodes = np.concatenate([[-1], polynomial.deriv().roots().real, [1]])
     return _on_unit_interval(nodes, 2 / (count * (count - 1) * polynomial(nodes) ** 2))
