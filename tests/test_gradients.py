@@ -198,3 +198,13 @@ def test_an_overflowed_loss_gives_gradients_that_a_scaler_can_reject(rig, adjoin
     k = rig.leaf(1.0)
     (rig.solve(lambda t, y: -k * y, rig.tensor(1.0), [0, 1], adjoint=adjoint).ys[-1] * math.inf).backward()
     assert not k.grad.isfinite()
+
+
+def test_a_gradient_that_cancels_to_zero_needs_no_refinement(rig):
+    rate = rig.leaf(3.0)
+    solution = rig.solve(
+        lambda t, y: rate * torch.stack([-y[1], y[0]]), rig.tensor([1, 0.5]), [0, 1], adjoint="interpolate"
+    )
+    solution.ys[-1].square().sum().backward()
+    assert_near(rate.grad, 0.0)
+    assert solution.stats.backward_f_evals < 4 * solution.stats.f_evals

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import torch
 from helpers import Decay, assert_near
 
 import odeadjoint as oa
+from odeadjoint.core.scope import Scope
 
 RATE = None
 
@@ -276,3 +278,41 @@ def test_f_may_write_to_a_buffer_made_in_inference_mode(eager):
         assert_near(
             final(eager, lambda t, y: torch.neg(y, out=buffer), "checkpoint", eager.tensor([1.0])), [1 / math.e]
         )
+
+
+@pytest.mark.parametrize("adjoint", ["checkpoint", "interpolate"])
+def test_an_array_whose_memory_the_activations_share(adjoint):
+    k, control, y = torch.ones((), requires_grad=True), np.ones(1, dtype=np.float32), torch.ones(1)
+    for value in (1, 2):
+        control[0] = value
+        y = oa.solve(lambda t, y: -k * torch.as_tensor(control) * y, y, [0, 1], adjoint=adjoint).ys[-1]
+    y.backward()
+    assert_near(k.grad, -3 * math.exp(-3))
+
+
+def test_a_lazy_layer(adjoint):
+    layer, y0 = torch.nn.LazyLinear(2, bias=False), torch.ones(2)
+    found = oa.solve(lambda t, y: layer(y), y0, [0, 1], adjoint=adjoint).ys[-1].sum()
+    exact = (torch.matrix_exp(layer.weight) @ y0).sum()
+    assert_near(*(torch.autograd.grad(x, layer.weight)[0] for x in (found, exact)))
+    assert layer.in_features == len(layer(y0))
+
+
+def test_awkward_objects_that_f_can_reach():
+    class Config:
+        __slots__ = ("unset",)
+
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+    f = Decay()
+    f.config, f.dead, f.table = Config(), [weakref.proxy(Decay())], np.ones(3)
+    f.frozen = dataclasses.make_dataclass("Frozen", ["u"], frozen=True, slots=True)(1.0)
+    f.data = [[{"x": 1}] * 300 for _ in range(300)]
+    result = oa.solve(lambda t, y: f(t, y) * f.frozen.u, torch.ones(()), [0, 1], adjoint="interpolate").ys[-1]
+    f.table.setflags(write=False)
+    object.__setattr__(f.frozen, "u", 2.0)
+    result.backward()
+    assert_near(f.k.grad, -1 / math.e)
+    assert f.frozen.u == 2.0
+    assert len(Scope(f, ())._variables) < 3000

@@ -94,3 +94,13 @@ def test_a_row_whose_data_is_not_finite_gets_a_warning(rig):
         solution = rig.solve(lambda t, y: -k * inputs * y, rig.tensor([1, 1]), [0, 1], per_sample=True, throw=False)
     assert solution.success.tolist() == [True, False]
     assert_near(solution.ys[-1, 0], 1 / math.e)
+
+
+def test_a_row_that_fails_before_a_stop(rig, adjoint):
+    k, y0 = rig.leaf(1.0), rig.tensor([0.1, 1.0])
+    problem = (lambda t, y: k * y * y, y0, [0, 1.2, 2])
+    solution = rig.solve(*problem, stops=[1.5], per_sample=True, throw=False, adjoint=adjoint)
+    solution.ys[-1, 0].backward()
+    assert_near(k.grad, 0.02 / 0.64)
+    with pytest.raises(oa.StepSizeUnderflow, match=r"at t=(1|1\.0000\d*|0\.9999\d*) "):
+        rig.solve(*problem, stops=[1.5], per_sample=True, adjoint=adjoint)

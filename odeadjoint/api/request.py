@@ -48,6 +48,9 @@ def pose(request: Request, field: Field, timeline: Timeline, y0: Tensor) -> tupl
     direct = isinstance(request.adjoint, Direct) and field.collecting
     obstacle = 'adjoint="direct" needs autograd to see every step' if direct else None
     engine, reason = select_engine(request.engine, field, upload(timeline.probe_times, y0), y0, obstacle)
+    if direct:
+        # Its second run starts from here: after whatever the first call of `f` set up, such as lazy layers.
+        field.sameness.scope.refresh()
     problem = Problem(
         field=field,
         engine=engine,

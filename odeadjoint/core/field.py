@@ -111,7 +111,7 @@ class Field:
     @contextmanager
     def differentiating(self) -> Iterator[None]:
         """The context of a backward pass."""
-        with self.sameness.same_tensors(), isolated(self.parameters), autocast_off(self.function.layout.device):
+        with self.sameness.restored(), isolated(self.parameters), autocast_off(self.function.layout.device):
             yield
 
     def _watch(self, t: Tensor, y: Tensor, watcher: W, track: bool) -> tuple[W, Tensor, Activations | None]:

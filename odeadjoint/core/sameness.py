@@ -55,8 +55,11 @@ class Sameness:
         return f"`{name}`" if name else f"a tensor of shape {tuple(tensor.shape)}"
 
     @contextmanager
-    def same_tensors(self) -> Iterator[None]:
-        """Require that no tensor was written to, and undo any freezing or unfreezing for the duration."""
+    def restored(self) -> Iterator[None]:
+        """Require that no tensor was written to, and for the duration undo what was rebound, frozen or unfrozen.
+
+        Kept activations need this too, because they may share the memory of an array.
+        """
         for x in self._captured.values():
             if version(x.tensor) != x.version:
                 raise FieldChanged(
@@ -67,7 +70,8 @@ class Sameness:
         for x in toggled:
             x.tensor.requires_grad_(x.requires_grad)
         try:
-            yield
+            with self.scope.restored():
+                yield
         finally:
             for x in toggled:
                 x.tensor.requires_grad_(not x.requires_grad)
@@ -75,7 +79,7 @@ class Sameness:
     @contextmanager
     def same_function(self, f: Callable[[Tensor, Tensor], Tensor]) -> Iterator[None]:
         """The context in which `f` may be called again."""
-        with self.same_tensors(), self.scope.restored():
+        with self.restored():
             for witness in self.witnesses:
                 if self._differs(f(witness.t, witness.y), witness.slope):
                     raise FieldChanged(

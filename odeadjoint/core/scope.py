@@ -10,7 +10,7 @@ import itertools
 import types
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,8 @@ from odeadjoint.core.host import Array
 
 _MISSING = object()
 _MAX_DEPTH = 5  # links followed from `f`. A module's submodules count as none.
-_MAX_ITEMS = 1024  # larger containers are data, of which only the length is watched
+_MAX_ITEMS = 512  # larger containers and arrays are data, of which only the length is watched
+_MAX_ITEMS_IN_ALL = 2048  # containers nearest to `f` come first
 _OPAQUE = (Tensor, str, bytes, int, float, complex, types.ModuleType, type(None))
 _LIBRARIES = ("torch", "numpy", "logging", "threading", "odeadjoint", "builtins", "typing", "abc")
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
@@ -34,13 +35,16 @@ class Scope:
         self._variables: list[tuple[Variable, str, Any]] = []
         self._lengths: list[tuple[Any, str, int]] = []
         self._arrays: list[tuple[Array, str, Array]] = []
+        self._room = _MAX_ITEMS_IN_ALL
         self._pending = deque([(f, "", 0), (args, "args", 0)])
         visited = {}
         while self._pending:
             value, path, depth = self._pending.popleft()
             if id(value) not in visited:
                 visited[id(value)] = value
-                self._visit(value, path, depth)
+                # An object that resists inspection, such as a dead weak proxy, is left to the other checks.
+                with suppress(Exception):
+                    self._visit(value, path, depth)
 
     def first_change(self) -> str | None:
         """The name of a variable that has changed since the snapshot, if any has."""
@@ -51,13 +55,18 @@ class Scope:
         rewritten = (path for array, path, copy in self._arrays if array.tobytes() != copy.tobytes())
         return next(itertools.chain(resized, rewritten), None)
 
+    def refresh(self) -> None:
+        """Take every variable's present value as the one to go back to."""
+        self._variables = [(variable, path, _get(variable)) for variable, path, _ in self._variables]
+        self._arrays = [(array, path, array.copy()) for array, path, _ in self._arrays]
+
     def rewind(self) -> None:
-        """Undo the changes that `f` made, so that it can run through the solve again."""
+        """Give every variable its value from the snapshot."""
         for variable, _, value in self._variables:
             if _get(variable) is not value:
                 _set(variable, value)
         for array, _, copy in self._arrays:
-            array[...] = copy
+            _overwrite(array, copy)
 
     def settle(self) -> None:
         """Accept the changes that `f` made. Numbers that it changed are counters, and are left to it from now on."""
@@ -77,14 +86,14 @@ class Scope:
             for variable, now in later:
                 _set(variable, now)
             for array, now in later_arrays:
-                array[...] = now
+                _overwrite(array, now)
 
     def tensor_names(self) -> dict[int, str]:
         """The shortest path from `f` to each tensor, by the tensor's id."""
-        return {id(value): path for _, path, value in reversed(self._variables) if isinstance(value, Tensor)}
+        return {id(value): path for _, path, value in reversed(self._variables) if issubclass(type(value), Tensor)}
 
     def _follow(self, value: Any, path: str, depth: int) -> None:
-        if depth <= _MAX_DEPTH and not isinstance(value, _OPAQUE):
+        if depth <= _MAX_DEPTH and not issubclass(type(value), _OPAQUE):
             self._pending.append((value, path, depth))
 
     def _watch(self, container: Any, key: Any, path: str, depth: int) -> None:
@@ -134,8 +143,9 @@ class Scope:
 
     def _visit_container(self, container: Any, path: str, depth: int) -> None:
         self._lengths.append((container, path or "its attributes", len(container)))
-        if len(container) > _MAX_ITEMS or isinstance(container, set):
+        if len(container) > min(_MAX_ITEMS, self._room) or isinstance(container, set):
             return
+        self._room -= len(container)
         for key in list(container) if isinstance(container, dict) else range(len(container)):
             self._watch(container, key, _join(path, key), depth)
 
@@ -200,12 +210,19 @@ def _join(path: str, key: Any) -> str:
     return f"{path}.{key}" if path else str(key)
 
 
+def _overwrite(array: Array, values: Array) -> None:
+    if array.flags.writeable and array.shape == values.shape and array.tobytes() != values.tobytes():
+        array[...] = values
+
+
 def _get(variable: Variable) -> Any:
     container, key = variable
     if isinstance(container, dict):
         return dict.get(container, key, _MISSING)
     try:
-        return getattr(container, key) if isinstance(key, str) else container[key]
+        if isinstance(container, type):
+            return vars(container).get(key, _MISSING)
+        return object.__getattribute__(container, key) if isinstance(key, str) else container[key]
     except (AttributeError, ValueError, IndexError):
         return _MISSING
 
@@ -217,8 +234,10 @@ def _set(variable: Variable, value: Any) -> None:
         if value is _MISSING:
             del container[key]
     elif isinstance(key, str):
-        setattr(container, key, value)
+        # As the base types do it, which also works on a frozen dataclass.
+        base: Any = type if isinstance(container, type) else object
+        base.__setattr__(container, key, value)
         if value is _MISSING:
-            delattr(container, key)
+            base.__delattr__(container, key)
     elif key < len(container):
         container[key] = value

@@ -148,7 +148,7 @@ class GraphEngine:
 
     def reevaluating(self) -> AbstractContextManager[None]:
         """The trace already holds the Python state that `f` had."""
-        return self._field.sameness.same_tensors()
+        return self._field.sameness.restored()
 
     def lookahead(self, loop: Hashable, done: int) -> int:
         with self._compiled.backend.lock:

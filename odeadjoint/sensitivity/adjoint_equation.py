@@ -61,6 +61,7 @@ class Integral(NamedTuple):
     totals: list[Tensor]
     variations: list[Tensor]  # the summed norms of the pieces
     errors: list[Tensor]  # the summed norms of their error estimates
+    activity: Tensor  # the integral of |a f|, which shows how large a gradient's terms are before they cancel
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,8 @@ class Quadrature:
         high, low, size, first, length = piece.unbind()
         dt = size * setting.course.direction
 
+        activities: list[Tensor] = []
+
         @functools.cache
         def integrand(node: float) -> Sequence[Tensor | None]:
             fraction = torch.add(first, length, alpha=node)
@@ -93,7 +96,10 @@ class Quadrature:
             z = dense.interpolate(stages, dense.weights(self.system.tableau, fraction, dt))
             moment = Moment(setting.course.field_time(high, offset), high, offset)
             y, adjoint = self.system.split(setting.data, moment, z)
-            return dynamics.pull(dynamics.linearize(moment.t, y)[1], adjoint * (-dt * length), True)[1]
+            (slope, activations), cotangent = dynamics.linearize(moment.t, y), adjoint * (-dt * length)
+            if not activities:
+                activities.append(_norm(slope * cotangent))
+            return dynamics.pull(activations, cotangent, True)[1]
 
         def apply(rule: Rule) -> list[Tensor]:
             sums = zero_totals(integral.totals)
@@ -101,12 +107,12 @@ class Quadrature:
                 accumulate(sums, [None if grad is None else grad * weight for grad in integrand(node)])
             return sums
 
-        shares, (totals, variations, errors) = apply(_gauss(self.nodes)), map(list, integral)
+        shares, (totals, variations, errors) = apply(_gauss(self.nodes)), map(list, integral[:3])
         accumulate(totals, shares)
         if self.estimate_error:
             accumulate(variations, [_norm(share) for share in shares])
             accumulate(errors, [_norm(a - b) for a, b in zip(shares, apply(_lobatto(self.nodes)), strict=True)])
-        return (Integral(totals, variations, errors),)
+        return (Integral(totals, variations, errors, integral.activity + activities[0]),)
 
 
 def _norm(x: Tensor) -> Tensor:

@@ -77,7 +77,7 @@ class _BackwardSolve:
         time, pending = np.where(failed, legs[0].start, legs[-1].end), np.full(len(y0), len(times))
         totals = zero_totals(self._problem.field.parameters)
         norms = [torch.zeros((), dtype=x.dtype.to_real(), device=x.device) for x in totals]
-        self.at = Position(time, pending, y, torch.zeros_like(y0), Integral(totals, norms, norms))
+        self.at = Position(time, pending, y, torch.zeros_like(y0), Integral(totals, norms, norms, y0.new_zeros(())))
         self._add_cotangents()
 
     def run(self) -> bool:
@@ -92,15 +92,16 @@ class _BackwardSolve:
 
     def unresolved_parameter(self) -> Tensor | None:
         """A parameter whose quadrature error is too large."""
-        _, variations, errors = self._problem.engine.unpack(self.at.integral)
+        _, variations, errors, activity = self._problem.engine.unpack(self.at.integral)
         if not (errors and self._rule.estimate_error):
             return None
         # The estimate is that of a rule two orders below the one in use.
         limit = _QUADRATURE_SLACK * self._problem.backward_rtol ** (1 - 1 / self._rule.nodes)
-        norms = torch.stack([x.to(self.at.y) for x in (*variations, *errors)]).view(2, -1).numpy(force=True)
+        norms = torch.stack([x.to(activity) for x in (*errors, *variations, activity)]).numpy(force=True)
+        error, scale = norms[: len(errors)], norms[len(errors) :]
         # A gradient that is all rounding error, such as that of a bias before a normalisation, has no scale.
-        noise = 100 * self._problem.field.function.eps * norms[0].max()
-        excess = np.flatnonzero(norms[1] > limit * norms[0] + noise)
+        noise = 100 * self._problem.field.function.eps * scale.max()
+        excess = np.flatnonzero(error > limit * scale[:-1] + noise)
         return self._problem.field.parameters[excess[0]] if len(excess) else None
 
     def _interpolate(self) -> None:
@@ -210,9 +211,9 @@ class _BackwardSolve:
 
     def _failure(self) -> Exception:
         problem, loop = self._problem, self._loop
-        report = Report(*loop.last_report)
-        wreck = Wreck(loop.status, report, -report.end_high, self.at.y, loop.attempts)
-        with problem.field.sameness.scope.restored():
-            return Diagnosis(problem.field, problem.timeline, wreck, problem.dt is not None).error(
-                problem.y0, problem.max_steps, backward=True
-            )
+        report = Report(*loop.failures)
+        wreck = Wreck(
+            loop.status, report, np.where(loop.status != 0, -report.end_high, self.at.time), self.at.y, loop.attempts
+        )
+        diagnosis = Diagnosis(problem.field, problem.timeline, wreck, problem.dt is not None)
+        return diagnosis.error(problem.y0, problem.max_steps, backward=True)

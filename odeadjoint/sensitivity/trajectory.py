@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
+import numpy as np
 from torch import Tensor
 
 from odeadjoint.core.engine import Body
@@ -73,8 +74,9 @@ class Trajectory:
         return values, loop
 
     def wreck(self, loop: Integrator) -> Wreck:
-        reached = Report(*self.reports[-1]).end_high if self.reports else self.problem.timeline.legs[0].start
-        return Wreck(loop.status, Report(*loop.last_report), reached, self.final_state, loop.attempts)
+        report = Report(*loop.failures)
+        reached = np.where(loop.status != 0, report.end_high, self.problem.timeline.legs[-1].end)
+        return Wreck(loop.status, report, reached, self.final_state, loop.attempts)
 
     def retake(self, index: int, y: Tensor, keep: Keep, body: Body | None = None) -> tuple[Tensor, Any]:
         """Step `index` again, from its first state `y`. Returns its last state, and what `keep` names."""

@@ -23,7 +23,7 @@ class Wreck(NamedTuple):
     """Where an integration ended."""
 
     status: Array
-    report: Report  # of each row's last attempt
+    report: Report  # of each failed row's last attempt
     local_time: Array
     y: Tensor
     attempts: int

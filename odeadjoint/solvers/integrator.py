@@ -48,7 +48,8 @@ class Integrator:
         self.status = np.full(len(limits.longest_step), int(Status.SUCCESS))
         self.accepted = np.zeros_like(self.status)
         self.rejected = np.zeros_like(self.status)
-        self.last_report = np.zeros((len(Report._fields), len(self.status)))  # of each row's last attempt
+        self.failures = np.zeros((len(Report._fields), len(self.status)))  # each failed row's last report
+        self._latest = self.failures
         self.setting: Any = None
 
     @property
@@ -103,8 +104,8 @@ class Integrator:
         if done == 0:
             return 1
         # Steps may grow, and attempts past the end are wasted, so go half of the predicted way.
-        report = Report(*self.last_report[:, self._running])
-        ahead = (self._end[self._running] - report.end_high) / report.next_size
+        report = Report(*self._latest)
+        ahead = (self._end - report.end_high)[self._running] / report.next_size[self._running]
         return int(np.clip(ahead.max() / 2, 1, done))
 
     def _absorb(self, entries: Array, goal: Array) -> bool:
@@ -116,8 +117,9 @@ class Integrator:
         self.attempts += 1
         self.accepted += accepted
         self.rejected += running & ~accepted & (report.status_before == RUNNING)
-        np.copyto(self.last_report, entries, where=running)
-        np.copyto(self.status, report.status, where=running & (report.status > 0), casting="unsafe")
+        self._latest = entries
+        if (failed := running & (report.status > 0)).any():
+            self._fail(failed, report.status[failed])
         self._running = running & (report.status == RUNNING)
         if self.attempts % _CHECK_EVERY == 0:
             self._give_up(self._running & self._hopeless(report.end_high, goal))
@@ -130,5 +132,9 @@ class Integrator:
         return (pace <= 1.5 * earlier_pace) & (goal - now > 2 * pace * self._limits.max_steps)
 
     def _give_up(self, rows: Array) -> None:
-        self.status[rows] = Status.MAX_STEPS
+        self._fail(rows, Status.MAX_STEPS)
         self._running = self._running & ~rows
+
+    def _fail(self, rows: Array, status: Any) -> None:
+        self.status[rows] = status
+        self.failures[:, rows] = self._latest[:, rows]

@@ -134,7 +134,9 @@ class Outputs:
             middle = (low + high) // 2
             reached = report.end_high[middle, row] >= wanted
             low, high = np.where(reached, low, middle + 1), np.where(reached, middle, high)
-        order = np.argsort(low, kind="stable")
+        # A failed row's clock is moved on from leg to leg, past times that no step of it covers.
+        covered = np.flatnonzero(report.size[low, row] > 0)
+        order = covered[np.argsort(low[covered], kind="stable")]
         return time[order], row[order], low[order]
 
     def _cut(self, step: Array, rows: int) -> list[slice]:
