@@ -40,7 +40,17 @@ def measure(step: Contestant, truth: np.ndarray, seconds: float) -> Result:
     return Result(1e3 * statistics.median(times), float(error), step.peak_bytes() / 2**20, first, second)
 
 
-def run_workload(name: str, device: str, labels: list[str], seconds: float) -> None:
+def in_turns(steps: dict[str, Contestant], rounds: int) -> dict[str, float]:
+    """Median milliseconds when contestants take turns, so that a machine whose speed drifts favours none."""
+    times: dict[str, list[float]] = {label: [] for label in steps}
+    for _ in range(rounds):
+        for label, step in steps.items():
+            step()  # so that it is not timed on its rival's caches
+            times[label].append(timed(step))
+    return {label: 1e3 * statistics.median(values) for label, values in times.items()}
+
+
+def run_workload(name: str, device: str, labels: list[str], seconds: float, rounds: int) -> None:
     work = workloads.build(name)
     truth = reference_gradient(work, device)
     accurate = {}
@@ -58,6 +68,9 @@ def run_workload(name: str, device: str, labels: list[str], seconds: float) -> N
             f"| {result.mebibytes:.1f} | {result.first_call:.2f} | {result.second_call:.2f} |",
             flush=True,
         )
+    if rounds:
+        accurate = in_turns({label: CONTESTANTS[label](work, device) for label in accurate}, rounds)
+        print(f"| {name} | in turns: {', '.join(f'{label} {ms:.1f}' for label, ms in accurate.items())} |")
     if "odeadjoint" in accurate:
         peers = sorted((ms, label) for label, ms in accurate.items() if not label.startswith("odeadjoint"))
         ratios = ", ".join(f"{ms / accurate['odeadjoint']:.2f}x {label}" for ms, label in peers)
@@ -70,6 +83,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=workloads.NAMES, help=", ".join(workloads.NAMES))
     parser.add_argument("--only", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS), metavar="CONTESTANT")
     parser.add_argument("--seconds", type=float, default=1.5, help="how long to time each contestant")
+    parser.add_argument("--rounds", type=int, default=0, help="take the speed-ups from this many rounds in turns")
     options = parser.parse_args()
     hardware = torch.cuda.get_device_name() if options.device == "cuda" else f"{torch.get_num_threads()} CPU threads"
     print(f"{hardware}, torch {torch.__version__}\n")
@@ -77,7 +91,7 @@ def main() -> None:
     print("|---|---|---|---|---|---|---|", flush=True)
     for name in options.workloads:
         # A process for each, so that no workload inherits another's caches or memory pools.
-        arguments = (name, options.device, options.only, options.seconds)
+        arguments = (name, options.device, options.only, options.seconds, options.rounds)
         process = multiprocessing.get_context("spawn").Process(target=run_workload, args=arguments)
         process.start()
         process.join()
