@@ -1,4 +1,4 @@
-"""The non-stiff problems of Hull, Enright, Fellen and Sedgwick (1972), on [0, 20], against SciPy."""
+"""The non-stiff problems of Hull, Enright, Fellen and Sedgwick (1972), less the five-body C5, against SciPy."""
 
 import functools
 import math
