@@ -50,8 +50,7 @@ def pose(request: Request, field: Field, timeline: Timeline, y0: Tensor) -> tupl
     backward_tolerances, backward_rtol = make(*own) if own else (tolerances, rtol)
     _check_step_count(request, timeline)
     direct = isinstance(request.adjoint, Direct) and field.collecting
-    obstacle = 'adjoint="direct" needs autograd to see every step' if direct else None
-    engine, reason = select_engine(request.engine, field, upload(timeline.probe_times, y0), y0, obstacle)
+    engine, reason = select_engine(request.engine, field, upload(timeline.probe_times, y0), y0, direct)
     if direct:
         # Its second run starts from here: after whatever the first call of `f` set up, such as lazy layers.
         field.sameness.scope.refresh()

@@ -1,29 +1,27 @@
 """The engine that a training loop would get on the target, worked out without the target."""
 
 from odeadjoint.auditing.libraries import Odeadjoint
-from odeadjoint.auditing.problem import Problem
+from odeadjoint.auditing.problem import Problem, leaves_of
+from odeadjoint.engines.selection import NEEDS_NVIDIA, require_graphs_allowed
 from odeadjoint.engines.tracing.field_trace import CannotReplay, FieldTrace
+from odeadjoint.engines.tracing.obstacles import MOVES_A_TENSOR
 
 
 def forecast_engine(problem: Problem, target: str, downloads: bool) -> tuple[str, str]:
     """The engine and the reason for it. `downloads` says whether `f` moves a tensor to the host."""
-    if problem.options.get("engine") == "eager":
-        return "eager", 'engine="eager" was requested'
-    if target != "cuda":
-        return "eager", f"graphs need an NVIDIA GPU, and the target is {target}"
-    if Odeadjoint().chosen(problem) == "direct":
-        return "eager", 'adjoint="direct" needs autograd to see every step'
-    if downloads:
-        return "eager", "f moves a tensor to another device"
     try:
-        _trace(problem)
+        _require_replayable(problem, target, downloads)
     except CannotReplay as refusal:
         return "eager", str(refusal)
     return "graph", "f can be replayed, so it is compiled once the problem repeats"
 
 
-def _trace(problem: Problem) -> None:
+def _require_replayable(problem: Problem, target: str, downloads: bool) -> None:
+    direct, state_size = Odeadjoint().chosen(problem) == "direct", sum(x.numel() for x in leaves_of(problem.y0))
+    require_graphs_allowed(problem.options.get("engine", "auto"), direct, state_size)
+    if target != "cuda":
+        raise CannotReplay(f"{NEEDS_NVIDIA}, and the target is {target}")
+    if downloads:  # which a trace on the CPU cannot show
+        raise CannotReplay(f"f {MOVES_A_TENSOR}")
     field, times, y0 = problem.start()
-    if y0.numel() == 0:
-        raise CannotReplay("the state is empty")
     FieldTrace(field, times[0], y0, y0.new_ones(y0.shape)).verified_program(times[1].clone())

@@ -17,6 +17,8 @@ from odeadjoint.engines.eager import EagerEngine
 from odeadjoint.engines.graph import GraphEngine
 from odeadjoint.engines.tracing.field_trace import CannotReplay, FieldTrace
 
+NEEDS_NVIDIA = "graphs need an NVIDIA GPU"
+
 _cache = Cache()
 
 
@@ -25,29 +27,37 @@ def clear_graph_cache() -> None:
     _cache.clear()
 
 
-def select_engine(name: str, field: Field, times: Tensor, y0: Tensor, obstacle: str | None) -> tuple[Engine, str]:
+def select_engine(name: str, field: Field, times: Tensor, y0: Tensor, direct: bool) -> tuple[Engine, str]:
     """The engine for a solve and the reason for it. Once it is confirmed, `field` has been probed at the start.
 
-    `times` are the start and another time at which `f` may be called. `obstacle` is a reason against graphs
-    that the caller already knows.
+    `times` are the start and another time at which `f` may be called.
     """
-    reason = 'engine="eager" was requested'
-    if name != "eager":
-        try:
-            engine = _graph_engine(field, times, y0, obstacle, patient=name == "auto")
-            return engine, "this problem repeats" if name == "auto" else 'engine="graph" was requested'
-        except CannotReplay as refusal:
-            if name == "graph":
-                raise ValueError(f'engine="graph" cannot run this solve: {refusal}. Use engine="eager".') from refusal
-            reason = str(refusal)
+    try:
+        require_graphs_allowed(name, direct, y0.numel())
+        engine = _graph_engine(field, times, y0, patient=name == "auto")
+        return engine, "this problem repeats" if name == "auto" else 'engine="graph" was requested'
+    except CannotReplay as refusal:
+        if name == "graph":
+            raise ValueError(f'engine="graph" cannot run this solve: {refusal}. Use engine="eager".') from refusal
+        reason = str(refusal)
     if not field.probed:
         field.probe(times[0], y0, Watcher)
     return EagerEngine(field), reason
 
 
+def require_graphs_allowed(name: str, direct: bool, state_size: int) -> None:
+    """Raises `CannotReplay` for the reasons that depend on neither `f` nor the device."""
+    if name == "eager":
+        raise CannotReplay('engine="eager" was requested')
+    if direct:
+        raise CannotReplay('adjoint="direct" needs autograd to see every step')
+    if state_size == 0:
+        raise CannotReplay("the state is empty")
+
+
 def find_backend(device: torch.device) -> Backend:
     if device.type != "cuda" or torch.version.hip:
-        raise CannotReplay(f"graphs need an NVIDIA GPU, and y0 is on {device}")
+        raise CannotReplay(f"{NEEDS_NVIDIA}, and y0 is on {device}")
     try:
         from odeadjoint.engines.cuda import backend_for
 
@@ -56,10 +66,8 @@ def find_backend(device: torch.device) -> Backend:
         raise CannotReplay(f"graphs need the package cuda-bindings and a working NVRTC ({error})") from error
 
 
-def _graph_engine(field: Field, times: Tensor, y0: Tensor, obstacle: str | None, patient: bool) -> GraphEngine:
+def _graph_engine(field: Field, times: Tensor, y0: Tensor, patient: bool) -> GraphEngine:
     backend = find_backend(y0.device)
-    if obstacle or y0.numel() == 0:
-        raise CannotReplay(obstacle or "the state is empty")
     context = (backend, _library_settings())
     site: Any = (field.function.site, y0.shape, y0.dtype, field.collecting, context)
     if not field.probed and (prediction := _cache.predict(site)):

@@ -24,15 +24,17 @@ class FieldTrace:
 
     The forward half is recorded at once. With what required grad, it determines the backward half,
     so that is put off until the program is needed, unless user code or host values have a say in it.
+    `whole` overrides that choice.
     """
 
-    def __init__(self, field: Field, t: Tensor, y: Tensor, cotangent: Tensor) -> None:
+    def __init__(self, field: Field, t: Tensor, y: Tensor, cotangent: Tensor, whole: bool | None = None) -> None:
         self._field = field
         self.inputs = [t, y, cotangent]
         self._recorder, slope, activations = field.probe(t, y, partial(Recorder, self.inputs, y.device))
         self.outputs: list[Tensor | None] = [slope]
         self._activations = activations if field.differentiable else None
-        if field.custom_backward or self._recorder.uploads:
+        self._whole = (field.custom_backward or self._recorder.uploads > 0) if whole is None else whole
+        if self._whole:
             self._record_backward()
         self._require_replayable()
         self.signature: Hashable = (
@@ -66,13 +68,16 @@ class FieldTrace:
         y, generators = self.inputs[1], host_generator_states()
         noise = fixed_noise(y)
         with EscapeWatcher(y.device) as escapes:
-            second = FieldTrace(self._field, other_time, y * (0.99 + 0.01 * noise), noise)
+            # Hooks are counted for the whole process, so another thread could make the two traces choose differently.
+            second = FieldTrace(self._field, other_time, y * (0.99 + 0.01 * noise), noise, self._whole)
         if escapes.obstacle:
             raise CannotReplay(f"f {escapes.obstacle}")
         if host_generator_states() != generators:
             raise CannotReplay("f draws random numbers on the host")
-        if second.signature != self.signature or not _agree(second.constants, self.constants, 0.0):
-            raise CannotReplay("f does not do the same in every call")
+        if second.signature != self.signature:
+            raise CannotReplay(f"f does not do the same in every call: {self._recorder.difference(second._recorder)}")
+        if not _agree(second.constants, self.constants, 0.0):
+            raise CannotReplay("f does not do the same in every call: it reads tensors with other values")
         return second
 
     def verified_program(self, other_time: Tensor) -> tuple[Program, list[Tensor]]:

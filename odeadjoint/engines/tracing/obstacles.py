@@ -14,6 +14,8 @@ from odeadjoint.core.torch_private import Operator, named_arguments, operator_na
 
 Check = Callable[[dict[str, Any]], bool]
 
+MOVES_A_TENSOR = "moves a tensor to another device"
+
 
 @functools.cache
 def is_routine(operator: Operator) -> bool:

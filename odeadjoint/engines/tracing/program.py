@@ -37,6 +37,10 @@ class Op(NamedTuple):
     results: tuple[Ref | None, ...]
     is_view: bool = False  # its results are other strides over the memory of its first argument
 
+    def __str__(self) -> str:
+        arguments = [*map(repr, self.args), *(f"{name}={value!r}" for name, value in self.kwargs.items())]
+        return f"{operator_name(self.operator)}({', '.join(arguments)})"
+
     def operands(self) -> Iterator[Ref]:
         return (x for x in flatten((self.args, tuple(self.kwargs.values()))) if isinstance(x, Ref))
 

@@ -1,6 +1,7 @@
 """Records the operators of a real call. It is cheap enough to run once in every solve."""
 
 from collections.abc import Callable, Hashable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from odeadjoint.core.discovery import Call, Watcher, tensors_in
 from odeadjoint.core.torch_private import named_arguments, operator_name, written_arguments
-from odeadjoint.engines.tracing.obstacles import is_routine, operator_obstacle
+from odeadjoint.engines.tracing.obstacles import MOVES_A_TENSOR, is_routine, operator_obstacle
 from odeadjoint.engines.tracing.program import Meta, Op, Program, Ref, flatten, substitute
 
 _aten = torch.ops.aten
@@ -70,6 +71,13 @@ class Recorder(Watcher):
             tuple(self._tracking),
         )
 
+    def difference(self, other: "Recorder") -> str:
+        """In words, where a recording with another signature departs from this one."""
+        for mine, theirs in zip_longest(map(str, self._ops), map(str, other._ops), fillvalue="nothing"):
+            if mine != theirs:
+                return f"one runs {mine} where the next runs {theirs}"
+        return "the operators agree, but not their inputs, their results or what requires grad"
+
     def program(self, outputs: Sequence[Tensor | None]) -> Program:
         results = list(self.refs(outputs))
         metas = [Meta.of(x) for x in self._tensors]
@@ -88,7 +96,7 @@ class Recorder(Watcher):
         elif "attention" in name:
             self._append(call._replace(args=substitute(call.args, self._without_seed, Tensor)))
         elif any(x.device != self._device for x in call.results):
-            return "moves a tensor to another device"
+            return MOVES_A_TENSOR
         else:
             self._append(call)
         return None
