@@ -1,6 +1,7 @@
 """Most tests take a `rig`, and so run on every engine and device that this machine has."""
 
 import gc
+import signal
 from dataclasses import dataclass
 
 import emulated_mps
@@ -91,6 +92,14 @@ def pytest_collection_modifyitems(config, items):
 def on(*names):
     marks = {"cpu": [], "cuda": [pytest.mark.cuda], "mps": [pytest.mark.mps]}
     return [pytest.param(name, marks=marks[name.split("-")[0]]) for name in names]
+
+
+@pytest.fixture
+def ctrl_c():
+    """Sends the real signal, which a test run in the background would otherwise ignore."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: signal.raise_signal(signal.SIGINT)
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture(autouse=True)

@@ -90,7 +90,7 @@ def test_a_change_of_matmul_precision_is_seen():
 
 
 @pytest.mark.cuda
-def test_ctrl_c_on_a_side_stream_of_a_capture_leaves_cuda_usable(monkeypatch):
+def test_an_exception_on_a_side_stream_of_a_capture_leaves_cuda_usable(monkeypatch):
     f, y0, run_call = Network().cuda(), torch.randn(4, 3, device="cuda"), Executable._run_call
 
     def gradient(engine):
@@ -108,3 +108,20 @@ def test_ctrl_c_on_a_side_stream_of_a_capture_leaves_cuda_usable(monkeypatch):
         gradient("graph")
     assert torch.randn(4, device="cuda").isfinite().all()
     assert_near(gradient("graph"), gradient("eager"))
+
+
+@pytest.mark.cuda
+def test_ctrl_c_just_as_a_capture_begins_leaves_cuda_usable(monkeypatch, ctrl_c):
+    y0, begin = torch.ones(2, device="cuda"), torch.cuda.CUDAGraph.capture_begin
+
+    def interrupted(*args, **options):
+        begin(*args, **options)
+        ctrl_c()
+
+    oa.clear_graph_cache()
+    selection.find_backend(y0.device)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(torch.cuda.CUDAGraph, "capture_begin", interrupted)
+        oa.solve(decay, y0, [0, 1], engine="graph")
+    assert torch.randn(4, device="cuda").isfinite().all()
+    assert_near(oa.solve(decay, y0, [0, 1], engine="graph").ys[-1], y0 / math.e)

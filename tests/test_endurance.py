@@ -1,8 +1,10 @@
 """Long training runs, and solves that are cut short."""
 
 import gc
+import inspect
 import itertools
 import math
+import signal
 import sys
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from helpers import Decay, Network, assert_near
 import odeadjoint as oa
 from odeadjoint.engines import selection
 from odeadjoint.engines.fusion.executable import Executable
+from odeadjoint.engines.undisturbed import undisturbed
 
 PACKAGE = str(Path(oa.__file__).parent)
 
@@ -46,27 +49,35 @@ def test_a_thousand_training_steps_leak_nothing(rig):
     assert_near(f.k, 0.5 / 0.51099, 1e-3)  # the midpoint rule gives 0.625 when k t = 0.5
 
 
-class Interrupter:
-    """Raises KeyboardInterrupt, as Ctrl-C would, on entering the package's function call number `at`."""
+def is_plain_function_of_ours(code):
+    """Not a generator: a context manager resumes one to clean up, and Python ignores errors while closing one."""
+    return code.co_filename.startswith(PACKAGE) and not code.co_flags & inspect.CO_GENERATOR
 
-    def __init__(self, at):
-        self.at, self.calls = at, 0
+
+def is_exit_of_a_torch_context(code):
+    return code.co_name == "__exit__" and code.co_filename.startswith(str(Path(torch.__file__).parent))
+
+
+class Interrupter:
+    """Raises KeyboardInterrupt, as Ctrl-C would, on entering call number `at` of the functions that are `chosen`."""
+
+    def __init__(self, at, chosen=is_plain_function_of_ours):
+        self.at, self.calls, self.chosen = at, 0, chosen
 
     def __call__(self, frame, event, arg):
-        # Not where a generator resumes, which for a context manager is its clean-up.
-        if frame.f_code.co_filename.startswith(PACKAGE) and frame.f_lineno <= frame.f_code.co_firstlineno + 1:
+        if self.chosen(frame.f_code):
             self.calls += 1
             if self.calls == self.at:
                 raise KeyboardInterrupt
 
     def run(self, work):
         previous = sys.gettrace()
-        sys.settrace(self)
-        try:
-            with torch.autograd.set_multithreading_enabled(False):  # so that the backward pass is traced too
+        with torch.autograd.set_multithreading_enabled(False):  # so that the backward pass is traced too
+            sys.settrace(self)
+            try:
                 work()
-        finally:
-            sys.settrace(previous)
+            finally:
+                sys.settrace(previous)
 
 
 @pytest.mark.parametrize("adjoint", ["checkpoint", "backsolve", "direct"])
@@ -95,8 +106,24 @@ def test_ctrl_c_at_any_moment_leaves_the_next_solve_working(rig, adjoint, compil
         assert len(seen) == 1
 
 
+def test_ctrl_c_that_skips_the_exit_of_a_context_leaves_no_mode_on():
+    f, y0 = Decay(), torch.ones(1)
+
+    def step():
+        ys = oa.solve(f, y0, [0, 0.1], method="midpoint", dt=0.1, adjoint=oa.Checkpoint(checkpoints=1)).ys
+        return torch.autograd.grad(ys[-1], f.k)[0]
+
+    (counter := Interrupter(None, is_exit_of_a_torch_context)).run(step)
+    assert counter.calls > 3
+    for at in range(1, counter.calls + 1):
+        with pytest.raises(KeyboardInterrupt):
+            Interrupter(at, is_exit_of_a_torch_context).run(step)
+        assert torch._C._len_torch_dispatch_stack() == 0
+        assert_near(step(), -0.09)  # of 1 - k t + (k t)^2 / 2
+
+
 @pytest.mark.parametrize("graph", ["cpu-graph"], indirect=True)
-def test_ctrl_c_in_a_capture_leaves_no_side_stream_out(graph, monkeypatch):
+def test_an_exception_in_a_capture_leaves_no_side_stream_out(graph, monkeypatch):
     backend, run_call = selection.find_backend(graph.device), Executable._run_call
 
     def interrupted(*args):
@@ -109,6 +136,15 @@ def test_ctrl_c_in_a_capture_leaves_no_side_stream_out(graph, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         ys.sum().backward()
     assert not backend.unjoined
+
+
+def test_ctrl_c_waits_for_the_end_of_a_capture(ctrl_c):
+    handler, collecting = signal.getsignal(signal.SIGINT), []
+    with pytest.raises(KeyboardInterrupt), undisturbed():
+        ctrl_c()
+        collecting.append(gc.isenabled())
+    assert collecting == [False] and gc.isenabled()
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 @pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])

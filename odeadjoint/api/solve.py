@@ -9,7 +9,7 @@ from odeadjoint.api import options
 from odeadjoint.api.request import Request
 from odeadjoint.api.run import Run
 from odeadjoint.api.solution import Solution
-from odeadjoint.core.torch_private import transform_is_active
+from odeadjoint.core.torch_private import modes_restored_on_interrupt, transform_is_active
 from odeadjoint.sensitivity.adjoints import Backsolve, Checkpoint, Interpolate
 from odeadjoint.solvers.control import PID
 from odeadjoint.solvers.tableau import Tableau
@@ -86,8 +86,9 @@ def solve(
         throw=bool(throw),
         progress=bool(progress),
     )
-    if torch.is_inference_mode_enabled():
-        # Cached constants and graph buffers outlive this call, so they must be ordinary tensors.
-        with torch.inference_mode(False), torch.no_grad():
-            return Run(request).solution()
-    return Run(request).solution()
+    with modes_restored_on_interrupt():
+        if torch.is_inference_mode_enabled():
+            # Cached constants and graph buffers outlive this call, so they must be ordinary tensors.
+            with torch.inference_mode(False), torch.no_grad():
+                return Run(request).solution()
+        return Run(request).solution()

@@ -38,7 +38,7 @@ class Executable:
         try:
             self._run_tasks(streams)
         finally:
-            streams.join()  # also after Ctrl-C: a capture that ends with a side stream still out is ruined
+            streams.join()  # also after an error: a capture that ends with a side stream still out is ruined
 
     def _run_tasks(self, streams: Streams) -> None:
         values = dict(self._fixed)
