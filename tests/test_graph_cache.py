@@ -182,14 +182,16 @@ def test_a_hook_that_another_thread_registers_during_a_trace_is_no_obstacle(grap
     assert_near(k.grad, -1 / math.e)
 
 
-def test_a_hook_that_only_later_calls_of_f_register_is_noticed(graph):
+def test_a_hook_that_only_later_calls_of_f_register_is_noticed_and_held_against_that_f_alone(graph):
     k, calls = graph.leaf(1.0), itertools.count()
 
     def f(t, y):
         rate = k * 1
         if next(calls):
-            rate.register_hook(torch.neg)
+            rate.register_hook(lambda grad: grad.clamp(-10, 10))  # idle at the check's small cotangent
         return -rate * y
 
-    with pytest.raises(ValueError, match='engine="graph" cannot run this solve'):
+    with pytest.raises(ValueError, match="where the next runs clamp"):
         graph.solve(f, graph.tensor(1.0), [0, 1])
+    graph.solve(lambda t, y: -(k * 1) * y, graph.tensor(1.0), [0, 1]).ys[-1].backward()
+    assert_near(k.grad, -1 / math.e)

@@ -188,14 +188,3 @@ def test_the_default_device():
     finally:
         torch.set_default_device(None)
     assert private.default_device_for(torch.ones) is None
-
-
-def test_modes_that_an_interrupt_leaves_on_are_turned_off():
-    with pytest.raises(KeyboardInterrupt), private.modes_restored_on_interrupt():
-        for mode in (private.DispatchMode(), torch.overrides.BaseTorchFunctionMode(), torch.no_grad()):
-            mode.__enter__()
-        torch.autograd.set_multithreading_enabled(False)
-        raise KeyboardInterrupt
-    assert (leaf() * 2).requires_grad and not torch.overrides.has_torch_function((leaf(),))
-    assert torch._C._len_torch_dispatch_stack() == 0 and torch.autograd.is_multithreading_enabled()
-    assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()

@@ -18,6 +18,7 @@ from odeadjoint.core.errors import Status, warn_accuracy
 from odeadjoint.core.field import Field
 from odeadjoint.core.flat_function import autocast_off
 from odeadjoint.core.host import Array, read_numbers, requires_grad, upload
+from odeadjoint.core.interrupts import interrupts_deferred
 from odeadjoint.core.layout import Layout
 from odeadjoint.core.timeline import make_timeline, read_times
 from odeadjoint.core.torch_private import saved_tensor_hooks_suspended
@@ -138,7 +139,7 @@ class Run:
     def _interpolate(self, problem: Problem, readout: Readout, times: Any) -> Any:
         numbers = read_numbers(times, "times")
         local = self._timeline.locate(read_times(np.atleast_1d(numbers), "times", self._layout))
-        with autocast_off(self._layout.device):
+        with interrupts_deferred(), autocast_off(self._layout.device):
             states = readout.read(problem.outputs(local), _shifts(times, self._y0))
         return self._layout.unflatten(states if numbers.ndim else states[0])
 

@@ -9,7 +9,8 @@ from odeadjoint.api import options
 from odeadjoint.api.request import Request
 from odeadjoint.api.run import Run
 from odeadjoint.api.solution import Solution
-from odeadjoint.core.torch_private import modes_restored_on_interrupt, transform_is_active
+from odeadjoint.core.interrupts import interrupts_deferred
+from odeadjoint.core.torch_private import transform_is_active
 from odeadjoint.sensitivity.adjoints import Backsolve, Checkpoint, Interpolate
 from odeadjoint.solvers.control import PID
 from odeadjoint.solvers.tableau import Tableau
@@ -86,7 +87,7 @@ def solve(
         throw=bool(throw),
         progress=bool(progress),
     )
-    with modes_restored_on_interrupt():
+    with interrupts_deferred():
         if torch.is_inference_mode_enabled():
             # Cached constants and graph buffers outlive this call, so they must be ordinary tensors.
             with torch.inference_mode(False), torch.no_grad():

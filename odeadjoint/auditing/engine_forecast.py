@@ -13,7 +13,8 @@ def forecast_engine(problem: Problem, target: str, downloads: bool) -> tuple[str
         _require_replayable(problem, target, downloads)
     except CannotReplay as refusal:
         return "eager", str(refusal)
-    return "graph", "f can be replayed, so it is compiled once the problem repeats"
+    when = "at once" if problem.options.get("engine") == "graph" else "once the problem repeats"
+    return "graph", f"f can be replayed, so it is compiled {when}"
 
 
 def _require_replayable(problem: Problem, target: str, downloads: bool) -> None:

@@ -13,6 +13,7 @@ from odeadjoint.core.engine import Usage
 from odeadjoint.core.errors import FieldChanged
 from odeadjoint.core.flat_function import FlatFunction, autocast_off
 from odeadjoint.core.host import unit_of, widened
+from odeadjoint.core.interrupts import allow_interrupt
 from odeadjoint.core.layout import Layout
 from odeadjoint.core.randomness import Randomness
 from odeadjoint.core.sameness import REMEDY, Sameness, Witness
@@ -123,6 +124,7 @@ class Field:
         self, activations: Activations, cotangent: Tensor, parameters: bool
     ) -> tuple[Tensor, Sequence[Tensor | None]]:
         """Call within `isolated(self.parameters)`."""
+        allow_interrupt()
         self.usage.pulls += 1
         if not self.function.uses_float16:
             return self._pull(activations, cotangent, parameters)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from odeadjoint.core.effects import Draws
+from odeadjoint.core.interrupts import interruptible
 from odeadjoint.core.layout import Layout, Leaf
 from odeadjoint.core.torch_private import version
 
@@ -49,7 +50,7 @@ class FlatFunction:
         writes = sum(map(version, (t, *leaves)))
         same_draws = self.draws.repeated() if self.draws else nullcontext()
         with self._precision(), same_draws, torch.inference_mode() if self.inference else nullcontext():
-            result = self._f(self.last_time, self.layout.assemble(leaves), *self._args)
+            result = interruptible(self._f, self.last_time, self.layout.assemble(leaves), *self._args)
         if sum(map(version, (t, *leaves))) != writes:
             raise ValueError("f must not change t or y in place. Work on a clone.")
         slopes = self.layout.split(result, "f(t, y)")

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
@@ -18,7 +17,6 @@ __all__ = ["tree_flatten", "tree_unflatten"]
 
 Operator = torch._ops.OpOverload
 BACKWARD_ENTRY = torch.autograd.graph._engine_run_backward.__code__  # on the stack during every backward pass
-_MODE_FLAGS = [name for name in vars(_python_dispatch) if name.startswith("_is_in_")]  # they turn `torch.compile` off
 
 
 class DispatchMode(TorchDispatchMode):
@@ -82,31 +80,6 @@ def saved_tensor_hooks_suspended() -> AbstractContextManager[Any]:
     if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
         return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
-
-
-@contextmanager
-def modes_restored_on_interrupt() -> Iterator[None]:
-    """Ctrl-C can land within `__enter__` or `__exit__`, and so leave the mode of a `with` block on for good.
-
-    A backward pass has no need of this, because the autograd engine restores the thread's state.
-    """
-    state: Any = torch._C
-    grad, multithreading = torch.is_grad_enabled(), state._is_multithreading_enabled()
-    dispatch_modes, function_modes = state._len_torch_dispatch_stack(), state._len_torch_function_stack()
-    flags = {name: getattr(_python_dispatch, name) for name in _MODE_FLAGS}
-    try:
-        yield
-    except KeyboardInterrupt:
-        while state._len_torch_dispatch_stack() > dispatch_modes:
-            state._pop_torch_dispatch_stack(None)
-        while state._len_torch_function_stack() > function_modes:
-            state._pop_torch_function_stack()
-        vars(_python_dispatch).update(flags)
-        with DispatchMode():
-            pass  # leaving a mode hands the flags on to C++
-        torch.set_grad_enabled(grad)
-        torch.autograd.set_multithreading_enabled(multithreading)
-        raise
 
 
 def transform_is_active() -> bool:

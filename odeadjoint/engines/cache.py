@@ -56,17 +56,17 @@ class Cache:
             return self.fields.get(key)
 
     def compile(
-        self, key: Hashable, trace: FieldTrace, other_time: Tensor, backend: Backend, patient: bool
+        self, key: Hashable, site: Hashable, trace: FieldTrace, other_time: Tensor, backend: Backend, patient: bool
     ) -> CompiledField:
         """Raises `CannotReplay` if that is impossible, or if `patient` and the problem has not yet repeated."""
-        self._require_worthwhile(key, patient)
+        self._require_worthwhile(key, site, patient)
         try:
             program, literals = trace.verified_program(other_time)
             with backend.lock:
                 backend.check_capture(lambda: program.run([*trace.inputs, *trace.constants, *literals]))
         except CannotReplay as refusal:
             with self._lock:
-                self._refusals.put(key, str(refusal))
+                self._refusals.put((key, site), str(refusal))  # another `f` may start alike, and be fine
             raise
         compiled = CompiledField(program, Bundle.of(trace.constants).schema, literals, backend)
         with self._lock:
@@ -94,9 +94,9 @@ class Cache:
             if habit := self._habits.get(site):
                 self._habits.put(site, habit._replace(repeated=False))
 
-    def _require_worthwhile(self, key: Hashable, patient: bool) -> None:
+    def _require_worthwhile(self, key: Hashable, site: Hashable, patient: bool) -> None:
         with self._lock:
-            if refusal := self._refusals.get(key):
+            if refusal := self._refusals.get((key, site)):
                 raise CannotReplay(refusal)
             countdown = self._countdowns.get(key)
             if patient and countdown != 0:

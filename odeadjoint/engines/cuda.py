@@ -1,9 +1,10 @@
 """The CUDA backend: graph capture and streams."""
 
 import functools
+import gc
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,7 +13,6 @@ from cuda.bindings import driver
 from odeadjoint.engines.backend import Launch, Streams
 from odeadjoint.engines.nvrtc import Module, checked
 from odeadjoint.engines.tracing.field_trace import CannotReplay
-from odeadjoint.engines.undisturbed import undisturbed
 
 _SIDE_STREAMS = 3
 
@@ -63,7 +63,7 @@ class CudaBackend:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.device(self.device):
             work(_SideStreams([]))  # libraries set themselves up on first use, which a capture forbids
-            with undisturbed(), torch.cuda.stream(self._main):
+            with torch.cuda.stream(self._main), _collector_paused():
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
                 try:
                     work(_SideStreams(self._sides))
@@ -73,28 +73,25 @@ class CudaBackend:
 
     def check_capture(self, work: Callable[[], Any]) -> None:
         """The driver is asked directly, because a failed capture leaves PyTorch's allocator and generator unusable."""
-        with undisturbed(), torch.cuda.device(self.device):
+        stream = driver.CUstream(self._trial.cuda_stream)
+        with torch.cuda.device(self.device), _collector_paused():
             self._trial.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self._trial):
                 work()
                 self._trial.synchronize()
-                _capture_and_discard(work, driver.CUstream(self._trial.cuda_stream))
+                checked(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+                try:
+                    work()
+                except RuntimeError as error:
+                    raise CannotReplay(f"f cannot be captured in a CUDA graph: {str(error).splitlines()[0]}") from error
+                finally:
+                    status, graph = driver.cuStreamEndCapture(stream)
+        if int(status):
+            raise CannotReplay(f"f cannot be captured in a CUDA graph: {status.name}")
+        driver.cuGraphDestroy(graph)
 
     def _touch(self, streams: Streams) -> None:
         torch.zeros(1, dtype=torch.uint8, device=self.device)
-
-
-def _capture_and_discard(work: Callable[[], Any], stream: Any) -> None:
-    checked(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
-    try:
-        work()
-    except RuntimeError as error:
-        raise CannotReplay(f"f cannot be captured in a CUDA graph: {str(error).splitlines()[0]}") from error
-    finally:
-        status, graph = driver.cuStreamEndCapture(stream)
-    if int(status):
-        raise CannotReplay(f"f cannot be captured in a CUDA graph: {status.name}")
-    driver.cuGraphDestroy(graph)
 
 
 @functools.cache
@@ -103,3 +100,15 @@ def backend_for(device: torch.device, stream: int) -> CudaBackend:
     backend = CudaBackend(device)
     backend.compile('extern "C" __global__ void nothing() {}')
     return backend
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Freeing an old graph would end the capture of a new one."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -15,6 +15,7 @@ import torch
 
 from odeadjoint.core.engine import Body, Usage
 from odeadjoint.core.field import Field
+from odeadjoint.core.interrupts import allow_interrupt
 from odeadjoint.engines.backend import Backend, Streams
 from odeadjoint.engines.bundles import Bundle, Dock, Schema
 from odeadjoint.engines.fusion.executable import Executable
@@ -123,6 +124,7 @@ class GraphEngine:
         graphs: dict[Hashable, _Graph] = {}  # hashing a body is too slow to do at every step
 
         def run(*args: Any) -> tuple[Any, ...]:
+            allow_interrupt()
             arguments = [Bundle.of(x) for x in args]
             layout = tuple([x.schema for x in arguments])
             with compiled.backend.lock:

@@ -78,7 +78,7 @@ def _graph_engine(field: Field, times: Tensor, y0: Tensor, patient: bool) -> Gra
     key: Any = (trace.signature, context)
     compiled = _cache.find(key)
     if compiled is None:
-        compiled = _cache.compile(key, trace, times[1].clone(), backend, patient)
+        compiled = _cache.compile(key, site, trace, times[1].clone(), backend, patient)
     elif trace.uses_host_values:
         trace.repeated(times[1].clone())
     _cache.observe(site, compiled, trace.constants)

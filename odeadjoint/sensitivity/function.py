@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from odeadjoint.core.interrupts import interrupts_deferred
 from odeadjoint.core.torch_private import backward_retains_graph
 
 # From the cotangent of the outputs, and whether this is the last call, to the gradients of the inputs.
@@ -41,4 +42,5 @@ class AdjointFunction(torch.autograd.Function):
         sweep, last = ctx.sweep, not backward_retains_graph()
         if last:
             ctx.sweep = None
-        return None, None, *sweep(cotangent, last)
+        with interrupts_deferred():
+            return None, None, *sweep(cotangent, last)

@@ -75,10 +75,13 @@ class FieldTrace:
         if host_generator_states() != generators:
             raise CannotReplay("f draws random numbers on the host")
         if second.signature != self.signature:
-            raise CannotReplay(f"f does not do the same in every call: {self._recorder.difference(second._recorder)}")
+            raise self._unlike(second)
         if not _agree(second.constants, self.constants, 0.0):
             raise CannotReplay("f does not do the same in every call: it reads tensors with other values")
         return second
+
+    def _unlike(self, other: "FieldTrace") -> CannotReplay:
+        return CannotReplay(f"f does not do the same in every call: {self._recorder.difference(other._recorder)}")
 
     def verified_program(self, other_time: Tensor) -> tuple[Program, list[Tensor]]:
         """The program, free of mutation, after checking it against a second real call at another point.
@@ -93,6 +96,8 @@ class FieldTrace:
         literals = self._recorder.constants[len(self.constants) :]
         if len(literals) > self._recorder.uploads - uploads:
             raise CannotReplay("the backward pass of f uses a tensor that its forward pass does not")
+        if self._recorder.signature(self.outputs) != second._recorder.signature(second.outputs):
+            raise self._unlike(second)
         inputs = [*second.inputs, *(x.clone() for x in self.constants), *literals]
         try:
             program = self._recorder.program(self.outputs)
