@@ -48,6 +48,10 @@ def with_torchdiffeq(work: Workload, f: Field, y0: Tensor, ts: Tensor, function:
     return getattr(torchdiffeq, function)(f, y0, ts, rtol=work.tol * tighten, atol=work.tol * tighten)
 
 
+def with_drop_in(work: Workload, f: Field, y0: Tensor, ts: Tensor, function: str, **keywords: Any) -> Tensor:
+    return getattr(oa, function)(f, y0, ts, rtol=work.tol, atol=work.tol, **keywords)
+
+
 def with_torchode(work: Workload, f: Field, y0: Tensor, ts: Tensor) -> Tensor:
     import torchode
 
@@ -73,6 +77,9 @@ CONTESTANTS: dict[str, Callable[[Workload, str], Contestant]] = {
     "odeadjoint interpolate": _torch(with_odeadjoint, adjoint="interpolate"),
     "odeadjoint backsolve": _torch(with_odeadjoint, adjoint="backsolve"),
     "odeadjoint eager": _torch(with_odeadjoint, engine="eager"),
+    "odeadjoint odeint": _torch(with_drop_in, function="odeint"),
+    "odeadjoint odeint_adjoint": _torch(with_drop_in, function="odeint_adjoint"),
+    "odeadjoint odeint_adjoint auto": _torch(with_drop_in, function="odeint_adjoint", options={"engine": "auto"}),
     "torchdiffeq odeint": _torch(with_torchdiffeq, function="odeint"),
     "torchdiffeq odeint_adjoint": _torch(with_torchdiffeq, function="odeint_adjoint"),
     "torchode": _torch(with_torchode),

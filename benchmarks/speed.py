@@ -75,6 +75,9 @@ def run_workload(name: str, device: str, labels: list[str], seconds: float, roun
         peers = sorted((ms, label) for label, ms in accurate.items() if not label.startswith("odeadjoint"))
         ratios = ", ".join(f"{ms / accurate['odeadjoint']:.2f}x {label}" for ms, label in peers)
         print(f"| {name} | speed-up: {ratios or 'no accurate peer'} |", flush=True)
+    for label, ms in accurate.items():
+        if (original := "torchdiffeq " + label.removeprefix("odeadjoint ").removesuffix(" auto")) in accurate:
+            print(f"| {name} | {label}: {accurate[original] / ms:.2f}x {original} |", flush=True)
 
 
 def main() -> None:

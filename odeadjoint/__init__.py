@@ -9,6 +9,7 @@ from odeadjoint.api.solution import Solution, Stats
 from odeadjoint.api.solve import solve
 from odeadjoint.auditing.problem_audit import audit
 from odeadjoint.auditing.report import AdjointResult, Finding, Report
+from odeadjoint.compat.odeint import odeint, odeint_adjoint, odeint_dense, odeint_event
 from odeadjoint.core.errors import (
     AccuracyWarning,
     FieldChanged,
@@ -19,6 +20,7 @@ from odeadjoint.core.errors import (
     StepSizeUnderflow,
     StiffProblem,
 )
+from odeadjoint.core.event_function import Event
 from odeadjoint.engines.selection import clear_graph_cache
 from odeadjoint.sensitivity.adjoints import Backsolve, Checkpoint, Interpolate
 from odeadjoint.solvers.control import PID
@@ -32,6 +34,7 @@ __all__ = [
     "AdjointResult",
     "Backsolve",
     "Checkpoint",
+    "Event",
     "FieldChanged",
     "Finding",
     "Gradient",
@@ -51,5 +54,9 @@ __all__ = [
     "audit",
     "clear_graph_cache",
     "gradient",
+    "odeint",
+    "odeint_adjoint",
+    "odeint_dense",
+    "odeint_event",
     "solve",
 ]

@@ -154,28 +154,6 @@ def test_backward_twice(rig, adjoint):
         final.backward()
 
 
-def test_second_derivatives_are_right_or_refused(eager, adjoint):
-    k, end = eager.leaf(0.5), eager.leaf(1.0)
-    final = eager.solve(lambda t, y: -k * y, eager.tensor(1.0), [0, end], adjoint=adjoint).ys[-1]
-    if adjoint != "direct":
-        with pytest.raises(NotImplementedError, match='adjoint="direct"'):
-            torch.autograd.grad(final, k, create_graph=True)
-        return
-    by_k, by_end = torch.autograd.grad(final, [k, end], create_graph=True)
-    assert_near(torch.stack(torch.autograd.grad(by_k, [k, end], retain_graph=True)), [0.606531, -0.606531 / 2])
-    assert_near(torch.autograd.grad(by_end, end)[0], 0.606531 / 4)
-
-
-def test_transforms_are_refused_rather_than_wrong():
-    def final(y0):
-        return oa.solve(lambda t, y: -y, y0, [0, 1]).ys[-1]
-
-    with pytest.raises(NotImplementedError, match=r"torch\.func"):
-        torch.func.jacfwd(final)(torch.ones(1))
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        final(torch.autograd.forward_ad.make_dual(torch.ones(1), torch.ones(1)))
-
-
 @pytest.mark.parametrize("adjoint", ["interpolate", "backsolve"])
 def test_continuous_adjoints_resolve_parameters_that_start_at_zero(rig, adjoint):
     """The solution shows nothing of the forcing, so no step is chosen for it."""

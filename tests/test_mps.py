@@ -22,7 +22,7 @@ SELECTION = [
     "test_errors.py and not stiffness and not throw_false",
     "the_result_is_like or complex and checkpoint and not 4 or not_be_contiguous and not 4",
     "gradients_of_times and not 4 or dense_output_is_differentiable and backsolve or stops_at_the_ends",
-    "against_the_matrix_exponential or second_derivatives_are or overflowed_loss or thousands_of_outputs",
+    "against_the_matrix_exponential or second_derivatives_are and not 4 or overflowed_loss or thousands_of_outputs",
     "half_precision_is_right and not 4 or gradient_returns and not 4 or autocast_reaches and direct",
     "each_row_has_its_own and interpolate-4 or logistic and backsolve or failed_rows and checkpoint-4",
     "every_method_at_rest and dopri5 or new_mask and checkpoint-4 or statistics_of_a_batch_norm and interpolate-4",

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -117,12 +118,55 @@ def test_schemas():
     assert private.named_arguments(aten.add.Tensor, (2, 3), {}) == {"self": 2, "other": 3, "alpha": 1}
 
 
-def test_tensor_hooks_can_be_suspended():
+def test_tensor_hooks_can_be_replaced():
     x = leaf()
-    x.register_hook(lambda grad: 5 * grad)
-    with private.hooks_suspended([x]):
-        assert torch.autograd.grad(x * 1, x)[0] == 1
-    assert torch.autograd.grad(x * 1, x)[0] == 5
+    handle = x.register_hook(lambda grad: 5 * grad)
+    private.tensor_hooks(x)[handle.id] = lambda grad: 7 * grad
+    assert torch.autograd.grad(x * 1, x)[0] == 7
+
+
+def test_a_bequeathed_value_reaches_this_threads_backward_passes_alone(eager):
+    x, seen = eager.leaf(1.0), []
+    x.register_hook(lambda _: seen.append(private.inherited("key")))
+    with private.bequeathed("key", 1), private.bequeathed("key", 2), ThreadPoolExecutor(1) as pool:
+        (2 * x).backward()
+        pool.submit((2 * x).backward).result()
+    assert seen == [2, None] and private.inherited("key") is None
+
+
+def test_transforms_are_listed_suspended_and_seen_through():
+    def inspect(x):
+        assert private.active_transforms() == [(1, "Vmap", 3, "same"), (2, "Vmap", 2, "error"), (3, "Grad", 0, "")]
+        assert private.is_tracked(x) and not private.is_tracked(x.detach()) and private.is_vectorized(x)
+        with private.transforms_suspended():
+            assert not private.transform_is_active() and private.innermost(x) is data
+            plain, levels = private.unwrapped(x)
+            assert levels == [1, 2] and torch.equal(plain, data.T)
+            factor = private.batched(private.batched(plain, 0, 1), 0, 2)
+        return x * factor
+
+    data = torch.randn(2, 3)
+    assert torch.equal(torch.vmap(torch.vmap(torch.func.grad(inspect)), 1, randomness="same")(data), data.T)
+
+
+def test_tangents_are_seen_and_can_be_turned_off():
+    def inspect(x):
+        with private.tangents_off():
+            plain = 2 * x
+        assert private.is_tracked(x) and not private.is_tracked(plain) and not private.is_tracked(torch.ones(1))
+        return x
+
+    torch.func.jacfwd(torch.vmap(inspect))(torch.ones(2))
+    with torch.autograd.forward_ad.dual_level():
+        inspect(torch.autograd.forward_ad.make_dual(torch.ones(1), torch.ones(1)))
+
+
+def test_batched_cotangents_are_seen():
+    x, seen = leaf(), []
+    x.register_hook(lambda grad: seen.append(private.is_vectorized(grad)))
+    torch.autograd.grad(2 * x, x)
+    torch.autograd.grad(2 * x, x, torch.ones(2, *x.shape), is_grads_batched=True)
+    assert seen == [False, True]
 
 
 def test_trees():

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from odeadjoint.api.options import read_args
+from odeadjoint.api.options import read_args, read_event
 from odeadjoint.api.solve import solve
+from odeadjoint.core.event_function import Event
 from odeadjoint.core.torch_private import tree_flatten, tree_unflatten
 from odeadjoint.sensitivity.function import AdjointFunction
 
@@ -31,7 +32,8 @@ class NeuralODE(nn.Module):
     """A layer that integrates `f` from `t[0]` to `t[-1]`, and returns the final state.
 
     `options` are keyword arguments of `solve`. The state dict holds that of `f` under the prefix
-    `f.`, `t` if it is a `Parameter`, and as `args_0`, `args_1`, ... any parameters and modules in `args`.
+    `f.`, `t` if it is a `Parameter`, as `args_0`, `args_1`, ... any parameters and modules in `args`,
+    and under `event.` an event function that is a module.
     """
 
     def __init__(self, f: Callable[..., Any], t: Any = (0, 1), **options: Any) -> None:
@@ -39,6 +41,8 @@ class NeuralODE(nn.Module):
         inspect.signature(solve).bind(f, None, t, **options)  # a misspelt option should fail here
         self.f, self.t, self._options = f, t, options
         args = read_args(options.pop("args", ()))
+        event = read_event(options.pop("event", None))
+        self.event, self._direction = (event.function, event.direction) if event else (None, 0)
         self._arg_count = len(args)
         for index, value in enumerate(args):
             setattr(self, f"args_{index}", value)
@@ -46,7 +50,8 @@ class NeuralODE(nn.Module):
     def forward(self, y0: Any, *args: Any) -> Any:
         """Arguments after `y0` go to `f`, after any that were given as the option `args`."""
         own = [getattr(self, f"args_{index}") for index in range(self._arg_count)]
-        states, structure = tree_flatten(solve(self.f, y0, self.t, args=(*own, *args), **self._options).ys)
+        event = None if self.event is None else Event(self.event, self._direction)
+        states, structure = tree_flatten(solve(self.f, y0, self.t, args=(*own, *args), event=event, **self._options).ys)
         return tree_unflatten([x[-1] for x in states], structure)
 
     def extra_repr(self) -> str:

@@ -4,17 +4,24 @@ import math
 import numbers
 from typing import Any
 
+from odeadjoint.core.event_function import Event
 from odeadjoint.core.host import read_numbers, requires_grad
 from odeadjoint.sensitivity.adjoints import NAMED_ADJOINTS, Adjoint
+from odeadjoint.sensitivity.problem import Stepping
 from odeadjoint.solvers.attempt import Scheme
-from odeadjoint.solvers.control import PID
+from odeadjoint.solvers.control import PID, Control
 from odeadjoint.solvers.methods import named_method, unknown_name
 from odeadjoint.solvers.tableau import Tableau
 
 _ENGINES = ("auto", "eager", "graph")
 
 
-def read_scheme(method: Any, dt: float | None, controller: Any) -> Scheme:
+def read_stepping(method: Any, dt: Any, controller: Any, max_steps: Any) -> Stepping:
+    size = None if dt is None else read_step(dt, "dt")
+    return Stepping(_read_scheme(method, size, controller), read_max_steps(max_steps), size or math.inf)
+
+
+def _read_scheme(method: Any, dt: float | None, controller: Any) -> Scheme:
     if not isinstance(method, str | Tableau):
         raise TypeError(f"method must be a name or a Tableau, not {type(method).__name__}")
     if not isinstance(controller, PID | None):
@@ -24,17 +31,15 @@ def read_scheme(method: Any, dt: float | None, controller: Any) -> Scheme:
         return Scheme(tableau, None)
     if not tableau._estimates:
         raise ValueError(f"method {method!r} has no error estimate, so it needs a fixed step. Pass dt.")
-    return Scheme(tableau, controller or PID())
+    return Scheme(tableau, Control(controller or PID()))
 
 
-def read_dt(dt: Any) -> float | None:
-    if dt is None:
-        return None
+def read_step(dt: Any, name: str) -> float:
     if requires_grad(dt):
-        raise ValueError("dt cannot require grad: step sizes are constants. Pass dt.detach().")
-    size = read_numbers(dt, "dt")
+        raise ValueError(f"{name} cannot require grad: step sizes are constants. Pass {name}.detach().")
+    size = read_numbers(dt, name)
     if size.size != 1 or not 0 < size.item() < math.inf:
-        raise ValueError(f"dt must be one positive, finite number, also when time runs backward, not {dt!r}")
+        raise ValueError(f"{name} must be one positive, finite number, also when time runs backward, not {dt!r}")
     return float(size.item())
 
 
@@ -50,16 +55,20 @@ def read_adjoint(adjoint: Any) -> Adjoint:
     return adjoint
 
 
+def read_event(event: Any) -> Event | None:
+    return event if isinstance(event, Event | None) else Event(event)
+
+
 def read_args(args: Any) -> tuple[Any, ...]:
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple, not {type(args).__name__}. For one argument, write args=(x,).")
     return tuple(args)
 
 
-def read_max_steps(max_steps: Any) -> int:
+def read_max_steps(max_steps: Any, name: str = "max_steps") -> int:
     whole = isinstance(max_steps, numbers.Real) and math.isfinite(max_steps) and max_steps == math.floor(max_steps)
     if not whole or max_steps < 1:
-        raise ValueError(f"max_steps must be a positive integer, not {max_steps!r}")
+        raise ValueError(f"{name} must be a positive integer, not {max_steps!r}")
     return int(max_steps)
 
 

@@ -8,15 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from odeadjoint.core.engine import Engine
 from odeadjoint.core.errors import MaxStepsExceeded, warn_accuracy
+from odeadjoint.core.event_function import Event, EventFunction
 from odeadjoint.core.field import Field
+from odeadjoint.core.flat_function import Adapter
 from odeadjoint.core.host import upload
 from odeadjoint.core.timeline import Timeline
 from odeadjoint.core.tolerances import make_tolerances
-from odeadjoint.engines.selection import select_engine
-from odeadjoint.sensitivity.adjoints import Adjoint, Backsolve, Direct, Interpolate
-from odeadjoint.sensitivity.problem import Problem
-from odeadjoint.solvers.attempt import Scheme
+from odeadjoint.engines.eager import AutogradEngine
+from odeadjoint.engines.selection import NEEDS_AUTOGRAD, select_engine
+from odeadjoint.sensitivity.adjoints import Adjoint, Backsolve, Direct, DropInCheckpoint, Interpolate, OnePass
+from odeadjoint.sensitivity.problem import Problem, Stepping
 
 
 @dataclass(frozen=True)
@@ -24,52 +27,64 @@ class Request:
     f: Callable[..., Any]
     y0: Any
     t: Any
-    args: tuple[Any, ...]
-    scheme: Scheme
+    forward: Stepping
+    backward: Stepping
     adjoint: Adjoint
     rtol: Any
     atol: Any
-    dt: float | None
-    stops: Any
-    per_sample: bool
-    dense: bool
-    max_steps: int
     engine: str
-    throw: bool
-    progress: bool
+    args: tuple[Any, ...] = ()
+    stops: Any = None
+    per_sample: bool = False
+    event: Event | None = None
+    dense: bool = False
+    throw: bool = True
+    progress: bool = False
+    adapt: Adapter | None = None
+    obstacle: str = ""  # why only the eager engine will do, if so
 
 
-def pose(request: Request, field: Field, timeline: Timeline, y0: Tensor) -> tuple[Problem, str]:
+def pose(
+    request: Request, field: Field, timeline: Timeline, y0: Tensor, event: EventFunction | None
+) -> tuple[Problem, str]:
     """The problem, and the reason for its engine."""
-    # A copy, because the caller may change `y0` before the backward pass.
-    y0 = y0.detach().clone(memory_format=torch.contiguous_format)
     function = field.function
     make = partial(make_tolerances, layout=function.layout, like=y0, autocast=function.autocast, span=timeline.span)
     tolerances, rtol = make(request.rtol, request.atol)
     own = _own_backward_tolerances(request)
     backward_tolerances, backward_rtol = make(*own) if own else (tolerances, rtol)
     _check_step_count(request, timeline)
-    direct = isinstance(request.adjoint, Direct) and field.collecting
-    engine, reason = select_engine(request.engine, field, upload(timeline.probe_times, y0), y0, direct)
-    if direct:
-        # Its second run starts from here: after whatever the first call of `f` set up, such as lazy layers.
-        field.sameness.scope.refresh()
+    adjoint, engine, reason = _choose_engine(request, field, timeline, y0.detach())
     problem = Problem(
         field=field,
         engine=engine,
         timeline=timeline,
-        y0=y0,
-        scheme=request.scheme,
-        adjoint=request.adjoint,
+        y0=y0 if isinstance(adjoint, OnePass) else y0.detach(),
+        forward=request.forward,
+        backward=request.backward,
+        adjoint=adjoint,
         tolerances=tolerances,
         rtol=rtol,
         backward_tolerances=backward_tolerances,
         backward_rtol=backward_rtol,
-        dt=request.dt,
-        max_steps=request.max_steps,
         dense=request.dense,
+        event=event,
     )
     return problem, reason
+
+
+def _choose_engine(request: Request, field: Field, timeline: Timeline, y0: Tensor) -> tuple[Adjoint, Engine, str]:
+    adjoint = request.adjoint
+    if not isinstance(adjoint, OnePass):
+        direct = isinstance(adjoint, Direct) and field.collecting
+        obstacle = request.obstacle or (NEEDS_AUTOGRAD if direct else "")
+        engine, reason = select_engine(request.engine, field, upload(timeline.probe_times, y0), y0, obstacle)
+        if isinstance(adjoint, Direct):
+            # Its second run starts from here: after whatever the first call of `f` set up, such as lazy layers.
+            field.sameness.scope.refresh()
+        if not (isinstance(adjoint, DropInCheckpoint) and field.leaves_a_history()):
+            return adjoint, engine, reason
+    return OnePass(), AutogradEngine(field), "plain autograd follows the steps"
 
 
 def _own_backward_tolerances(request: Request) -> tuple[Any, Any] | None:
@@ -82,8 +97,9 @@ def _own_backward_tolerances(request: Request) -> tuple[Any, Any] | None:
 
 
 def _check_step_count(request: Request, timeline: Timeline) -> None:
-    dt, limit = request.dt, request.max_steps
-    if dt is not None and request.throw and (steps := timeline.span.max(initial=0) / dt) > limit + 0.5:
+    dt, limit = request.forward.longest_step, request.forward.max_steps
+    must_finish = request.forward.is_fixed and request.throw and request.event is None
+    if must_finish and (steps := timeline.span.max(initial=0) / dt) > limit + 0.5:
         raise MaxStepsExceeded(f"dt={dt:g} needs {steps:.3g} steps, but max_steps={limit}. Raise one of them.")
 
 

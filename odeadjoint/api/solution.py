@@ -40,6 +40,8 @@ class Solution:
         ys: The states, nested as `y0` is, each of shape `(len(t), *y0.shape)`.
         success, status: Whether and how the solve ended. With `per_sample=True`, tensors with one
             entry per row.
+        event_t, event_y: The time and state at which the event stopped the solve, or NaN if it did not.
+        event_fired: Which entries of the event function had reached zero there. All three are None without `event`.
     """
 
     ts: Tensor
@@ -49,6 +51,9 @@ class Solution:
     stats: Stats
     _interpolate: Callable[[Any], Any] | None = field(repr=False)
     _parameters: tuple[Tensor, ...] = field(repr=False)
+    event_t: Tensor | None = None
+    event_y: Any = None
+    event_fired: Tensor | None = None
 
     def __call__(self, times: Any) -> Any:
         """The states at `times`, in any order. For a single number, the state without a time dimension."""

@@ -3,19 +3,18 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
 from odeadjoint.api import options
+from odeadjoint.api.execution import execute
 from odeadjoint.api.request import Request
-from odeadjoint.api.run import Run
 from odeadjoint.api.solution import Solution
-from odeadjoint.core.interrupts import interrupts_deferred
-from odeadjoint.core.torch_private import transform_is_active
+from odeadjoint.core.entry import uncompiled
+from odeadjoint.core.event_function import Event
 from odeadjoint.sensitivity.adjoints import Backsolve, Checkpoint, Interpolate
 from odeadjoint.solvers.control import PID
 from odeadjoint.solvers.tableau import Tableau
 
 
+@uncompiled
 def solve(
     f: Callable[..., Any],
     y0: Any,
@@ -29,6 +28,7 @@ def solve(
     dt: float | None = None,
     stops: Any = None,
     per_sample: bool = False,
+    event: Callable[..., Any] | Event | None = None,
     dense: bool = False,
     max_steps: int = 100_000,
     controller: PID | None = None,
@@ -52,6 +52,7 @@ def solve(
         stops: Times at which `f` may jump. Steps end there.
         per_sample: Give each row of dimension 0 its own steps. `f` then gets `t` of shape (B,), and
             must treat rows independently.
+        event: Stop at the first zero of `event(t, y, *args)`. An `Event` can give it a direction.
         dense: Keep every step, so that the solution can be called with further times.
         max_steps: The most steps to attempt.
         controller: The gains of the step size controller.
@@ -65,31 +66,24 @@ def solve(
     """
     if not callable(f):
         raise TypeError(f"f must be callable, not {type(f).__name__}. The order is solve(f, y0, t).")
-    if transform_is_active():
-        raise NotImplementedError("solve does not support torch.func transforms or forward-mode differentiation")
     options.check_engine(engine)
-    step = options.read_dt(dt)
+    stepping = options.read_stepping(method, dt, controller, max_steps)
     request = Request(
         f=f,
         y0=y0,
         t=t,
         args=options.read_args(args),
-        scheme=options.read_scheme(method, step, controller),
+        forward=stepping,
+        backward=stepping,
         adjoint=options.read_adjoint(adjoint),
         rtol=rtol,
         atol=atol,
-        dt=step,
         stops=stops,
         per_sample=bool(per_sample),
+        event=options.read_event(event),
         dense=bool(dense),
-        max_steps=options.read_max_steps(max_steps),
         engine=engine,
         throw=bool(throw),
         progress=bool(progress),
     )
-    with interrupts_deferred():
-        if torch.is_inference_mode_enabled():
-            # Cached constants and graph buffers outlive this call, so they must be ordinary tensors.
-            with torch.inference_mode(False), torch.no_grad():
-                return Run(request).solution()
-        return Run(request).solution()
+    return execute(request)

@@ -1,7 +1,6 @@
-"""Finding the tensors that a call of `f` uses, and differentiating with respect to them."""
+"""Finding the tensors that a call of `f` uses."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +10,6 @@ from odeadjoint.core import effects
 from odeadjoint.core.torch_private import (
     DispatchMode,
     Operator,
-    hooks_suspended,
     is_view,
     named_arguments,
     node_number,
@@ -124,23 +122,3 @@ def owner(edge: Edge, candidates: Sequence[Tensor]) -> Tensor | None:
     if node.name() == "torch::autograd::AccumulateGrad":
         return node.variable
     return next((x for x in candidates if x.grad_fn is node and x.output_nr == index), None)
-
-
-@contextmanager
-def isolated(parameters: Sequence[Tensor]) -> Iterator[None]:
-    """Make `autograd.grad` treat `parameters` as independent leaves that nobody observes.
-
-    The outer backward pass will carry their gradients on, run their hooks and fill retained
-    gradients. Doing any of that here as well would count it twice.
-    """
-    computed = [x for x in parameters if x.grad_fn is not None]
-    retained = [(x, x.grad) for x in computed if x.retains_grad]
-    with ExitStack() as stack:
-        stack.enter_context(hooks_suspended(parameters))
-        for node in {x.grad_fn for x in computed if x.grad_fn is not None}:
-            stack.enter_context(node.register_prehook(lambda grads: (None,) * len(grads)))
-        try:
-            yield
-        finally:
-            for tensor, grad in retained:
-                tensor.grad = grad

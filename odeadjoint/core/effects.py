@@ -2,6 +2,7 @@
 
 import functools
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor
 from odeadjoint.core.torch_private import Operator, operator_name
 
 _MASK_MAKERS = ("dropout", "bernoulli", "rrelu", "attention", "rnn", "lstm")
+_drawing = threading.RLock()  # solves in two threads share the default generators
 
 
 @functools.cache
@@ -64,15 +66,16 @@ class Draws:
     @contextmanager
     def repeated(self) -> Iterator[None]:
         """The caller's own stream of random numbers goes on afterwards as if nothing had been drawn."""
-        present = [(source, generator_state(source)) for source, _ in self._sources]
-        try:
-            # Last to first, because two sources may be one generator.
-            for source, state in reversed(self._sources):
-                _set_generator_state(source, state)
-            yield
-        finally:
-            for source, state in present:
-                _set_generator_state(source, state)
+        with _drawing:
+            present = [(source, generator_state(source)) for source, _ in self._sources]
+            try:
+                # Last to first, because two sources may be one generator.
+                for source, state in reversed(self._sources):
+                    _set_generator_state(source, state)
+                yield
+            finally:
+                for source, state in present:
+                    _set_generator_state(source, state)
 
 
 def host_generator_states() -> tuple[object, bytes, list[Any]]:

@@ -67,6 +67,11 @@ class Usage:
     linearizations: int = 0
     pulls: int = 0
 
+    @property
+    def evaluations(self) -> int:
+        """As a backward pass counts them: a product and the evaluation behind it are one."""
+        return self.slopes + self.pulls
+
     def add(self, other: "Usage") -> None:
         self.slopes += other.slopes
         self.linearizations += other.linearizations

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from odeadjoint.core.cpu_kernels import OneDnnKernels, onednn_pays
-from odeadjoint.core.discovery import Edge, Watcher, isolated, owner, walk_graph
+from odeadjoint.core.discovery import Edge, Watcher, owner, tensors_in, walk_graph
 from odeadjoint.core.engine import Usage
 from odeadjoint.core.errors import FieldChanged
-from odeadjoint.core.flat_function import FlatFunction, autocast_off
+from odeadjoint.core.flat_function import Adapter, FlatFunction, autocast_off
 from odeadjoint.core.host import unit_of, widened
 from odeadjoint.core.interrupts import allow_interrupt
+from odeadjoint.core.isolation import isolated
 from odeadjoint.core.layout import Layout
 from odeadjoint.core.randomness import Randomness
 from odeadjoint.core.sameness import REMEDY, Sameness, Witness
@@ -38,8 +39,15 @@ class Field:
     A parameter is any tensor that `f` uses, that requires grad, and that it did not make itself.
     """
 
-    def __init__(self, f: Callable[..., Any], args: tuple[Any, ...], layout: Layout, state_requires_grad: bool) -> None:
-        self.function = FlatFunction(f, args, layout)
+    def __init__(
+        self,
+        f: Callable[..., Any],
+        args: tuple[Any, ...],
+        layout: Layout,
+        state_requires_grad: bool,
+        adapt: Adapter | None = None,
+    ) -> None:
+        self.function = FlatFunction(f, args, layout, adapt)
         self.sameness = Sameness(Scope(f, args), self.function.eps)
         self.randomness = Randomness(self.function)
         self.usage = Usage()
@@ -60,6 +68,7 @@ class Field:
         self._closed = False
         self._edges: set[Edge] = set()
         self._latest: tuple[Tensor, Tensor] | None = None  # where `f` was last called in the forward pass
+        self._first: tuple[Tensor, Activations | None] | None = None  # a result that the next call takes as its own
 
     @property
     def differentiable(self) -> bool:
@@ -78,6 +87,23 @@ class Field:
             result = self._probe(t, y, new_watcher)
             self.randomness.review(result[0].draws)
         return result
+
+    def prime(self, t: Tensor, y: Tensor) -> None:
+        """Probe at the start. The solve's first evaluation is the same, so it will not call `f` again."""
+        _, slope, activations = self.probe(t, y, Watcher)
+        self._first = self._result(t, y, slope), activations
+
+    def leaves_a_history(self) -> bool:
+        """Whether the call that `prime` made stored a tensor whose autograd history leads back to the state."""
+        stored = [x for x in tensors_in(self.sameness.scope.new_values()) if x.grad_fn is not None]
+        if not (stored and self._first and self._first[1]):
+            return False
+        exits = walk_graph(stored, range(next_node_number()), set())[1]
+        return any(getattr(node, "variable", None) is x for node, _ in exits for x in self._first[1][0])
+
+    def end_stepping(self) -> None:
+        self._first = None
+        self.randomness.stop_looking()
 
     def found_late_draws(self) -> bool:
         """Whether `f` has turned out to be random in a branch that the start did not take."""
@@ -104,6 +130,9 @@ class Field:
         return self._watch(t, y, new_watcher(), not track)
 
     def __call__(self, t: Tensor, y: Tensor) -> Tensor:
+        first, self._first = self._first, None
+        if first:
+            return first[0]
         self.usage.slopes += 1
         if not (self._calls_autograd or (self.collecting and self.differentiable)):
             slope = self._call_untracked(t, y)
@@ -111,12 +140,15 @@ class Field:
                 return slope
         return self._linearize(t, y)[0]
 
-    def under_autograd(self, t: Tensor, y: Tensor) -> Tensor:
-        """The slope, with its autograd history."""
+    def under_autograd(self, t: Tensor, y: Tensor, function: FlatFunction | None = None) -> Tensor:
+        """The slope, with its autograd history. `function` is another view of the same `f`."""
         self.usage.slopes += 1
-        return self.function(t, y).clone()
+        return (function or self.function)(t, y).clone()
 
     def linearize(self, t: Tensor, y: Tensor) -> tuple[Tensor, Activations]:
+        first, self._first = self._first, None
+        if first and first[1]:
+            return first[0], first[1]
         self.usage.linearizations += 1
         return self._linearize(t, y)
 
@@ -204,7 +236,8 @@ class Field:
             result = self._result(t, y, self.function.layout.flatten([x.detach() for x in slopes]))
         if self.collecting or self._closed:
             nodes, exits = walk_graph(slopes, inside, self._edges)
-            edges = [edge for edge in exits if id(getattr(edge[0], "variable", None)) not in map(id, leaves)]
+            given = [id(x) for x in (*leaves, self.function.last_time)]  # `f` may ask for the gradient of `t` too
+            edges = [edge for edge in exits if id(getattr(edge[0], "variable", None)) not in given]
             if self.usage.slopes + self.usage.linearizations <= 4:  # a watched call is never compiled
                 self.is_compiled |= any(map(is_compiled_node, nodes))
             if watcher is not None:

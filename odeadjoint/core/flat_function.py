@@ -25,11 +25,15 @@ def autocast_off(device: torch.device) -> Any:
     return nullcontext() if autocast_dtype(device) is None else torch.autocast(device.type, enabled=False)
 
 
+# Makes what is called in place of `f`, while `f` itself stays the subject of every inspection.
+Adapter = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
 class FlatFunction:
     """`f` from (rows, 1) times and a (rows, width) state to a (rows, width) slope, under plain autograd."""
 
-    def __init__(self, f: Callable[..., Any], args: tuple[Any, ...], layout: Layout) -> None:
-        self._f, self._args, self.layout = f, args, layout
+    def __init__(self, f: Callable[..., Any], args: tuple[Any, ...], layout: Layout, adapt: Adapter | None) -> None:
+        self._f, self._args, self.layout = adapt(f) if adapt else f, args, layout
         self.site = getattr(f, "__code__", None) or id(f)  # the same for a lambda that is made anew in each call
         self.autocast = autocast_dtype(layout.device)
         dtypes = [leaf.dtype.to_real() for leaf in layout.leaves]
@@ -38,21 +42,23 @@ class FlatFunction:
         self.draws: Draws | None = None  # set if `f` is random, to make it a function
         self.inference = False  # set if `f` writes to tensors that were made in inference mode
         self.last_time: Tensor | None = None
-        self._time_shape = (layout.rows,) if layout.per_sample else ()
 
     def __call__(self, t: Tensor, y: Tensor) -> Tensor:
         return self.layout.flatten(self.on_leaves(t, self.layout.leaves_of(y)))
 
     def on_leaves(self, t: Tensor, leaves: list[Tensor]) -> list[Tensor]:
         """The slope of each leaf of the state."""
-        time = t.reshape(self._time_shape)
-        self.last_time = time if time.dtype == self.layout.time_dtype else time.to(self.layout.time_dtype)
+        self.last_time = self.layout.time_of(t)
         writes = sum(map(version, (t, *leaves)))
         same_draws = self.draws.repeated() if self.draws else nullcontext()
         with self._precision(), same_draws, torch.inference_mode() if self.inference else nullcontext():
             result = interruptible(self._f, self.last_time, self.layout.assemble(leaves), *self._args)
         if sum(map(version, (t, *leaves))) != writes:
             raise ValueError("f must not change t or y in place. Work on a clone.")
+        return self.checked(result)
+
+    def checked(self, result: Any) -> list[Tensor]:
+        """The leaves of a result of `f`."""
         slopes = self.layout.split(result, "f(t, y)")
         for leaf, slope in zip(self.layout.leaves, slopes, strict=True):
             self._check(leaf, slope)

@@ -8,6 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from odeadjoint.core.torch_private import is_tracked, transforms_suspended, unwrapped
+
 Array = NDArray[Any]
 
 
@@ -18,7 +20,7 @@ def numpy_dtype(dtype: torch.dtype) -> type[np.floating[Any]]:
 def read_numbers(value: Any, name: str) -> Array:
     """A caller's tensor, array, sequence or number, as an int64 or float64 array."""
     try:
-        array = np.asarray(_without_tensors(value))
+        array = np.asarray(_without_tensors(value, name))
     except ValueError as error:
         raise ValueError(f"{name} must be a rectangular array of numbers") from error
     if array.dtype.kind not in "iuf":
@@ -26,20 +28,24 @@ def read_numbers(value: Any, name: str) -> Array:
     return array.astype(np.float64 if array.dtype.kind == "f" else np.int64)
 
 
-def _without_tensors(value: Any) -> Any:
+def _without_tensors(value: Any, name: str) -> Any:
     if isinstance(value, Tensor):
-        # `tolist` reads float64 without making another float64 tensor, and knows bfloat16.
-        return value.tolist() if value.dtype in (torch.float64, torch.bfloat16) else value.numpy(force=True)
+        with transforms_suspended():
+            x, mapped = unwrapped(value)
+            if mapped:
+                raise NotImplementedError(f"vmap cannot map over {name}")
+            # `tolist` reads float64 without making another float64 tensor, and knows bfloat16.
+            return x.tolist() if x.dtype in (torch.float64, torch.bfloat16) else x.numpy(force=True)
     if isinstance(value, list | tuple):
-        return [_without_tensors(item) for item in value]
+        return [_without_tensors(item, name) for item in value]
     return value
 
 
 def requires_grad(value: Any) -> bool:
-    """Whether a caller's tensor, or any tensor in a caller's sequence, requires grad."""
+    """Whether a caller's tensor, or any tensor in a caller's sequence, is being differentiated in any mode."""
     if isinstance(value, list | tuple):
         return any(map(requires_grad, value))
-    return isinstance(value, Tensor) and value.requires_grad
+    return isinstance(value, Tensor) and is_tracked(value)
 
 
 def upload(array: Array, like: Tensor) -> Tensor:
@@ -80,4 +86,5 @@ def constant(values: tuple[Any, ...], like: Tensor) -> Tensor:
 
 @functools.lru_cache(maxsize=256)
 def _constant(values: tuple[Any, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.from_numpy(np.array(values, dtype=numpy_dtype(dtype))).to(device)
+    with transforms_suspended():  # or the cache would hold a transform's wrapper
+        return torch.from_numpy(np.array(values, dtype=numpy_dtype(dtype))).to(device)

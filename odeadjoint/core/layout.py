@@ -41,6 +41,11 @@ class Layout:
         ]
         self._structure = _rebuild(y0, iter([None] * len(named)))
 
+    def time_of(self, t: Tensor) -> Tensor:
+        """Times of shape (rows, 1) as the user's functions get them."""
+        time = t.reshape((self.rows,) if self.per_sample else ())
+        return time if time.dtype == self.time_dtype else time.to(self.time_dtype)
+
     def split(self, tree: Any, name: str) -> list[Any]:
         """The leaves of `tree`, which must be nested as the state is."""
         if self._structure is None:

@@ -4,6 +4,7 @@ The solver's clock counts *local* time, `direction * (t - origin)`, which always
 origin is subtracted here, before any cast, so a late start costs no precision.
 """
 
+import copy
 import functools
 from typing import Any, NamedTuple
 
@@ -36,21 +37,38 @@ class Timeline:
     def __init__(self, times: Array, stops: Array, dtype: torch.dtype, stop_eps: float) -> None:
         self._real, self._stop_eps = numpy_dtype(dtype), stop_eps
         self.direction = _direction(times)
-        self._first, self._last = times[0], times[-1]
-        self.span = np.abs(self._last - self._first).astype(np.float64)
+        self._first, self._last, self._reached = times[0], times[-1], times[-1]
+        self.span = self.whole_span = np.abs(self._last - self._first).astype(np.float64)
         # Near zero no shift is needed, and without one `f` gets times as exact as its dtype allows.
         far = np.minimum(np.abs(self._first), np.abs(self._last)) > self.span
         self._origin = np.where(far, self._first, 0)
         self.outputs = self._to_local(times)
         self._divide(stops)
+        self.end = self.legs[-1].end  # where each row's last step ends
         # The start, and a time further on, as `f` sees them.
         start, end = self.outputs[[0, -1]]
         self.probe_times = self.field_times(np.stack([start, 0.6 * start + 0.4 * end]))[:, :, None]
 
+    def until(self, event: Array, end: Array) -> "Timeline":
+        """This timeline for rows that stop at the local times `event`, within last steps that end at `end`.
+
+        Later outputs move back to the event, which is also a new last output.
+        """
+        shorter = copy.copy(self)
+        shorter.outputs = np.concatenate([np.minimum(self.outputs, event), event[None]])
+        shorter.end = self.rounded(end)
+        shorter.span = np.minimum(self.span, end - self.legs[0].start.astype(np.float64))
+        shorter._reached = self.absolute(event)
+        return shorter
+
+    def knots(self, times: Array) -> Array:
+        """`times` as rising local times, for rows that share their interval."""
+        return np.sort(self.rounded(self._to_local(times[:, None])[:, :1].ravel()))
+
     def locate(self, times: Array) -> Array:
-        """The local times of `times`, which must lie in the solved interval."""
-        local, first, last = self._to_local(times), self.outputs[0], self.outputs[-1]
-        slack = np.finfo(np.float32).eps * self.span  # the ends may have been through a cast
+        """The local times of `times`, which must lie in the interval."""
+        local, first, last = self._to_local(times), self.outputs[0], self._to_local(self._last)
+        slack = np.finfo(np.float32).eps * (last - first)  # the ends may have been through a cast
         outside = (local < first - slack) | (local > last + slack)
         if outside.any():
             index, row = np.argwhere(outside)[0]
@@ -80,7 +98,7 @@ class Timeline:
     def coarseness(self, eps: float, unit: float | None) -> float:
         """The rounding error of absolute times with precision `eps`, relative to the interval, or `unit` if less."""
         scale = np.where(self.span > 0, np.minimum(self.span, unit or np.inf), np.inf)
-        largest = np.maximum(np.abs(self._first), np.abs(self._last))
+        largest = np.maximum(np.abs(self._first), np.abs(self._reached))
         return float((eps / 2 * largest / scale).max(initial=0))
 
     def _to_local(self, times: Array) -> Array:
@@ -120,9 +138,13 @@ class Timeline:
         return np.minimum(lowest, highest), highest
 
 
-def make_timeline(t: Any, stops: Any, layout: Layout) -> Timeline:
+def check_stops(stops: Any) -> None:
     if requires_grad(stops):
         raise ValueError("stops cannot require grad. To learn a switching time, chain two solves that meet at it.")
+
+
+def make_timeline(t: Any, stops: Any, layout: Layout) -> Timeline:
+    check_stops(stops)
     jumps = np.empty(0) if stops is None else np.atleast_1d(read_numbers(stops, "stops"))
     grids = read_times(read_numbers(t, "t"), "t", layout), read_times(jumps, "stops", layout)
     if len(grids[0]) == 0:

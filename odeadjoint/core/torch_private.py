@@ -6,10 +6,13 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.resources import files
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
+from torch._functorch import pyfunctorch
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
@@ -84,7 +87,72 @@ def saved_tensor_hooks_suspended() -> AbstractContextManager[Any]:
 
 def transform_is_active() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is in progress."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+class Transform(NamedTuple):
+    level: int
+    kind: str  # "Vmap", "Grad", "Jvp" or "Functionalize"
+    size: int = 0  # with `randomness`, only for a vmap
+    randomness: str = ""
+
+
+def active_transforms() -> list[Transform]:
+    """Those of `torch.func`, outermost first."""
+    layers: list[Any] = pyfunctorch.retrieve_all_functorch_interpreters()
+    return [
+        Transform(x.level(), x.key().name, *((x.batch_size(), x.randomness()) if x.key().name == "Vmap" else ()))
+        for x in layers
+    ]
+
+
+def transforms_suspended() -> AbstractContextManager[Any]:
+    """In this block, only unwrapped tensors may be used."""
+    active = torch._C._are_functorch_transforms_active()
+    return pyfunctorch.temporarily_clear_interpreter_stack() if active else nullcontext()
+
+
+def tangents_off() -> AbstractContextManager[None]:
+    return forward_ad._set_fwd_grad_enabled(False)  # type: ignore[attr-defined]
+
+
+def unwrapped(x: Tensor) -> tuple[Tensor, list[int]]:
+    """The plain tensor in `x`, and the vmap levels of the dimensions that it has in front. Suspend transforms first."""
+    if not _functorch.is_functorch_wrapped_tensor(x):
+        return x, []
+    inner, levels = unwrapped(_functorch.get_unwrapped(x))
+    if not _functorch.is_batchedtensor(x):
+        return inner, levels
+    dim = _functorch.maybe_get_bdim(x)
+    return inner.movedim(len(levels) + dim, len(levels)) if dim else inner, [*levels, _functorch.maybe_get_level(x)]
+
+
+def innermost(x: Tensor) -> Tensor:
+    """The very tensor that operators on `x` end up reading."""
+    return innermost(_functorch.get_unwrapped(x)) if _functorch.is_functorch_wrapped_tensor(x) else x
+
+
+def batched(x: Tensor, dim: int, level: int) -> Tensor:
+    """`x` as the vmap of this level sees it, which maps over `dim`."""
+    return _functorch._add_batch_dim(x, dim, level)
+
+
+def is_tracked(x: Tensor) -> bool:
+    """Whether autograd, forward mode or any active transform differentiates with respect to `x`."""
+    if x.requires_grad or not transform_is_active():
+        return x.requires_grad
+    top = _functorch.peek_interpreter_stack()
+    if (top is None or top.key().name == "Jvp") and forward_ad.unpack_dual(x).tangent is not None:
+        return True
+    if top is None:
+        return False
+    with pyfunctorch.temporarily_pop_interpreter_stack():
+        return is_tracked(_functorch.get_unwrapped(x) if _functorch.maybe_get_level(x) == top.level() else x)
+
+
+def is_vectorized(cotangent: Tensor) -> bool:
+    """Whether a backward pass has many cotangents in this one, by `is_grads_batched` or by a transform."""
+    return _functorch.is_legacy_batchedtensor(cotangent) or _functorch.is_functorch_wrapped_tensor(cotangent)
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -173,14 +241,23 @@ def written_arguments(operator: Operator) -> list[str]:
     return [spec.name for spec in operator._schema.arguments if spec.alias_info and spec.alias_info.is_write]
 
 
+def tensor_hooks(tensor: Tensor) -> dict[int, Callable[[Tensor], Tensor | None]] | None:
+    """The live table of its `register_hook` callbacks."""
+    return tensor._backward_hooks
+
+
+def inherited(key: str) -> Any:
+    """A value of this thread's, or of the thread whose backward pass it is running. None if there is none."""
+    return torch._C._get_obj_in_tls(key) if torch._C._is_key_in_tls(key) else None
+
+
 @contextmanager
-def hooks_suspended(tensors: Sequence[Tensor]) -> Iterator[None]:
-    """Keep the `register_hook` callbacks of `tensors` from firing."""
-    tables = [(hooks, dict(hooks)) for tensor in tensors if (hooks := tensor._backward_hooks)]
-    for hooks, _ in tables:
-        hooks.clear()
+def bequeathed(key: str, value: Any) -> Iterator[None]:
+    """Set what `inherited` gives."""
+    previous = inherited(key)
+    torch._C._stash_obj_in_tls(key, value)
     try:
         yield
     finally:
-        for hooks, entries in tables:
-            hooks.update(entries)
+        # An entry that is left when its thread ends would be freed without the interpreter's lock.
+        torch._C._remove_obj_from_tls(key) if previous is None else torch._C._stash_obj_in_tls(key, previous)

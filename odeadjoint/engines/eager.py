@@ -1,7 +1,7 @@
 """The engine that runs bodies as they are written: any `f`, on any device."""
 
 from collections.abc import Hashable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -39,3 +39,16 @@ class EagerEngine:
 
     def remember(self, loop: Hashable, calls: int) -> None:
         pass
+
+
+class AutogradEngine(EagerEngine):
+    """Leaves `f` to the caller's autograd, and so needs to know nothing about it."""
+
+    def bind(self, body: Body) -> Body:
+        return partial(body, self._field.under_autograd)
+
+    def confirm(self) -> None:
+        pass
+
+    def reevaluating(self) -> AbstractContextManager[None]:
+        return nullcontext()

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from odeadjoint.core.discovery import Watcher
 from odeadjoint.core.engine import Engine, Mispredicted
 from odeadjoint.core.field import Field
 from odeadjoint.engines.backend import Backend
@@ -18,6 +17,7 @@ from odeadjoint.engines.graph import GraphEngine
 from odeadjoint.engines.tracing.field_trace import CannotReplay, FieldTrace
 
 NEEDS_NVIDIA = "graphs need an NVIDIA GPU"
+NEEDS_AUTOGRAD = 'adjoint="direct" needs autograd to see every step'
 
 _cache = Cache()
 
@@ -27,13 +27,13 @@ def clear_graph_cache() -> None:
     _cache.clear()
 
 
-def select_engine(name: str, field: Field, times: Tensor, y0: Tensor, direct: bool) -> tuple[Engine, str]:
+def select_engine(name: str, field: Field, times: Tensor, y0: Tensor, obstacle: str) -> tuple[Engine, str]:
     """The engine for a solve and the reason for it. Once it is confirmed, `field` has been probed at the start.
 
-    `times` are the start and another time at which `f` may be called.
+    `times` are the start and another time at which `f` may be called. `obstacle` is why only eager will do, if so.
     """
     try:
-        require_graphs_allowed(name, direct, y0.numel())
+        require_graphs_allowed(name, obstacle, y0.numel())
         engine = _graph_engine(field, times, y0, patient=name == "auto")
         return engine, "this problem repeats" if name == "auto" else 'engine="graph" was requested'
     except CannotReplay as refusal:
@@ -41,16 +41,16 @@ def select_engine(name: str, field: Field, times: Tensor, y0: Tensor, direct: bo
             raise ValueError(f'engine="graph" cannot run this solve: {refusal}. Use engine="eager".') from refusal
         reason = str(refusal)
     if not field.probed:
-        field.probe(times[0], y0, Watcher)
+        field.prime(times[0], y0)
     return EagerEngine(field), reason
 
 
-def require_graphs_allowed(name: str, direct: bool, state_size: int) -> None:
+def require_graphs_allowed(name: str, obstacle: str, state_size: int) -> None:
     """Raises `CannotReplay` for the reasons that depend on neither `f` nor the device."""
     if name == "eager":
         raise CannotReplay('engine="eager" was requested')
-    if direct:
-        raise CannotReplay('adjoint="direct" needs autograd to see every step')
+    if obstacle:
+        raise CannotReplay(obstacle)
     if state_size == 0:
         raise CannotReplay("the state is empty")
 

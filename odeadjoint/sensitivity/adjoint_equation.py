@@ -2,12 +2,15 @@
 
 The backward state is `[y, a]`. When `y` is read from the forward solution, its half of the state is
 still integrated, for its error estimate alone: it makes the steps follow `f` where `a` barely moves.
+
+Step control sees nothing of `df/dp`, which may vary much faster than `f` does, as when parameters start at zero.
+So each quadrature estimates its own error.
 """
 
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +18,7 @@ from numpy.polynomial import legendre
 from torch import Tensor
 
 from odeadjoint.core.engine import Dynamics
-from odeadjoint.core.host import Array
+from odeadjoint.core.host import Array, constant, widened
 from odeadjoint.sensitivity.totals import accumulate, zero_totals
 from odeadjoint.solvers import dense
 from odeadjoint.solvers.attempt import Moment, Setting
@@ -35,12 +38,14 @@ class Window(NamedTuple):
 class AdjointSystem:
     """The backward solve's clock is the negated local time. Its data is a `Window`, or None to backsolve."""
 
-    tableau: Tableau
+    tableau: Tableau  # of the forward steps
+    sampled: frozenset[int]  # the stages at which to keep `a df/dp`
 
-    def __call__(self, dynamics: Dynamics, window: Window | None, moment: Moment, z: Tensor) -> tuple[Tensor, None]:
+    def __call__(self, dynamics: Dynamics, window: Window | None, moment: Moment, z: Tensor) -> tuple[Tensor, Any]:
         y, adjoint = self.split(window, moment, z)
         slope, activations = dynamics.linearize(moment.t, y)
-        return torch.cat([slope, -dynamics.pull(activations, adjoint, False)[0]], dim=1), None
+        pulled, grads = dynamics.pull(activations, adjoint, moment.stage in self.sampled)
+        return torch.cat([slope, -pulled], dim=1), tuple(grads) if moment.stage in self.sampled else None
 
     def split(self, window: Window | None, moment: Moment, z: Tensor) -> tuple[Tensor, Tensor]:
         y, adjoint = z.chunk(2, dim=1)
@@ -65,20 +70,70 @@ class Integral(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Quadrature:
-    """Adds the share of a part of one backward step to the parameter gradients.
+class StageQuadrature:
+    """Adds the share of one backward step to the parameter gradients, with no further evaluation of `f`.
 
-    It uses Gauss's rule of the method's order. Step control sees nothing of `df/dp`, which may vary
-    much faster than `f` does, as when parameters start at zero. So unless the steps are fixed,
-    Lobatto's rule with as many nodes, which is two orders lower, estimates the error.
+    The method's own weights integrate what its stages kept, and those of its error estimate judge the result.
+    That is a sum over rows, so they must share their steps.
+    """
+
+    tableau: Tableau
+    estimate_error: bool
+
+    @property
+    def sampled(self) -> frozenset[int]:
+        weighted = {stage for row in self._rows for stage, weight in enumerate(row) if weight}
+        return frozenset({0, self.tableau._solution_stage or 0, *weighted})
+
+    @property
+    def _rows(self) -> tuple[tuple[float, ...], ...]:
+        return (self.tableau.b, self.tableau._estimates[0]) if self.estimate_error else (self.tableau.b,)
+
+    def __call__(
+        self, dynamics: Dynamics, integral: Integral, first: Any, kept: Any, stages: Tensor
+    ) -> tuple[Integral, Any]:
+        """`first` is what the step's first slope kept, if it came from before. Also returns that for the next step."""
+        dt, samples = kept
+        samples, used = [samples[0] or first, *samples[1:]], sorted(self.sampled)
+        weights = constant(tuple(tuple(row[stage] for stage in used) for row in self._rows), dt) * -dt
+        totals, variations, errors = map(list, integral[:3])
+        for index, grads in enumerate(zip(*(samples[stage] for stage in used), strict=True)):
+            if any(grad is not None for grad in grads):
+                sums = _weighted_sums(weights, grads, totals[index])
+                totals[index] = totals[index] + sums[0].view(totals[index].shape)
+                if self.estimate_error:
+                    variation, error = sums.abs().sum(dim=1).unbind()
+                    variations[index], errors[index] = variations[index] + variation, errors[index] + error
+        activity = integral.activity
+        if self.estimate_error:
+            width = stages.shape[2] // 2
+            activity = activity + _norm(stages[:, 1, :width] * stages[:, 0, width:] * dt)
+        last = self.tableau._solution_stage
+        return Integral(totals, variations, errors, activity), samples[last] if last else None
+
+
+def _weighted_sums(weights: Tensor, grads: Sequence[Tensor | None], like: Tensor) -> Tensor:
+    """One flat sum of `grads` for each row of `weights`. It is no matrix product, which TF32 would round."""
+    terms = widened(torch.stack([torch.zeros_like(like) if x is None else x.to_dense() for x in grads]))
+    factors = weights if weights.device == like.device and weights.dtype == like.dtype else weights.to(like)
+    return (factors[:, :, None] * terms.reshape(len(grads), like.numel())).sum(dim=1)
+
+
+@dataclass(frozen=True)
+class GaussQuadrature:
+    """Adds the share of a part of one backward step to the parameter gradients, from evaluations of its own.
+
+    It uses Gauss's rule of the method's order. Unless the steps are fixed, Lobatto's rule with as many nodes,
+    which is two orders lower, estimates the error.
     """
 
     system: AdjointSystem
+    tableau: Tableau  # of the backward steps
     estimate_error: bool
 
     @property
     def nodes(self) -> int:
-        return max((self.system.tableau.order + 1) // 2, 2 if self.estimate_error else 1)
+        return max((self.tableau.order + 1) // 2, 2 if self.estimate_error else 1)
 
     def __call__(
         self, dynamics: Dynamics, setting: Setting, integral: Integral, piece: Tensor, stages: Tensor
@@ -93,7 +148,7 @@ class Quadrature:
         def integrand(node: float) -> Sequence[Tensor | None]:
             fraction = torch.add(first, length, alpha=node)
             offset = torch.addcmul(low, fraction, size)
-            z = dense.interpolate(stages, dense.weights(self.system.tableau, fraction, dt))
+            z = dense.interpolate(stages, dense.weights(self.tableau, fraction, dt))
             moment = Moment(setting.course.field_time(high, offset), high, offset)
             y, adjoint = self.system.split(setting.data, moment, z)
             (slope, activations), cotangent = dynamics.linearize(moment.t, y), adjoint * (-dt * length)

@@ -59,12 +59,27 @@ class Backsolve(_Continuous):
     """
 
 
+class DropInBacksolve(Backsolve):
+    """For programs that have no other adjoint to turn to: a nested gradient gives up the bound on memory."""
+
+
+class DropInCheckpoint(Checkpoint):
+    """For programs that count on plain autograd: it yields to `OnePass` if `f` stores results that have a history."""
+
+
 @dataclass(frozen=True)
 class Direct:
-    """Plain autograd through the accepted steps."""
+    """Plain autograd through the accepted steps, which are chosen first and then taken again."""
+
+    refine: bool = True
 
 
-Adjoint = Checkpoint | Interpolate | Backsolve | Direct
+@dataclass(frozen=True)
+class OnePass:
+    """Plain autograd through steps that all rows share, as they are taken. Nothing looks at `f` or calls it again."""
+
+
+Adjoint = Checkpoint | Interpolate | Backsolve | Direct | OnePass
 
 NAMED_ADJOINTS: dict[str, Adjoint] = {
     "checkpoint": Checkpoint(),

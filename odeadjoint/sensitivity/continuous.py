@@ -1,6 +1,6 @@
 """The continuous adjoints: one backward solve, with `y` integrated alongside or read from the forward pass."""
 
-import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from odeadjoint.core.host import Array, unit_of, upload, where_rows
 from odeadjoint.core.timeline import Leg
 from odeadjoint.core.tolerances import Tolerances, smallest_atol
 from odeadjoint.sensitivity import memory
-from odeadjoint.sensitivity.adjoint_equation import AdjointSystem, Integral, Quadrature, Window
+from odeadjoint.sensitivity.adjoint_equation import AdjointSystem, GaussQuadrature, Integral, StageQuadrature, Window
 from odeadjoint.sensitivity.adjoints import Backsolve
 from odeadjoint.sensitivity.discrete import Gradients
 from odeadjoint.sensitivity.totals import zero_totals
@@ -24,8 +24,8 @@ from odeadjoint.solvers.integrator import Integrator, Step
 _KEPT_WINDOW, _RECOMPUTED_WINDOW = 16, 2  # forward steps that the backward solve sees at a time
 _MAX_DRIFT = 3e-3  # of a backsolved `y`, relative to the stored one
 _MAX_DRIFT_IN_TOLERANCES = 100.0
-_QUADRATURE_PIECES = (1, 4, 32, 256)  # per backward step, in successive tries
-_FEWEST_PIECES = 6  # in the whole interval, for a field that reads the time
+_QUADRATURE_PIECES = (0, 1, 4, 32, 256)  # per backward step, in successive tries. Zero stands for its own stages.
+_FEWEST_STEPS = 8  # for a field that reads the time: no estimate can show a term that lies between the nodes of a step
 _QUADRATURE_SLACK = 10.0
 _ADJOINT_ATOL = 0.1  # as a fraction of rtol times the adjoint's mean magnitude
 
@@ -52,9 +52,10 @@ def continuous_gradients(
         order = np.argsort(times, axis=0)
         times = np.take_along_axis(times, order, axis=0)
         cotangent = cotangent.gather(0, upload(order, cotangent)[:, :, None].expand_as(cotangent))
+    by_stages = len(problem.y0) == 1 and all(x.layout == torch.strided for x in problem.field.parameters)
     with problem.engine.reevaluating():
-        for pieces in _QUADRATURE_PIECES:
-            solve = _BackwardSolve(trajectory, problem.timeline.rounded(times), cotangent, failed, pieces)
+        for pieces in _QUADRATURE_PIECES[0 if by_stages else 1 :]:
+            solve = _BackwardSolve(trajectory, problem.timeline.rounded(times), cotangent, unit, failed, pieces)
             if not solve.run():
                 # As autograd does, so that a gradient scaler can see the overflow and skip the step.
                 lost = [x * torch.nan for x in zero_totals(problem.field.parameters)]
@@ -71,23 +72,32 @@ def continuous_gradients(
 
 
 class _BackwardSolve:
-    def __init__(self, trajectory: Trajectory, times: Array, cotangent: Tensor, failed: Array, pieces: int) -> None:
-        self._trajectory, self._problem = trajectory, trajectory.problem
-        self._times, self._cotangent, self._pieces = times, cotangent, pieces
-        self._system = AdjointSystem(self._problem.scheme.tableau)
-        self._rule = Quadrature(self._system, estimate_error=self._problem.dt is None)
-        self._quadrature = self._problem.engine.bind(self._rule)
-        self._burst = memory.steps_in_flight(cotangent.device, 2 * self._problem.stage_bytes, bounded=True)
+    def __init__(
+        self, trajectory: Trajectory, times: Array, cotangent: Tensor, unit: Tensor, failed: Array, pieces: int
+    ) -> None:
+        self._trajectory, self._problem, self._stepping = trajectory, trajectory.problem, trajectory.problem.backward
+        self._times, self._cotangent, self._unit, self._pieces = times, cotangent, unit, pieces
+        self._choose_quadrature()
+        self._knots = self._problem.knots(self._stepping)
+        self._fixed_tolerances, self._atol_share = self._tolerance_parts()
         self._loop = self._new_loop()
-        self._repairs = 0
-        legs, y0 = self._problem.timeline.legs, self._problem.y0
+        self._repairs = self._steps = 0
+        timeline, y0 = self._problem.timeline, self._problem.y0
         # A failed row has no gradient, so it waits at the start, where its state is harmless.
         y = where_rows(failed, y0, trajectory.final_state)
-        time, pending = np.where(failed, legs[0].start, legs[-1].end), np.full(len(y0), len(times))
+        time, pending = np.where(failed, timeline.legs[0].start, timeline.end), np.full(len(y0), len(times))
         totals = zero_totals(self._problem.field.parameters)
         norms = [torch.zeros((), dtype=x.dtype.to_real(), device=x.device) for x in totals]
         self.at = Position(time, pending, y, torch.zeros_like(y0), Integral(totals, norms, norms, y0.new_zeros(())))
         self._add_cotangents()
+
+    def _choose_quadrature(self) -> None:
+        problem, tableau, estimate = self._problem, self._stepping.scheme.tableau, not self._stepping.is_fixed
+        by_stages = StageQuadrature(tableau, estimate)
+        sampled = by_stages.sampled if problem.field.parameters and not self._pieces else frozenset()
+        self._system = AdjointSystem(problem.tableau, sampled)
+        self._gauss = GaussQuadrature(self._system, tableau, estimate)
+        self._quadrature = problem.engine.bind(self._gauss if self._pieces else by_stages)
 
     def run(self) -> bool:
         """Returns False if the solve fails because the cotangent is not finite."""
@@ -108,10 +118,12 @@ class _BackwardSolve:
     def unresolved_parameter(self) -> Tensor | None:
         """A parameter whose quadrature error is too large."""
         _, variations, errors, activity = self._problem.engine.unpack(self.at.integral)
-        if not (errors and self._rule.estimate_error):
+        if not errors or self._stepping.is_fixed:
             return None
-        # The estimate is that of a rule two orders below the one in use.
-        limit = _QUADRATURE_SLACK * self._problem.backward_rtol ** (1 - 1 / self._rule.nodes)
+        # Lobatto's rule is two orders below the one in use. The stages may err by a tolerance in each step.
+        rtol = self._problem.backward_rtol
+        limit = _QUADRATURE_SLACK * rtol ** (1 - 1 / self._gauss.nodes)
+        limit = limit if self._pieces else min(limit, rtol * max(_QUADRATURE_SLACK, 2 * self._steps))
         norms = torch.stack([x.to(activity) for x in (*errors, *variations, activity)]).numpy(force=True)
         error, scale = norms[: len(errors)], norms[len(errors) :]
         # A gradient that is all rounding error, such as that of a bias before a normalisation, has no scale.
@@ -131,10 +143,12 @@ class _BackwardSolve:
         assert checkpoints is not None
         for start, stop, stored in checkpoints.intervals(len(self._trajectory.reports)):
             before, goal = self.at, Report(*self._trajectory.reports[start]).start_high
-            outputs = ((self._times >= goal) & (self._times <= before.time)).sum(axis=0).max()
-            # An unstable backsolve shows as ever more steps long before it overflows.
-            self._loop.allow(min(self._problem.max_steps, 10 * (stop - start + outputs) + 100))
-            if not self._travel(goal, None) or self._drifted(stored, before.time > goal):
+            if not self._stepping.is_fixed:
+                # An unstable backsolve shows as ever more steps long before it overflows.
+                outputs = ((self._times >= goal) & (self._times <= before.time)).sum(axis=0).max()
+                self._loop.allow(min(self._stepping.max_steps, 10 * (stop - start + outputs) + 100))
+            hopeless = self._stepping.is_fixed and self._repairs  # steps that drifted once will not get better
+            if hopeless or not self._travel(goal, None) or self._drifted(stored, before.time > goal):
                 self.at, self._loop, self._repairs = before, self._new_loop(), self._repairs + 1
                 for piece in checkpoints.subdivide(start, stop, stored, _RECOMPUTED_WINDOW, self._trajectory.advance):
                     self._cross_recomputed(*piece)
@@ -143,15 +157,30 @@ class _BackwardSolve:
     def _new_loop(self) -> Integrator:
         # Output times and window ends cut steps short. That should not count against `max_steps`.
         cuts = self._times.size + len(self._trajectory.reports) * len(self._problem.timeline.legs)
-        limits = self._problem.limits(self._burst, self._problem.max_steps + cuts)
-        return Integrator(self._problem.engine, self._problem.scheme, self._system, limits)
+        problem, stepping = self._problem, self._stepping
+        samples = len(self._system.sampled) * sum(x.numel() * x.element_size() for x in problem.field.parameters)
+        burst = memory.steps_in_flight(problem.y0.device, 2 * problem.stage_bytes + samples, bounded=True)
+        limits = stepping._replace(max_steps=stepping.max_steps + cuts).limits(problem.timeline.span, burst)
+        if problem.field.reads_time and problem.field.parameters and not stepping.is_fixed:
+            longest = np.where(problem.timeline.span > 0, problem.timeline.span / _FEWEST_STEPS, 1)
+            limits = limits._replace(longest_step=np.minimum(limits.longest_step, longest))
+        return Integrator(problem.engine, stepping.scheme, self._system, limits, stepping.observer and self._observe)
+
+    def _observe(self, t: Tensor, z: Tensor, size: Tensor) -> Callable[[bool], None]:
+        """The observer's state is `y`, the adjoint, and the parameters' gradients by id, at the scale of the loss."""
+        assert self._stepping.observer is not None
+        y, adjoint = z.chunk(2, dim=1)
+        pairs = zip(self._problem.field.parameters, self.at.integral.totals, strict=True)
+        gradients = {id(x): total / self._unit.to(x.device) for x, total in pairs}
+        return self._stepping.observer(t, (y, adjoint / self._unit, gradients), size)
 
     def _drifted(self, stored: Tensor, moved: Array) -> bool:
         rtol, atol = self._problem.tolerances
         gap = self.at.y - stored
         in_tolerances = (gap / (atol + rtol * stored.abs())).norm(dim=1)
         relative = (gap.norm(dim=1) <= _MAX_DRIFT * stored.norm(dim=1)) | (in_tolerances <= 1)
-        close = relative & (in_tolerances <= _MAX_DRIFT_IN_TOLERANCES)
+        controlled = not (self._stepping.is_fixed or self._problem.forward.is_fixed)
+        close = relative & (in_tolerances <= _MAX_DRIFT_IN_TOLERANCES) if controlled else relative
         return bool((moved & ~close.numpy(force=True)).any())
 
     def _cross_recomputed(self, start: int, stop: int, y: Tensor) -> None:
@@ -182,23 +211,31 @@ class _BackwardSolve:
             at, leg = self.at, self._problem.timeline.leg_before(self.at.time)
             end = np.minimum(at.time, np.maximum.reduce([goal, leg.start, self._next_output()]))
             backward = Leg(leg.origin, -leg.direction, -at.time, -end, leg.earliest, leg.latest)
-            self._loop.open(backward, torch.cat([at.y, at.adjoint], dim=1), self._tolerances(), window)
-            integral = at.integral
+            z = torch.cat([at.y, at.adjoint], dim=1)
+            self._first_sample = self._loop.open(backward, z, self._tolerances(), window, self._knots_in(backward))
             for step in self._loop.steps(-self._problem.timeline.legs[0].start):
-                integral = self._integrate_over(step, integral)
-            y, adjoint = self._loop.state.y.chunk(2, dim=1)
-            self.at = Position(end, at.pending, y, adjoint, integral)
+                self._steps += 1
+                if self._problem.field.parameters:
+                    self.at = self.at._replace(integral=self._integrate_over(step, self.at.integral))
+            y, adjoint = self._loop.y.chunk(2, dim=1)
+            self.at = Position(end, at.pending, y, adjoint, self.at.integral)
             if self._loop.status.any():
                 return False
             self._add_cotangents()
         return True
 
+    def _knots_in(self, leg: Leg) -> Array | None:
+        """On the backward clock, and without those that only rounding separates from an end."""
+        if self._knots is None:
+            return None
+        start, end, knots = leg.start.min(), leg.end.max(), -self._knots[::-1]
+        margin = 4 * np.spacing(max(abs(start), abs(end)))
+        return knots[np.searchsorted(knots, start + margin) : np.searchsorted(knots, end - margin)]
+
     def _integrate_over(self, step: Step, integral: Any) -> Any:
-        clock, pieces = step.report[:3], self._pieces if self._problem.field.parameters else 0
-        if self._problem.field.reads_time and self._rule.estimate_error:
-            # No estimate can show a term that lies between the nodes of a step.
-            shares = Report(*step.report).size / self._problem.timeline.span.clip(min=1e-300)
-            pieces *= max(1, math.ceil(shares.max() * _FEWEST_PIECES))
+        clock, pieces = step.report[:3], self._pieces
+        if not pieces:
+            integral, self._first_sample = self._quadrature(integral, self._first_sample, step.kept, step.stages)
         for index in range(pieces):
             piece = np.concatenate([clock, np.outer([index, 1], np.full(clock.shape[1], 1 / pieces))])
             (integral,) = self._quadrature(
@@ -213,19 +250,28 @@ class _BackwardSolve:
     def _add_cotangents(self) -> None:
         """Add the cotangents of the outputs that have been reached."""
         while (due := self._next_output() >= self.at.time).any():
-            index = upload(np.maximum(self.at.pending - 1, 0), self._cotangent)
-            jump = self._cotangent.gather(0, index[None, :, None].expand(1, *self.at.y.shape))[0]
+            index = np.maximum(self.at.pending - 1, 0)
+            if (index == index[0]).all():
+                jump = self._cotangent[int(index[0])]
+            else:
+                jump = self._cotangent.gather(0, upload(index, self.at.y)[None, :, None].expand(1, *self.at.y.shape))[0]
             adjoint = self.at.adjoint + (jump if due.all() else where_rows(due, jump, 0.0))
             self.at = self.at._replace(adjoint=adjoint, pending=self.at.pending - due)
 
     def _tolerances(self) -> Tolerances:
         """The adjoint's absolute tolerance follows its size, so the scale of the loss does not matter."""
-        adjoint = self.at.adjoint
-        rtol = torch.full_like(adjoint, self._problem.backward_rtol * adjoint.shape[1] ** 0.5)
-        floor = smallest_atol(rtol.dtype, self._problem.timeline.span)
-        atol = (rtol * (_ADJOINT_ATOL * adjoint.abs().mean(dim=1, keepdim=True))).clamp(min=floor)
-        halves = zip(self._problem.backward_tolerances, (rtol, atol), strict=True)
-        return Tolerances(*(torch.cat([for_y.expand_as(adjoint), own], dim=1) for for_y, own in halves))
+        size = self.at.adjoint.abs().mean(dim=1, keepdim=True)
+        rtol, atol = self._fixed_tolerances
+        return Tolerances(rtol, torch.addcmul(atol, self._atol_share, size))
+
+    def _tolerance_parts(self) -> tuple[Tolerances, Tensor]:
+        """The tolerances for an adjoint of zero, and what each unit of its mean magnitude adds to the absolute one."""
+        y0 = self._problem.y0
+        rtol = torch.full_like(y0, self._problem.backward_rtol * y0.shape[1] ** 0.5)
+        floor = torch.full_like(y0, smallest_atol(rtol.dtype, self._problem.timeline.span))
+        halves = zip(self._problem.backward_tolerances, (rtol, floor), strict=True)
+        fixed = Tolerances(*(torch.cat([for_y.expand_as(y0), own], dim=1) for for_y, own in halves))
+        return fixed, torch.cat([torch.zeros_like(y0[:1]), rtol[:1] * _ADJOINT_ATOL], dim=1)
 
     def _failure(self) -> Exception:
         problem, loop = self._problem, self._loop
@@ -233,5 +279,5 @@ class _BackwardSolve:
         wreck = Wreck(
             loop.status, report, np.where(loop.status != 0, -report.end_high, self.at.time), self.at.y, loop.attempts
         )
-        diagnosis = Diagnosis(problem.field, problem.timeline, wreck, problem.dt is not None)
-        return diagnosis.error(problem.y0, problem.max_steps, backward=True)
+        diagnosis = Diagnosis(problem.field, problem.timeline, wreck, self._stepping.is_fixed)
+        return self._stepping.reword(diagnosis.error(problem.y0, self._stepping.max_steps, backward=True))

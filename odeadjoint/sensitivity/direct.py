@@ -1,6 +1,6 @@
-"""The direct adjoint: the accepted steps once more, under plain autograd."""
+"""Plain autograd through the accepted steps: the direct adjoint, nested gradients and `torch.func`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple, cast
@@ -9,33 +9,38 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from odeadjoint.core.discovery import isolated
 from odeadjoint.core.engine import Dynamics
 from odeadjoint.core.errors import warn_accuracy
 from odeadjoint.core.field import Field
 from odeadjoint.core.host import Array, fixed_noise, upload
-from odeadjoint.core.torch_private import saved_tensor_hooks_suspended
+from odeadjoint.core.isolation import isolated
+from odeadjoint.core.torch_private import is_vectorized, saved_tensor_hooks_suspended
+from odeadjoint.sensitivity.adjoints import Checkpoint, Direct
 from odeadjoint.sensitivity.refinement import Refinement
+from odeadjoint.sensitivity.time_gradients import Function
 from odeadjoint.sensitivity.trajectory import Trajectory
-from odeadjoint.solvers.attempt import Report, Retake
+from odeadjoint.solvers.attempt import Course, Report, Retake, Setting
+from odeadjoint.solvers.outputs import Steps
 
 _MOST_ROUNDING = 0.5  # evaluations times the precision of a parameter's gradient
 
 
-class Steps(NamedTuple):
-    reports: list[Array]
-    stages: list[Tensor]
-    final_state: Tensor
+class Frame(NamedTuple):
+    """The solve as the caller's autograd sees it. Under `vmap`, that is with fewer rows than the solver has."""
+
+    f: Function
+    lift: Callable[[Tensor], Tensor] = lambda x: x  # from the solver's shape (..., rows, k) to the caller's
 
 
 def resolve_steps(trajectory: Trajectory, failed: Array) -> tuple[Trajectory, str]:
-    """Steps that resolve the gradient, and a note. The loss is not yet known, so an arbitrary one stands in."""
-    problem, field = trajectory.problem, trajectory.problem.field
-    if not (trajectory.can_be_refined(failed) and problem.engine.differentiable):
+    """Steps that resolve the gradient, and a note. An arbitrary loss stands in for all that may come."""
+    problem, field, original = trajectory.problem, trajectory.problem.field, trajectory
+    wanted = problem.adjoint.refine if isinstance(problem.adjoint, Checkpoint | Direct) else True
+    if not (wanted and trajectory.can_be_refined(failed) and problem.engine.differentiable):
         return trajectory, ""
     cotangent = fixed_noise(trajectory.outputs.blank()) * upload(1.0 - failed[:, None], problem.y0)
     with torch.no_grad(), saved_tensor_hooks_suspended(), isolated(field.parameters):
-        if not trajectory.is_whole:
+        if not trajectory.has_all_activations or (field.is_compiled and not isinstance(problem.adjoint, Direct)):
             with _from_the_start(field):
                 trajectory = trajectory.subdivided(np.ones(len(trajectory.reports), dtype=int), failed)
         refinement = Refinement(trajectory, trajectory.outputs, cotangent, failed, partial(_from_the_start, field))
@@ -44,22 +49,26 @@ def resolve_steps(trajectory: Trajectory, failed: Array) -> tuple[Trajectory, st
             refinement.run()
         except RuntimeError as error:
             # The values are still good, and a backward pass will raise the same.
-            return trajectory, f"the steps were not checked, because the backward pass of f fails: {error}"
+            return original, f"the steps were not checked, because the backward pass of f fails: {error}"
         finally:
-            refinement.trajectory.release()
+            if refinement.trajectory is not original:
+                refinement.trajectory.release()
     return refinement.trajectory, refinement.note
 
 
-def retake_under_autograd(trajectory: Trajectory, y0: Tensor) -> Steps:
+def retake_under_autograd(trajectory: Trajectory, frame: Frame, y0: Tensor) -> Steps:
     """Autograd never sees a rejected step, which may hold NaN."""
-    field, tableau = trajectory.problem.field, trajectory.problem.scheme.tableau
-    body = partial(Retake(tableau, "stages"), cast(Dynamics, field.under_autograd))
-    y, stages = y0, []
-    with _from_the_start(field):
-        for index in range(len(trajectory.reports)):
-            y, step_stages = trajectory.retake(index, y, "stages", body)
+    problem = trajectory.problem
+    body = partial(Retake(problem.tableau, "stages"), cast(Dynamics, frame.f))
+    y, stages, lifted = y0, [], {}
+    with _from_the_start(problem.field):
+        for report, packed in zip(trajectory.reports, trajectory.settings, strict=True):
+            if id(packed) not in lifted:
+                course = Course(*map(frame.lift, problem.engine.unpack(packed).course))
+                lifted[id(packed)] = Setting(course, problem.tolerances, None)
+            y, step_stages = body(lifted[id(packed)], frame.lift(upload(report[:3, :, None], problem.y0)), y)
             stages.append(step_stages)
-    return Steps(trajectory.reports, stages, y)
+    return Steps(trajectory.reports, stages, y0, y)
 
 
 def watch_half_precision(trajectory: Trajectory, values: Tensor) -> None:
@@ -67,7 +76,7 @@ def watch_half_precision(trajectory: Trajectory, values: Tensor) -> None:
     field, reports = trajectory.problem.field, trajectory.reports
     if not (reports and values.requires_grad and field.function.eps > 1e-4):
         return
-    evaluations = len(reports) * len(trajectory.problem.scheme.tableau.b)
+    evaluations = len(reports) * len(trajectory.problem.tableau.b)
     coarse = [x.dtype for x in field.parameters if evaluations * torch.finfo(x.dtype).eps > _MOST_ROUNDING]
     step = Report(*np.stack(reports, axis=1)).size.max()
     # A stage's share of a step is as low as a hundredth, and subnormal numbers keep a few digits more.
@@ -77,7 +86,8 @@ def watch_half_precision(trajectory: Trajectory, values: Tensor) -> None:
         remedy = "The other adjoints, such as the default, avoid this."
         if coarse:
             warn_accuracy(f'adjoint="direct" sums {evaluations} gradients in {coarse[0]}, which loses some. {remedy}')
-        if cotangent is not None and cotangent.numel() and 0 < cotangent.abs().max() < smallest:
+        readable = cotangent is not None and cotangent.numel() and not is_vectorized(cotangent)
+        if readable and cotangent is not None and 0 < cotangent.abs().max() < smallest:
             warn_accuracy(f'with adjoint="direct", so small a loss underflows float16. Scale it up. {remedy}')
 
     values.register_hook(check)

@@ -89,7 +89,7 @@ def discrete_gradients(
     on_step: Callable[[Any], None] | None = None,
 ) -> Gradients:
     """One sweep. It adds to `strain` if there is one, and shows `on_step` the packed `Sweep` after each step."""
-    problem, engine, tableau = trajectory.problem, trajectory.problem.engine, trajectory.problem.scheme.tableau
+    problem, engine, tableau = trajectory.problem, trajectory.problem.engine, trajectory.problem.tableau
     (rows, width), (first, last) = problem.y0.shape, outputs.end_cotangents(cotangent)
     no_seeds = engine.pack(last.new_zeros(()).expand(rows, 1 + len(tableau.b), width))
     seeds = (no_seeds if x is None else x for x in outputs.seeds(cotangent, trajectory.reports))
@@ -112,6 +112,6 @@ def _last_first(trajectory: Trajectory) -> Iterator[tuple[int, Any, bool]]:
     """Each step's index, its activations, and whether it inherited its first slope."""
     for index, _, y in trajectory.recomputed(span=1):
         yield index, trajectory.retake(index, y, "activations")[1], False
-    inherited = bool(trajectory.openings) and trajectory.problem.scheme.tableau._solution_stage is not None
+    inherited = bool(trajectory.openings) and trajectory.problem.tableau._solution_stage is not None
     for index in reversed(range(len(trajectory.kept))):
         yield index, trajectory.kept[index], inherited

@@ -1,46 +1,48 @@
 """The autograd node of a solve."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from odeadjoint.core.interrupts import interrupts_deferred
-from odeadjoint.core.torch_private import backward_retains_graph
+from odeadjoint.core.entry import entry_point
+from odeadjoint.core.torch_private import backward_retains_graph, is_vectorized, transform_is_active
 
-# From the cotangent of the outputs, and whether this is the last call, to the gradients of the inputs.
-Backward = Callable[[Tensor, bool], Sequence[Tensor]]
+
+class Derivative(NamedTuple):
+    """Two ways from the cotangent of the outputs to the gradients of the inputs."""
+
+    sweep: Callable[[Tensor, bool], Sequence[Tensor | None]]  # also told whether this is the last call
+    replay: Callable[[Tensor], Sequence[Tensor | None]]  # by plain autograd, which can be differentiated and batched
 
 
 class AdjointFunction(torch.autograd.Function):
-    """Attaches a backward sweep to states that have already been computed.
+    """Attaches a derivative to states that have already been computed.
 
     The solve runs first, because only then is it known which tensors `f` uses.
     """
 
     @staticmethod
-    def forward(ctx: Any, values: Callable[[], Tensor], sweep: Backward, *inputs: Tensor) -> Tensor:
-        ctx.sweep = sweep
+    def forward(ctx: Any, values: Callable[[], Tensor], derivative: Derivative, *inputs: Tensor) -> Tensor:
+        ctx.derivative = derivative
         ctx.set_materialize_grads(False)
         return values()
 
     @staticmethod
+    @entry_point
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         (cotangent,) = cotangents
         if cotangent is None:
             return (None,) * len(ctx.needs_input_grad)
-        if torch.is_grad_enabled():
-            raise NotImplementedError(
-                'this adjoint gives first derivatives only. For create_graph=True, solve with adjoint="direct".'
-            )
-        if ctx.sweep is None:
+        if ctx.derivative is None:
             raise RuntimeError(
                 "Trying to backward through a solve a second time, but what it stored has been freed. "
                 "Pass retain_graph=True to the first backward call."
             )
-        sweep, last = ctx.sweep, not backward_retains_graph()
+        derivative, last = ctx.derivative, not backward_retains_graph()
         if last:
-            ctx.sweep = None
-        with interrupts_deferred():
-            return None, None, *sweep(cotangent, last)
+            ctx.derivative = None
+        if torch.is_grad_enabled() or transform_is_active() or is_vectorized(cotangent):
+            return None, None, *derivative.replay(cotangent)
+        return None, None, *derivative.sweep(cotangent, last)

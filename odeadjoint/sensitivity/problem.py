@@ -1,19 +1,45 @@
 """Everything that defines one solve, in the solver's terms."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from odeadjoint.core.engine import Engine
+from odeadjoint.core.errors import SolveError
+from odeadjoint.core.event_function import EventFunction
 from odeadjoint.core.field import Field
 from odeadjoint.core.host import Array
 from odeadjoint.core.timeline import Timeline
 from odeadjoint.core.tolerances import Tolerances
 from odeadjoint.sensitivity.adjoints import Adjoint
 from odeadjoint.solvers.attempt import Scheme
-from odeadjoint.solvers.integrator import Limits
+from odeadjoint.solvers.integrator import Limits, Observer
 from odeadjoint.solvers.outputs import Outputs
+from odeadjoint.solvers.tableau import Tableau
+
+
+class Stepping(NamedTuple):
+    """How one direction of a solve steps."""
+
+    scheme: Scheme
+    max_steps: int
+    longest_step: float = math.inf  # with fixed steps, their size
+    knots: Array | None = None  # times at which steps must end, although `f` does not jump there
+    output_tableau: Tableau | None = None  # one with the same stages, whose dense output replaces the method's own
+    observer: Observer | None = None
+    reword: Callable[[SolveError], Exception] = lambda error: error  # for a failure
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.scheme.control is None
+
+    def limits(self, span: Array, burst: int) -> Limits:
+        whole = np.where(span > 0, span, 1.0) * (2 if self.is_fixed else 1)
+        return Limits(np.minimum(whole, self.longest_step), self.max_steps, burst)
 
 
 @dataclass(frozen=True)
@@ -21,16 +47,24 @@ class Problem:
     field: Field
     engine: Engine
     timeline: Timeline
-    y0: Tensor  # the state matrix, detached
-    scheme: Scheme
+    y0: Tensor  # the state matrix, detached unless the adjoint is `OnePass`
+    forward: Stepping
+    backward: Stepping  # of a continuous adjoint
     adjoint: Adjoint
     tolerances: Tolerances
     rtol: float  # the tightest of them
     backward_tolerances: Tolerances  # for `y` in a continuous adjoint
     backward_rtol: float  # for the adjoint itself
-    dt: float | None
-    max_steps: int
     dense: bool
+    event: EventFunction | None
+
+    @property
+    def tableau(self) -> Tableau:
+        return self.forward.scheme.tableau
+
+    @property
+    def output_tableau(self) -> Tableau:
+        return self.forward.output_tableau or self.tableau
 
     @property
     def state_bytes(self) -> int:
@@ -38,12 +72,10 @@ class Problem:
 
     @property
     def stage_bytes(self) -> int:
-        return (1 + len(self.scheme.tableau.b)) * self.state_bytes
+        return (1 + len(self.tableau.b)) * self.state_bytes
 
-    def limits(self, burst: int, max_steps: int | None = None) -> Limits:
-        span = self.timeline.span
-        longest = np.where(span > 0, span, 1.0) if self.dt is None else np.full_like(span, self.dt)
-        return Limits(longest, max_steps or self.max_steps, burst)
+    def knots(self, stepping: Stepping) -> Array | None:
+        return None if stepping.knots is None else self.timeline.knots(stepping.knots)
 
     def outputs(self, times: Array) -> Outputs:
-        return Outputs(self.scheme.tableau, times, self.timeline, self.y0)
+        return Outputs(self.output_tableau, times, self.timeline, self.y0)

@@ -1,104 +1,181 @@
-"""Differentiable states at chosen times, from a finished forward pass."""
+"""Differentiable states at chosen times, from a finished forward pass: by an adjoint's sweep, or by plain autograd."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from odeadjoint.core.host import Array, upload, where_rows
-from odeadjoint.core.torch_private import is_view
+from odeadjoint.core.flat_function import autocast_off
+from odeadjoint.core.host import Array, upload
+from odeadjoint.core.isolation import isolated
+from odeadjoint.core.torch_private import is_view, transforms_suspended
 from odeadjoint.sensitivity import direct, time_gradients
-from odeadjoint.sensitivity.adjoints import Checkpoint, Direct
+from odeadjoint.sensitivity.adjoints import Checkpoint, DropInBacksolve
 from odeadjoint.sensitivity.continuous import continuous_gradients
+from odeadjoint.sensitivity.direct import Frame
 from odeadjoint.sensitivity.discrete import Gradients, discrete_gradients
-from odeadjoint.sensitivity.function import AdjointFunction
+from odeadjoint.sensitivity.function import AdjointFunction, Derivative
+from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.sensitivity.refinement import Refinement
 from odeadjoint.sensitivity.trajectory import Trajectory
 from odeadjoint.solvers.outputs import Outputs
 
+Mover = Callable[[Tensor], Tensor]  # from shifts of shape (count, rows, 1) to the states after them
 
-class Readout:
-    """Connects a trajectory to autograd.
+
+class Readout(Protocol):
+    def start(self, y0: Tensor) -> None:
+        """Give it the state matrix with its autograd history, before `states` is called."""
+
+    def states(self, outputs: Outputs, values: Tensor | None) -> Tensor:
+        """Those at the times of `outputs`. `values` are the same from the forward pass, if it has them."""
+
+    def mover(self, times: Array, states: Tensor, is_start: bool = False) -> Mover:
+        """What makes `states` depend on their local `times`."""
+
+
+def field_times(problem: Problem, times: Array) -> Tensor:
+    return upload(problem.timeline.field_times(times)[:, :, None], problem.y0)
+
+
+def slopes_at(problem: Problem, times: Array, states: Tensor) -> Tensor:
+    """Evaluations of `f` after the forward pass, without a history."""
+    slope = problem.engine.bind(time_gradients.slope)
+    with torch.no_grad(), autocast_off(states.device), problem.engine.reevaluating():
+        return torch.stack([slope(t, y)[0] for t, y in zip(field_times(problem, times), states.detach(), strict=True)])
+
+
+class PlainReadout:
+    """Every operation is in the caller's autograd graph. With `retake`, the steps are taken again to put them there."""
+
+    def __init__(self, trajectory: Trajectory, frame: Frame, retake: bool) -> None:
+        self._trajectory, self._frame, self._retake = trajectory, frame, retake
+
+    def start(self, y0: Tensor) -> None:
+        trajectory = self._trajectory
+        self._steps = direct.retake_under_autograd(trajectory, self._frame, y0) if self._retake else trajectory.steps
+
+    def states(self, outputs: Outputs, values: Tensor | None) -> Tensor:
+        if values is not None and not self._retake:
+            return self._frame.lift(values)
+        values = outputs.gather(self._steps, self._frame.lift)
+        direct.watch_half_precision(self._trajectory, values)
+        return values
+
+    def mover(self, times: Array, states: Tensor, is_start: bool = False) -> Mover:
+        problem, (f, lift) = self._trajectory.problem, self._frame
+
+        def move(shifts: Tensor) -> Tensor:
+            with problem.field.sameness.writes_undone():
+                return time_gradients.move(f, lift(field_times(problem, times)), states, shifts, is_start)
+
+        return move
+
+
+class SweptReadout:
+    """One autograd node stands for the solve. A gradient that must itself be differentiated replays the steps.
 
     Args:
-        y0: The state matrix, with its autograd history.
-        start_shift: Zeros of shape (rows, 1) that carry the gradient of the start time, or None.
-        failed: For each row, whether its results must be NaN.
+        failed: The rows that have no gradient.
         on_backward: Told how many evaluations each backward pass took, and what it had to check or redo.
     """
 
-    def __init__(
-        self,
-        trajectory: Trajectory,
-        y0: Tensor,
-        start_shift: Tensor | None,
-        failed: Array,
-        on_backward: Callable[[int, str], None],
-    ) -> None:
-        self._trajectory, self._problem = trajectory, trajectory.problem
+    def __init__(self, trajectory: Trajectory, failed: Array, on_backward: Callable[[int, str | None], None]) -> None:
+        self._trajectory, self._problem, self._field = trajectory, trajectory.problem, trajectory.problem.field
         self._failed, self._on_backward = failed, on_backward
-        field = self._problem.field
-        self._differentiable = torch.is_grad_enabled() and field.differentiable
-        self._direct = self._differentiable and isinstance(self._problem.adjoint, Direct)
-        self._steps = direct.Steps(trajectory.reports, trajectory.dense_stages, trajectory.final_state)
-        if self._direct:
-            self._trajectory, note = direct.resolve_steps(trajectory, failed)
-            trajectory.release()
-            on_backward(0, note)
-            # Requiring grad is for an `f` that differentiates with respect to `y`.
-            y0 = y0 if y0.requires_grad else y0.detach().requires_grad_()
-        else:
-            field.close()
-        start = self._problem.timeline.outputs[:1]
-        self._y0 = y0 if start_shift is None else self._shifted(start, y0[None], -start_shift[None])[0]
-        if self._direct:
-            self._steps = direct.retake_under_autograd(self._trajectory, self._y0)
+        self._differentiable = torch.is_grad_enabled() and self._field.differentiable
+        self._resolved: tuple[Trajectory, str] | None = None
+        self._field.close()
 
-    def read(self, outputs: Outputs, shifts: Tensor | None, values: Tensor | None = None) -> Tensor:
-        """The states at the times of `outputs`, whose gradients `shifts` carry. `values` are the states, if known."""
-        times = outputs.times
-        if self._direct or values is None:
-            values = self._y0.expand(len(times), -1, -1).clone() if self._direct else outputs.blank()
-            outputs.fill(values, self._steps.reports, self._steps.stages)
-            outputs.finish(values, self._steps.final_state)
-        if self._direct:
-            direct.watch_half_precision(self._trajectory, values)
-        elif self._differentiable and torch.is_grad_enabled():
-            known, inputs = values, [self._y0, *self._problem.field.parameters]
-            values = AdjointFunction.apply(lambda: known, partial(self._backward, outputs), *inputs)
-        assert values is not None
-        if shifts is not None and len(times):
-            values = self._shifted(times, values, shifts)
-        return where_rows(~self._failed, values, torch.nan) if self._failed.any() else values
+    def start(self, y0: Tensor) -> None:
+        self._y0 = y0
 
-    def _backward(self, outputs: Outputs, cotangent: Tensor, last: bool) -> list[Tensor]:
-        field = self._problem.field
-        before = field.usage.slopes + field.usage.pulls
+    def states(self, outputs: Outputs, values: Tensor | None) -> Tensor:
+        known = outputs.gather(self._trajectory.steps) if values is None else values
+        if not self._differentiable:
+            return known
+        derivative = Derivative(partial(self._sweep, outputs), partial(self._replay_states, outputs))
+        return AdjointFunction.apply(lambda: known, derivative, self._y0, *self._field.parameters)
+
+    def mover(self, times: Array, states: Tensor, is_start: bool = False) -> Mover:
+        # Nothing below may refer to `self`, which holds the tape and the moved initial state.
+        problem, report = self._problem, self._on_backward
+        field = problem.field
+
+        @functools.cache
+        def rates() -> Tensor:
+            before = field.usage.evaluations
+            found = slopes_at(problem, times, states)
+            report(field.usage.evaluations - before, None)
+            return -found if is_start else found
+
+        def sweep(cotangent: Tensor, last: bool) -> list[Tensor | None]:
+            return [cotangent, (cotangent * rates()).sum(dim=2, keepdim=True), *[None] * len(field.parameters)]
+
+        def replay(states: Tensor, shifts: Tensor) -> Tensor:
+            return time_gradients.move(field.under_autograd, field_times(problem, times), states, shifts, is_start)
+
+        def move(shifts: Tensor) -> Tensor:
+            derivative = Derivative(sweep, partial(_differentiate, problem, replay, [states, shifts]))
+            return AdjointFunction.apply(states.clone, derivative, states, shifts, *field.parameters)
+
+        return move
+
+    def _sweep(self, outputs: Outputs, cotangent: Tensor, last: bool) -> list[Tensor]:
+        field = self._field
+        before = field.usage.evaluations
         field.retain_activations = not last or self._problem.dense
         with field.differentiating():
             gradients, note = self._gradients(outputs, cotangent.contiguous())
-        self._on_backward(field.usage.slopes + field.usage.pulls - before, note)
+        self._on_backward(field.usage.evaluations - before, note)
         # The totals may be views of one large buffer, which a `.grad` should not keep alive.
         pairs = zip(gradients.parameters, field.parameters, strict=True)
         return [gradients.y0, *(total.to(x.dtype, copy=is_view(total)) for total, x in pairs)]
 
     def _gradients(self, outputs: Outputs, cotangent: Tensor) -> tuple[Gradients, str]:
-        trajectory, problem, field = self._trajectory, self._problem, self._problem.field
+        trajectory, problem = self._trajectory, self._problem
         if not isinstance(problem.adjoint, Checkpoint):
             return continuous_gradients(trajectory, outputs.times, cotangent, self._failed)
         if not (problem.adjoint.refine and trajectory.can_be_refined(self._failed) and cotangent.numel()):
             return discrete_gradients(trajectory, outputs, cotangent), ""
-        field.retain_activations |= not field.is_compiled
+        self._field.retain_activations |= not self._field.is_compiled
         refinement = Refinement(trajectory, outputs, cotangent, self._failed, problem.engine.reevaluating)
         return refinement.run(), refinement.note
 
-    def _shifted(self, times: Array, states: Tensor, shifts: Tensor) -> Tensor:
-        problem = self._problem
-        field_times = upload(problem.timeline.field_times(times)[:, :, None], states)
-        if self._direct:
-            move = time_gradients.second_order(problem.field.under_autograd)
-        else:
-            move = time_gradients.first_order(problem.engine.bind(time_gradients.slope))
-        with problem.field.sameness.writes_undone() if self._direct else problem.engine.reevaluating():
-            return torch.stack([move(*entry) for entry in zip(field_times, states, shifts, strict=True)])
+    def _replay_states(self, outputs: Outputs, cotangent: Tensor) -> Sequence[Tensor | None]:
+        adjoint = self._problem.adjoint
+        if torch.is_grad_enabled() and not isinstance(adjoint, Checkpoint | DropInBacksolve):
+            raise NotImplementedError(
+                f'adjoint="{type(adjoint).__name__.lower()}" gives first derivatives only. For create_graph=True, '
+                'solve with adjoint="checkpoint", which is the default, or adjoint="direct".'
+            )
+
+        def replay(y0: Tensor) -> Tensor:
+            self._resolved = self._resolved or direct.resolve_steps(self._trajectory, self._failed)
+            readout = PlainReadout(self._resolved[0], Frame(self._field.under_autograd), retake=True)
+            readout.start(y0)
+            return readout.states(outputs, None)
+
+        before = self._field.usage.evaluations
+        gradients = _differentiate(self._problem, replay, [self._y0], cotangent)
+        notes = ["the steps were replayed under plain autograd, because the gradient is nested or batched"]
+        notes += filter(None, [self._resolved and self._resolved[1]])
+        self._on_backward(self._field.usage.evaluations - before, "; ".join(notes))
+        return gradients
+
+
+def _differentiate(
+    problem: Problem, replay: Callable[..., Tensor], inputs: list[Tensor], cotangent: Tensor
+) -> Sequence[Tensor | None]:
+    """The gradients of `inputs` and of the parameters, with a history if grad mode is on."""
+    field, create_graph = problem.field, torch.is_grad_enabled()
+    with autocast_off(cotangent.device):
+        with transforms_suspended(), field.sameness.same_function(field), torch.enable_grad():
+            # An input may depend on a parameter, or be one. A node of its own tells their gradients apart.
+            own = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs]
+            values, wanted = replay(*own), [*own, *field.parameters]
+        with field.sameness.restored(), isolated(wanted):
+            return torch.autograd.grad(values, wanted, cotangent, True, create_graph, allow_unused=True)

@@ -105,7 +105,7 @@ class Refinement:
 
     def _refine(self, found: Gradients, estimate: _Estimate) -> tuple[Gradients, _Estimate]:
         steps = len(self._original.reports)
-        room = min(max(_MOST_STEPS, _MOST_GROWTH * steps), steps + self._problem.max_steps)
+        room = min(max(_MOST_STEPS, _MOST_GROWTH * steps), steps + self._problem.forward.max_steps)
         for _ in range(_MOST_ROUNDS):
             pieces, before = _pieces(estimate.strains), estimate.error
             if pieces.sum() > room or estimate.strains.sum() > _HOPELESS * room:

@@ -18,7 +18,7 @@ _DORMANT = 1e-3  # a parameter below this may hardly show in the solution
 
 def resolved_strain(problem: Problem) -> float:
     """The step size times the rate, for a mode that the step size controller can see."""
-    tableau = problem.scheme.tableau
+    tableau = problem.tableau
     return (problem.rtol / tableau._error_constant) ** (1 / tableau._error_power)
 
 
@@ -33,7 +33,7 @@ def find_symptom(trajectory: Trajectory, total_strain: Tensor, gradients: list[T
         signs += [_smallest_component(trajectory), *(x.detach().abs().amin() for x in parameters)]
     numbers = torch.stack([x.to(total_strain) for x in signs]).numpy(force=True)
     (strain, motion), largest, found, smallest = np.split(numbers, [2, 2 + len(parameters), 2 + len(measured)])
-    mean_strain = (strain / len(trajectory.reports)) ** (1 / problem.scheme.tableau._error_power)
+    mean_strain = (strain / len(trajectory.reports)) ** (1 / problem.tableau._error_power)
     if not np.isfinite(found).all():
         return "a first sweep was not finite"
     if motion <= _STILL:

@@ -1,41 +1,75 @@
 """Gradients with respect to times, for every adjoint alike.
 
-Moving a time by `shift` moves the state along the solution by `shift * f`. The shift is zero in
-value and carries the time's gradient, so adding it changes no result.
+Moving a time by `shift` moves the state along the solution. The shift is zero in value and carries the time's
+gradient, so the move changes no result. An event's time is the shift that keeps its function at zero.
 """
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from odeadjoint.core.engine import Dynamics
+from odeadjoint.core.errors import warn_accuracy
+from odeadjoint.core.host import Array, upload
+from odeadjoint.solvers import runge_kutta
+from odeadjoint.solvers.methods import named_method
 
-Mover = Callable[[Tensor, Tensor, Tensor], Tensor]  # (t, y, shift) to the state at t + shift
+Function = Callable[[Tensor, Tensor], Tensor]  # of (rows, 1) times and the state matrix
+
+_ORDER = 4  # derivatives up to this one are right
 
 
 def slope(dynamics: Dynamics, t: Tensor, y: Tensor) -> tuple[Tensor]:
-    return (dynamics(t, y),)
+    return (finite(dynamics(t, y)),)
 
 
-def first_order(slope_at: Callable[[Tensor, Tensor], tuple[Tensor, ...]]) -> Mover:
-    def move(t: Tensor, y: Tensor, shift: Tensor) -> Tensor:
-        with torch.no_grad():
-            (rate,) = slope_at(t, y.detach())
-        return y + shift * _finite(rate)
-
-    return move
-
-
-def second_order(f: Callable[[Tensor, Tensor], Tensor]) -> Mover:
-    """A midpoint step, so that second derivatives are right as well."""
-
-    def move(t: Tensor, y: Tensor, shift: Tensor) -> Tensor:
-        return y + shift * _finite(f(t + shift / 2, y + shift / 2 * _finite(f(t, y))))
-
-    return move
-
-
-def _finite(rate: Tensor) -> Tensor:
+def finite(rate: Tensor) -> Tensor:
     # Only a failed row has such a slope, and zero times it would spoil a time that all rows share.
     return rate.where(torch.isfinite(rate), 0.0)
+
+
+def move(f: Function, times: Tensor, states: Tensor, shifts: Tensor, is_start: bool = False) -> Tensor:
+    """Each of `states` after a Runge-Kutta step of its shift, under plain autograd.
+
+    The initial state is given at the shifted time, and so goes the other way.
+    """
+    times, shifts = (times + shifts, -shifts) if is_start else (times, shifts)
+    tableau = named_method(f"rk{_ORDER}")
+
+    def step(t: Tensor, y: Tensor, shift: Tensor) -> Tensor:
+        return runge_kutta.step(tableau, lambda stage, u: finite(f(t + tableau.c[stage] * shift, u)), y, shift)[0]
+
+    return torch.stack([step(*entry) for entry in zip(times.unbind(), states.unbind(), shifts.unbind(), strict=True)])
+
+
+def event_delays(g: Function, t: Tensor, y: Tensor, rate: Tensor, fired: Array) -> Tensor:
+    """How much later each row's event comes for each unit that an entry of `g` gains. `rate` is the slope of `y`."""
+    first = fired & (fired.cumsum(axis=1) == 1)
+    with torch.enable_grad():
+        t, y = t.clone().requires_grad_(), y.detach().clone().requires_grad_()
+        total = g(t, y).where(upload(first, y), 0.0).sum()
+        speed = torch.zeros_like(t)
+        if total.requires_grad:
+            by_t, by_y = torch.autograd.grad(total, [t, y], materialize_grads=True, retain_graph=True)
+            speed = by_t + (by_y * rate).sum(dim=1, keepdim=True)
+    delays = (-1 / speed).numpy(force=True)
+    if (first & ~np.isfinite(delays)).any():
+        warn_accuracy(
+            "the event function has no finite slope along the solution at its zero, so gradients treat the event's time as "
+            "fixed. Compute it with differentiable operators, or solve under torch.no_grad()."
+        )
+    return upload(np.where(first & np.isfinite(delays), delays, 0.0), y)
+
+
+def event_shift(g: Function, t: Tensor, y: Tensor, delays: Tensor, moved: Callable[[Tensor], Tensor]) -> Tensor:
+    """The implicit function theorem as Newton's method with a fixed slope. Each round gets one more derivative right.
+
+    `moved(shift)` is `y` after that shift.
+    """
+    shift = torch.zeros_like(t)
+    for round in range(_ORDER):
+        value = g(t + shift, moved(shift) if round else y)
+        shift = shift + ((value - value.detach()).where(delays != 0, 0.0) * delays).sum(dim=1, keepdim=True)
+    return shift

@@ -1,20 +1,24 @@
 """The forward pass, and what it leaves for the backward one."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from odeadjoint.core.engine import Body
 from odeadjoint.core.host import Array, upload
 from odeadjoint.sensitivity import memory
-from odeadjoint.sensitivity.adjoints import Backsolve, Checkpoint, Direct, Interpolate
+from odeadjoint.sensitivity.adjoints import Backsolve, Checkpoint, Direct, Interpolate, OnePass
 from odeadjoint.sensitivity.checkpoints import Checkpoints
 from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.solvers.attempt import Forward, Report, Retake
 from odeadjoint.solvers.diagnosis import Wreck
+from odeadjoint.solvers.events import Crossing, EventSearch
 from odeadjoint.solvers.integrator import Integrator, Step
+from odeadjoint.solvers.outputs import Steps
 
 Keep = Literal["nothing", "stages", "activations"]
 Plan = tuple[Keep, int | None]  # what to keep of every step, or else how many checkpoints to store
@@ -36,15 +40,14 @@ class Trajectory:
         self.reports: list[Array] = []
         self.kept: list[Any] = []
         self.openings: dict[int, Any] = {}  # by step: the first activations of a leg that starts there
-        self.dense_stages: list[Tensor] = []
-        self._settings: list[Any] = []
+        self.settings: list[Any] = []  # packed
+        self.crossing: Crossing | None = None
+        self._dense_stages: list[Tensor] = []
         self._retakes: dict[Keep, Body] = {}
         self._keep, count = self._plan = plan or _plan(problem)
         self._keeping = self._keep != "nothing"
         self.checkpoints = None if count is None else Checkpoints(count)
-        activations = (
-            len(problem.scheme.tableau.b) * problem.engine.activation_bytes if self._keep == "activations" else 0
-        )
+        activations = len(problem.tableau.b) * problem.engine.activation_bytes if self._keep == "activations" else 0
         self._step_bytes = problem.stage_bytes + activations
         self._budget = 0
         self.window = memory.steps_in_flight(problem.y0.device, self._step_bytes, bounded=count is not None)
@@ -54,23 +57,36 @@ class Trajectory:
         """Whether no step has to be recomputed."""
         return len(self.kept) == len(self.reports)
 
+    @property
+    def has_all_activations(self) -> bool:
+        return self.is_whole and self._keep == "activations"
+
+    @property
+    def steps(self) -> Steps:
+        """For a dense solve that is not going to be retaken."""
+        return Steps(self.reports, self._dense_stages, self.problem.y0, self.final_state)
+
     def can_be_refined(self, failed: Array) -> bool:
         """Fixed steps are the user's own choice."""
         moved = any(Report(*report).size[~failed].any() for report in self.reports)
-        return self.problem.dt is None and moved and self.problem.y0.numel() > 0
+        return not self.problem.forward.is_fixed and moved and self.problem.y0.numel() > 0
 
     def integrate(self, on_step: Callable[[Array], None] | None) -> tuple[Tensor, Integrator]:
         """Run the solve. Returns the states at the output times, and the loop with each row's fate."""
-        problem = self.problem
-        outputs = self.outputs
+        problem, outputs, stepping = self.problem, self.outputs, self.problem.forward
         values = outputs.blank()
-        loop = Integrator(
-            problem.engine, problem.scheme, Forward(self._keep == "activations"), problem.limits(self.window)
-        )
+        search = problem.event and EventSearch(problem.event, problem.output_tableau, problem.timeline, problem.y0)
+        limits = stepping.limits(problem.timeline.span, burst=1 if search else self.window)
+        system = Forward(self._keep == "activations")
+        loop = Integrator(problem.engine, stepping.scheme, system, limits, stepping.observer)
+        reached = problem.timeline.end.copy()
         waiting: list[Tensor] = []
         for step in self._steps(loop):
             self._record(step, loop.setting)
             waiting.append(step.stages)
+            if search and (ended := search.examine(step.report, step.stages, loop.state.y)).any():
+                loop.halt(ended)
+                reached[ended] = Report(*step.report).end_high[ended]
             if on_step:
                 on_step(Report(*step.report).end_high)
             del step
@@ -82,12 +98,20 @@ class Trajectory:
         problem.engine.confirm()
         self.final_state = loop.state.y.clone()
         outputs.finish(values, self.final_state)
-        return values, loop
+        return self._stop_at(search.conclude(self.final_state), reached, values) if search else values, loop
+
+    def _stop_at(self, crossing: Crossing, reached: Array, values: Tensor) -> Tensor:
+        """The states at the events become one more output. Those after them are still to be replaced."""
+        self.crossing = crossing
+        self.problem = replace(self.problem, timeline=self.problem.timeline.until(crossing.time, reached))
+        later = upload((self.outputs.times > crossing.time)[:, :, None], values)
+        self.outputs = self.problem.outputs(self.problem.timeline.outputs)
+        return torch.cat([torch.where(later, crossing.y, values), crossing.y[None]])
 
     def subdivided(self, pieces: Array, failed: Array) -> "Trajectory":
         """The same solve with each step taken in this many equal `pieces`. The `failed` rows stay at the start."""
         finer, y = Trajectory(self.problem, self._plan), self.problem.y0
-        for report, setting, count in zip(self.reports, self._settings, pieces.tolist(), strict=True):
+        for report, setting, count in zip(self.reports, self.settings, pieces.tolist(), strict=True):
             for part in _split(Report(*report), count, failed):
                 index = len(finer.reports)
                 if finer._admit(part, setting, y):
@@ -104,16 +128,14 @@ class Trajectory:
 
     def wreck(self, loop: Integrator) -> Wreck:
         report = Report(*loop.failures)
-        reached = np.where(loop.status != 0, report.end_high, self.problem.timeline.legs[-1].end)
+        reached = np.where(loop.status != 0, report.end_high, self.problem.timeline.end)
         return Wreck(loop.status, report, reached, self.final_state, loop.attempts)
 
-    def retake(self, index: int, y: Tensor, keep: Keep, body: Body | None = None) -> tuple[Tensor, Any]:
+    def retake(self, index: int, y: Tensor, keep: Keep) -> tuple[Tensor, Any]:
         """Step `index` again, from its first state `y`. Returns its last state, and what `keep` names."""
-        if body is None:
-            if keep not in self._retakes:
-                self._retakes[keep] = self.problem.engine.bind(Retake(self.problem.scheme.tableau, keep))
-            body = self._retakes[keep]
-        y, kept = body(self._settings[index], upload(self.reports[index][:3, :, None], y), y)
+        if keep not in self._retakes:
+            self._retakes[keep] = self.problem.engine.bind(Retake(self.problem.tableau, keep))
+        y, kept = self._retakes[keep](self.settings[index], upload(self.reports[index][:3, :, None], y), y)
         return y, kept
 
     def advance(self, y: Tensor, start: int, stop: int) -> Tensor:
@@ -128,24 +150,30 @@ class Trajectory:
                 yield from self.checkpoints.subdivide(*interval, span, self.advance)
 
     def _steps(self, loop: Integrator) -> Iterator[Step]:
-        problem = self.problem
-        for number, leg in enumerate(problem.timeline.legs):
-            opening = loop.open(leg, loop.state.y if number else problem.y0, problem.tolerances)
+        problem, legs = self.problem, self.problem.timeline.legs
+        knots = problem.knots(problem.forward)
+        # An event may come at any time, so no pace is too slow for the interval.
+        goal = np.full(len(problem.y0), -np.inf) if problem.event else problem.timeline.outputs[-1]
+        for number, leg in enumerate(legs):
+            if number and loop.is_over:
+                return
+            own = knots if knots is None or len(legs) == 1 else knots[(knots > leg.start[0]) & (knots < leg.end[0])]
+            opening = loop.open(leg, loop.state.y if number else problem.y0, problem.tolerances, knots=own)
             if self._keeping and self._keep == "activations":
                 self.openings[len(self.reports)] = opening
             del opening
-            yield from loop.steps(problem.timeline.outputs[-1])
+            yield from loop.steps(goal)
 
     def _record(self, step: Step, setting: Any) -> None:
         if self.problem.dense and not isinstance(self.problem.adjoint, Direct):
-            self.dense_stages.append(step.stages.clone() if self._keep == "activations" else step.stages)
+            self._dense_stages.append(step.stages.clone() if self._keep == "activations" else step.stages)
         if self._admit(step.report, setting, step.stages[:, 0]):
             self.kept.append(step.kept if self._keep == "activations" else step.stages)
 
     def _admit(self, report: Array, setting: Any, y: Tensor) -> bool:
         """Add the step that starts from `y`. Returns whether the caller should keep it."""
         self.reports.append(report)
-        self._settings.append(setting)
+        self.settings.append(setting)
         if self._keeping and not self._can_keep(report):
             self._keeping = False
             self.checkpoints = Checkpoints(
@@ -179,11 +207,12 @@ def _split(report: Report, count: int, failed: Array) -> Iterator[Array]:
 
 def _plan(problem: Problem) -> Plan:
     adjoint, field = problem.adjoint, problem.field
-    if not field.collecting:
+    if not field.collecting or isinstance(adjoint, OnePass):
         return "nothing", None
     if isinstance(adjoint, Direct):
         # The activations serve only to check the steps.
-        return "activations" if problem.dt is None and problem.engine.differentiable else "nothing", None
+        checked = adjoint.refine and not problem.forward.is_fixed and problem.engine.differentiable
+        return "activations" if checked else "nothing", None
     if adjoint.checkpoints is not None:
         return "nothing", adjoint.checkpoints
     # Even if nothing requires grad at the start, a later branch of `f` may use something that does.

@@ -11,7 +11,7 @@ from odeadjoint.core.errors import Status
 from odeadjoint.core.host import constant
 from odeadjoint.core.tolerances import Tolerances
 from odeadjoint.solvers import control, runge_kutta
-from odeadjoint.solvers.control import PID, Proposal
+from odeadjoint.solvers.control import Control, Proposal
 from odeadjoint.solvers.tableau import Tableau
 
 RUNNING = -1  # the status of a row that has not reached the end of its leg
@@ -19,7 +19,8 @@ RUNNING = -1  # the status of a row that has not reached the end of its leg
 
 class Scheme(NamedTuple):
     tableau: Tableau
-    gains: PID | None  # None for fixed steps
+    control: Control | None  # None for fixed steps
+    checks_finite: bool = True  # or else fixed steps carry NaN along, as plain arithmetic does
 
 
 class Clock(NamedTuple):
@@ -56,6 +57,7 @@ class Moment(NamedTuple):
     t: Tensor
     high: Tensor
     offset: Tensor
+    stage: int = 0
 
 
 class System(Protocol):
@@ -80,6 +82,7 @@ class Setting(NamedTuple):
     course: Course
     tolerances: Tolerances
     data: Any  # for the system
+    knots: Tensor | None = None  # (rows, count): rising local times at which steps must end, then infinity
 
 
 class State(NamedTuple):
@@ -88,6 +91,7 @@ class State(NamedTuple):
     clock: Clock
     proposal: Proposal
     status: Tensor
+    knots_passed: Tensor | None
 
 
 class Report(NamedTuple):
@@ -107,7 +111,8 @@ def moments(course: Course, clock: Clock, size: Tensor, fractions: tuple[float, 
     """The moments at `fractions` of a step."""
     offsets = torch.addcmul(clock.low, constant(fractions, size).view(-1, 1, 1), size)
     times = course.field_time(clock.high, offsets)
-    return [Moment(t, clock.high, offset) for t, offset in zip(times.unbind(), offsets.unbind(), strict=True)]
+    pairs = zip(times.unbind(), offsets.unbind(), strict=True)
+    return [Moment(t, clock.high, offset, stage) for stage, (t, offset) in enumerate(pairs)]
 
 
 @dataclass(frozen=True)
@@ -120,28 +125,44 @@ class Open:
     def __call__(self, dynamics: Dynamics, setting: Setting, y: Tensor, previous: State | None) -> tuple[State, Any]:
         course, zero = setting.course, torch.zeros_like(setting.course.start)
 
-        def evaluate(offset: Tensor, u: Tensor, system: System = self.system) -> tuple[Tensor, Any]:
-            return system(
-                dynamics, setting.data, Moment(course.field_time(course.start, offset), course.start, offset), u
-            )
+        def evaluate(offset: Tensor, u: Tensor) -> tuple[Tensor, Any]:
+            moment = Moment(course.field_time(course.start, offset), course.start, offset)
+            return self.system(dynamics, setting.data, moment, u)
 
-        tableau, adaptive = self.scheme.tableau, self.scheme.gains is not None
-        needs_first_step = adaptive and previous is None
+        tableau, rule = self.scheme.tableau, self.scheme.control
+        given_size = rule and rule.first_step
+        needs_first_step = rule is not None and previous is None and not given_size
         slope, kept = evaluate(zero, y) if needs_first_step or tableau._solution_stage else (torch.zeros_like(y), None)
-        proposal = Proposal(course.longest_step, zero, zero) if previous is None else previous.proposal
+        proposal = previous.proposal if previous else Proposal(course.longest_step, zero, zero)
+        if given_size and not previous:
+            proposal = proposal._replace(size=zero + given_size)
         if needs_first_step:
-            size = control.first_step(
-                tableau,
-                setting.tolerances,
-                y,
-                slope,
-                course.longest_step,
-                lambda h: evaluate(h, torch.addcmul(y, h * course.direction, slope))[0],
-            )
+            with torch.no_grad():  # step sizes are constants, also under plain autograd
+                size = control.first_step(
+                    tableau,
+                    setting.tolerances,
+                    y,
+                    slope,
+                    course.longest_step,
+                    lambda h: evaluate(h, torch.addcmul(y, h * course.direction, slope))[0],
+                )
             proposal = proposal._replace(size=size)
-        finite = ((y - y) + (slope - slope)).sum(dim=1, keepdim=True) == 0
-        status = (zero + RUNNING).where(finite, int(Status.NOT_FINITE)).where(course.end > course.start, zero)
-        return State(y, slope, Clock(course.start, zero), proposal, status), kept
+        status = zero + RUNNING
+        if self.scheme.checks_finite:
+            finite = ((y - y) + (slope - slope)).sum(dim=1, keepdim=True) == 0
+            status = status.where(finite, int(Status.NOT_FINITE))
+        status = status.where(course.end > course.start, zero)
+        knots_passed = None if setting.knots is None else torch.zeros_like(zero, dtype=torch.int64)
+        return State(y, slope, Clock(course.start, zero), proposal, status, knots_passed), kept
+
+
+class Aim(NamedTuple):
+    """The step to try."""
+
+    size: Tensor
+    target: Tensor  # the next knot, or the end of the leg
+    lands: Tensor  # whether the step ends there
+    is_last: Tensor | None  # whether the target is the end of the leg, if there are knots
 
 
 @dataclass(frozen=True)
@@ -158,56 +179,83 @@ class Attempt:
     def __call__(self, dynamics: Dynamics, setting: Setting, state: State) -> tuple[State, Tensor, Tensor, Any]:
         course, tableau = setting.course, self.scheme.tableau
         running = state.status == RUNNING
-        remaining = ((course.end - state.clock.high) - state.clock.low).clamp(min=0.0)
-        size, lands = self._fit(course, state.proposal.size, remaining)
-        size = size * running
+        aim = self.aim(setting, state)
+        size = aim.size * running
         dt = size * course.direction
         first_slope = state.slope if tableau._solution_stage else None
         y, slopes, kept = _take_step(tableau, self.system, dynamics, setting, state.clock, size, state.y, first_slope)
 
-        if self.scheme.gains is None:
-            error = control.zero_if_finite(tableau, y, slopes)
-        else:
-            error = control.squared_error(tableau, setting.tolerances, state.y, y, slopes, dt)
-        error = error.where(error < control.HUGE, control.HUGE)
+        with torch.no_grad():
+            error = self._error(setting, state.y, y, slopes, dt)
         accepted = (error <= 1.0) & running
-        arrived, taken = accepted & lands, size * accepted
+        landed, taken = accepted & aim.lands, size * accepted
         moved = state.clock.after(taken)
-        clock = Clock(torch.where(arrived, course.end, moved.high), moved.low.masked_fill(arrived, 0.0))
-        proposal, stuck = self._control(state, size, error, accepted, running, arrived)
+        clock = Clock(torch.where(landed, aim.target, moved.high), moved.low.masked_fill(landed, 0.0))
+        arrived, knots_passed = landed, state.knots_passed
+        if knots_passed is not None and aim.is_last is not None:
+            arrived, knots_passed = landed & aim.is_last, knots_passed + (landed & ~aim.is_last)
+        proposal, stuck = self._control(state, size, error, accepted, running, landed)
         failure = (error < control.HUGE).to(error.dtype) + int(Status.NOT_FINITE)  # or STEP_UNDERFLOW, the next code
         status = torch.where(stuck & running, failure, state.status).masked_fill(arrived, int(Status.SUCCESS))
 
         last = tableau._solution_stage
         slope = torch.where(accepted, slopes[last], state.slope) if last else state.slope
         report = Report(*state.clock, taken, clock.high, proposal.size, error, state.status, status)
-        following = State(torch.where(accepted, y, state.y), slope, clock, proposal, status)
+        following = State(torch.where(accepted, y, state.y), slope, clock, proposal, status, knots_passed)
         return following, torch.stack(report), _stages(state.y, slopes, accepted), (taken * course.direction, kept)
 
+    def aim(self, setting: Setting, state: State) -> Aim:
+        target, is_last = setting.course.end, None
+        if setting.knots is not None and state.knots_passed is not None:
+            knot = setting.knots.gather(1, state.knots_passed)
+            target, is_last = torch.minimum(knot, target), knot == torch.inf
+        remaining = ((target - state.clock.high) - state.clock.low).clamp(min=0.0)
+        size, lands = self._fit(setting.course, state.proposal.size, remaining)
+        return Aim(size, target, lands, is_last)
+
     def _fit(self, course: Course, size: Tensor, remaining: Tensor) -> tuple[Tensor, Tensor]:
-        """The step to try, so that no sliver of the leg is left, and whether it ends the leg."""
-        if self.scheme.gains is None:
-            rounding = (course.start.abs() + course.end.abs()) * (2 * torch.finfo(size.dtype).eps)
+        """The step that leaves no sliver of what remains, and whether it takes all of that."""
+        rule, eps = self.scheme.control, torch.finfo(size.dtype).eps
+        if rule is None:
+            rounding = (course.start.abs() + course.end.abs()) * (2 * eps)
             lands = remaining <= size + torch.minimum(rounding, size * 0.5)
         else:
+            size = size.clamp(min=rule.shortest_step) if rule.shortest_step else size
+            lands = remaining <= torch.minimum(size * 1.01, course.longest_step * (1 + 4 * eps))
             # Two equal steps are more accurate than a long one and a short one.
-            lands, size = remaining <= size * 1.01, torch.minimum(size, remaining * 0.5)
+            size = torch.minimum(torch.minimum(size, course.longest_step), remaining * 0.5)
         return torch.where(lands, remaining, size), lands
 
+    def _error(self, setting: Setting, y: Tensor, y_new: Tensor, slopes: list[Tensor], dt: Tensor) -> Tensor:
+        """The squared error in tolerances, or `HUGE` if the step is not finite."""
+        tableau, rule, checks_finite = self.scheme
+        if not checks_finite:
+            return torch.zeros_like(dt)
+        if rule is None:
+            error = control.zero_if_finite(tableau, y_new, slopes)
+        else:
+            error = control.squared_error(tableau, rule, setting.tolerances, y, y_new, slopes, dt)
+        finite = error < control.HUGE
+        if rule and rule.shortest_step:
+            error = torch.where(dt.abs() <= rule.shortest_step * 1.02, error.clamp(max=1.0), error)
+        return error.where(finite, control.HUGE)
+
     def _control(
-        self, state: State, size: Tensor, error: Tensor, accepted: Tensor, running: Tensor, arrived: Tensor
+        self, state: State, size: Tensor, error: Tensor, accepted: Tensor, running: Tensor, landed: Tensor
     ) -> tuple[Proposal, Tensor]:
         """The next proposal, and the rows that cannot go on."""
-        if self.scheme.gains is None:
+        tableau, rule, _ = self.scheme
+        if rule is None:
             return state.proposal, ~accepted
-        proposal = control.propose(
-            self.scheme.gains, self.scheme.tableau._error_power, state.proposal, size, error, accepted
-        )
-        # A step cut short by the end of the leg says little about the size that the next leg can take.
-        unchanged = ~running | (arrived & (proposal.size < state.proposal.size))
+        proposal = control.propose(rule, tableau._error_power, state.proposal, size, error, accepted)
+        # A step cut short by its target says little about the size that the next one can take.
+        unchanged = ~running | (landed & (proposal.size < state.proposal.size))
         next_size = torch.where(unchanged, state.proposal.size, proposal.size)
         smallest = (state.clock.high.abs() * (1e-4 * torch.finfo(size.dtype).eps)).clamp(min=1e-32)
-        return proposal._replace(size=next_size), ~(next_size >= smallest)
+        stuck = ~(next_size >= smallest)
+        if rule.shortest_step:
+            stuck = ~accepted & (size <= rule.shortest_step * 1.02)
+        return proposal._replace(size=next_size), stuck
 
 
 @dataclass(frozen=True)

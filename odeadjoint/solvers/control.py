@@ -12,7 +12,6 @@ from odeadjoint.core.tolerances import Tolerances
 from odeadjoint.solvers.runge_kutta import add_weighted
 from odeadjoint.solvers.tableau import Tableau
 
-_SAFETY, _MIN_FACTOR, _MAX_FACTOR = 0.9, 0.1, 10.0
 _FIRST_ERROR = 0.1  # what the first step aims at, in tolerances
 _TINY, HUGE = 1e-30, 1e30
 
@@ -34,6 +33,22 @@ class PID:
             raise ValueError(f"the gains must be finite and i must be positive, but they are {self}")
 
 
+def _squared_norm(x: Tensor) -> Tensor:
+    return (x * x).sum(dim=1, keepdim=True)
+
+
+class Control(NamedTuple):
+    """How adaptive steps are sized."""
+
+    gains: PID = PID()
+    safety: float = 0.9
+    least_factor: float = 0.1  # with `most_factor`, the range of one step's size over the last one's
+    most_factor: float = 10.0
+    first_step: float | None = None
+    shortest_step: float = 0.0  # a finite step of this size is accepted whatever its error
+    squared_norm: Callable[[Tensor], Tensor] = _squared_norm  # of each row of errors, given in tolerances
+
+
 class Proposal(NamedTuple):
     """The controller's memory, each entry of shape (rows, 1)."""
 
@@ -42,17 +57,19 @@ class Proposal(NamedTuple):
     earlier_error: Tensor
 
 
-def _squared_norm(x: Tensor) -> Tensor:
-    return (x * x).sum(dim=1, keepdim=True)
-
-
 def squared_error(
-    tableau: Tableau, tolerances: Tolerances, y: Tensor, y_new: Tensor, slopes: Sequence[Tensor], dt: Tensor
+    tableau: Tableau,
+    rule: Control,
+    tolerances: Tolerances,
+    y: Tensor,
+    y_new: Tensor,
+    slopes: Sequence[Tensor],
+    dt: Tensor,
 ) -> Tensor:
     """The squared local error in units of the tolerance. It is NaN or infinite if the step is."""
     weight = dt / torch.addcmul(tolerances.atol, tolerances.rtol, torch.maximum(y.abs(), y_new.abs()))
     poison = _nan_unless_finite(y_new, slopes, [tableau.b, tableau._estimates[0]])
-    fine, *coarse = [_squared_norm(add_weighted(poison, weight, row, slopes)) for row in tableau._estimates]
+    fine, *coarse = [rule.squared_norm(add_weighted(poison, weight, row, slopes)) for row in tableau._estimates]
     return fine * (fine / (fine + 0.01 * coarse[0] + _TINY)) if coarse else fine
 
 
@@ -67,19 +84,19 @@ def _nan_unless_finite(y_new: Tensor, slopes: Sequence[Tensor], covered: Sequenc
     return total - total
 
 
-def propose(gains: PID, power: int, memory: Proposal, size: Tensor, error: Tensor, accepted: Tensor) -> Proposal:
+def propose(rule: Control, power: int, memory: Proposal, size: Tensor, error: Tensor, accepted: Tensor) -> Proposal:
     """The next step size, after a step of `size` whose squared error was `error`."""
     log_error = error.clamp(min=1e-20).log()
     scale = -0.5 / power
     exponent = log_error * scale
-    last, earlier = memory.last_error, memory.earlier_error
+    gains, last, earlier = rule.gains, memory.last_error, memory.earlier_error
     if (gains.p, gains.i, gains.d) != (0, 1, 0):
         weights = (gains.p + gains.i + gains.d, -gains.p - 2 * gains.d, gains.d)
         filtered = scale * (weights[0] * log_error + weights[1] * last + weights[2] * earlier)
         # The history says nothing about a rejected step, which must simply shrink.
         exponent = torch.where(accepted, filtered, exponent)
         last, earlier = torch.where(accepted, log_error.clamp(min=-18.0), last), torch.where(accepted, last, earlier)
-    return Proposal(size * (exponent.exp() * _SAFETY).clamp(_MIN_FACTOR, _MAX_FACTOR), last, earlier)
+    return Proposal(size * (exponent.exp() * rule.safety).clamp(rule.least_factor, rule.most_factor), last, earlier)
 
 
 def first_step(

@@ -1,7 +1,7 @@
 """The one loop that drives step attempts, forward or backward, on any engine."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from odeadjoint.core.engine import Engine
 from odeadjoint.core.errors import Status
-from odeadjoint.core.host import Array, upload
+from odeadjoint.core.host import Array, upload, where_rows
 from odeadjoint.core.timeline import Leg
 from odeadjoint.core.tolerances import Tolerances
 from odeadjoint.solvers.attempt import RUNNING, Attempt, Course, Open, Report, Scheme, Setting, State, System
@@ -26,6 +26,10 @@ class Step(NamedTuple):
     kept: Any
 
 
+# Told the time, the state and the size of an attempt before it is made. Its result is told whether it was accepted.
+Observer = Callable[[Tensor, Any, Tensor], Callable[[bool], None]]
+
+
 class Limits(NamedTuple):
     longest_step: Array  # per row; with fixed steps, their size
     max_steps: int
@@ -35,8 +39,11 @@ class Limits(NamedTuple):
 class Integrator:
     """Integrates `system` over consecutive legs, and tracks the fate of each row on the host."""
 
-    def __init__(self, engine: Engine, scheme: Scheme, system: System, limits: Limits) -> None:
-        self._engine, self._limits = engine, limits
+    def __init__(
+        self, engine: Engine, scheme: Scheme, system: System, limits: Limits, observer: Observer | None = None
+    ) -> None:
+        """An observer needs an engine that makes one attempt at a time."""
+        self._engine, self._limits, self._observer = engine, limits, observer
         self._body = Attempt(scheme, system)
         self._open, self._attempt = engine.bind(Open(scheme, system)), engine.bind(self._body)
         self._state: Any = None
@@ -50,26 +57,48 @@ class Integrator:
         self.rejected = np.zeros_like(self.status)
         self.failures = np.zeros((len(Report._fields), len(self.status)))  # each failed row's last report
         self._latest = self.failures
+        self._halted: Array = np.zeros(len(self.status), dtype=bool)
+        self._running: Array = ~self._halted
         self.setting: Any = None
 
     @property
     def state(self) -> State:
         return self._engine.unpack(self._state)
 
+    @property
+    def y(self) -> Tensor:
+        return self.state.y
+
+    @property
+    def is_over(self) -> bool:
+        """Whether `halt` has ended every row."""
+        return bool(len(self._halted) and self._halted.all())
+
     def allow(self, attempts: int) -> None:
         """Replace the limit on attempts by this many more."""
         self._last_attempt = self.attempts + attempts
 
-    def open(self, leg: Leg, y: Tensor, tolerances: Tolerances, data: Any = None) -> Any:
-        """Start `leg` from `y`, keeping the step size. Returns what the system kept for the first slope."""
-        self._end = np.where(self.status == Status.SUCCESS, leg.end, leg.start)
+    def halt(self, rows: Array) -> None:
+        """End these rows with success where they are. No attempt may be in flight."""
+        self._halted |= rows
+        self._running = self._running & ~rows
+        state = self.state
+        self._state = state._replace(status=where_rows(~rows, state.status, float(Status.SUCCESS)))
+
+    def open(self, leg: Leg, y: Tensor, tolerances: Tolerances, data: Any = None, knots: Array | None = None) -> Any:
+        """Start `leg` from `y`, keeping the step size. Returns what the system kept for the first slope.
+
+        Steps will end at `knots`: local times within the leg, which rise and are the same for all rows.
+        """
+        self._end = np.where((self.status == Status.SUCCESS) & ~self._halted, leg.end, leg.start)
         self._running = self._end > leg.start
         # Only a leg of about the same length predicts how many attempts this one needs.
         self._length_class = round(4 * math.log2(float((self._end - leg.start).max(initial=0)) or 1))
         if not self._legs:
             self._mark = leg.start
         table = np.stack([*leg._replace(end=self._end), self._limits.longest_step])[:, :, None]
-        self.setting = self._engine.pack(Setting(Course(*upload(table, y)), tolerances, data))
+        targets = None if knots is None else upload(_padded(knots), y).expand(len(y), -1)
+        self.setting = self._engine.pack(Setting(Course(*upload(table, y).unbind()), tolerances, data, targets))
         self._state, kept = self._open(self.setting, y, self._state)
         self._legs += 1
         return kept
@@ -82,7 +111,7 @@ class Integrator:
             if room <= 0:
                 self._give_up(self._running)
                 break
-            burst = []
+            burst, before, conclude = [], self._state, self._announce()
             for _ in range(min(self._burst_length(loop, done), self._limits.burst, room)):
                 self._state, *results = self._attempt(self.setting, self._state)
                 burst.append(results)
@@ -92,10 +121,23 @@ class Integrator:
             for report in reports.numpy(force=True)[..., 0].copy():
                 _, stages, kept = burst.pop(0)
                 needed += bool(self._running.any())
-                if self._absorb(report, self._end if goal is None else goal):
+                accepted = self._absorb(report, self._end if goal is None else goal)
+                if conclude:
+                    conclude(accepted)
+                if accepted:
                     yield Step(report, stages, kept)
+                elif stages.requires_grad:
+                    # Under plain autograd a rejected step, which may hold NaN, must leave the graph.
+                    self._state = self._state._replace(y=before.y, slope=before.slope)
                 del stages, kept
         self._engine.remember(loop, needed)
+
+    def _announce(self) -> Callable[[bool], None] | None:
+        if self._observer is None:
+            return None
+        setting, state = self._engine.unpack(self.setting), self.state
+        time = setting.course.field_time(*state.clock)
+        return self._observer(time[0, 0], state.y, self._body.aim(setting, state).size[0, 0])
 
     def _burst_length(self, loop: Any, done: int) -> int:
         expected = self._engine.lookahead(loop, done)
@@ -138,3 +180,8 @@ class Integrator:
     def _fail(self, rows: Array, status: Any) -> None:
         self.status[rows] = status
         self.failures[:, rows] = self._latest[:, rows]
+
+
+def _padded(knots: Array) -> Array:
+    """A row that ends in infinity. Its length is a power of two, so that an engine sees few shapes."""
+    return np.pad(knots, (0, 2 ** len(knots).bit_length() - len(knots)), constant_values=np.inf)[None]

@@ -1,6 +1,6 @@
 """The states at the output times. Steps never aim at them: many are interpolated in one operation."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,15 @@ from odeadjoint.solvers.attempt import Report
 from odeadjoint.solvers.tableau import Tableau
 
 _FEW_OUTPUTS = 1024
+
+
+class Steps(NamedTuple):
+    """All accepted steps of a solve."""
+
+    reports: list[Array]
+    stages: list[Tensor]
+    first_state: Tensor
+    last_state: Tensor
 
 
 class _Batch(NamedTuple):
@@ -59,6 +68,35 @@ class Outputs:
         """Write the outputs at the end of the interval to `values`."""
         for index, mask in self._rows_of(self._at_end):
             values[index] = final_state if mask is None else where_rows(mask, final_state, values[index])
+
+    def gather(self, steps: Steps, lift: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
+        """All outputs, with no operation in place. `lift` brings a (..., rows, k) tensor to the steps' shape."""
+
+        def lifted(array: Array) -> Tensor:
+            return lift(upload(array if array.ndim == 3 else array[:, :, None], self._y0))
+
+        ends = torch.where(lifted(self._at_end), steps.last_state, steps.first_state)
+        if not (steps.reports and self._between.any()):
+            return ends
+        index, covered, weights = self._tables(Report(*np.stack(steps.reports, axis=1)))
+        parts, rows = [], torch.arange(ends.shape[1], device=ends.device)
+        for start in range(0, len(index), count := max(1, self._batch_size // len(self._y0))):
+            part = slice(start, start + count)
+            used, slot = np.unique(index[part], return_inverse=True)
+            tape = torch.stack([steps.stages[step] for step in used])
+            stages = tape[lifted(slot.reshape(index[part].shape))[:, :, 0], rows].flatten(0, 1)
+            states = dense.interpolate(stages, lifted(weights[part]).flatten(0, 1)[:, :, None])
+            parts.append(torch.where(lifted(covered[part]), states.view(ends[part].shape), ends[part]))
+        return torch.cat(parts)
+
+    def _tables(self, report: Report) -> tuple[Array, Array, Array]:
+        """For each time and row: its step, whether it has one, and the weights of that step's stages."""
+        time, row, step = self._locate(report)
+        index, covered = np.zeros(self.times.shape, dtype=np.int64), np.zeros(self.times.shape, dtype=bool)
+        weights = np.zeros((*self.times.shape, len(self._tableau.b)))
+        index[time, row], covered[time, row] = step, True
+        weights[time, row] = dense.weights(self._tableau, *self._positions(report, time, row, step))[:, :, 0]
+        return index, covered, weights
 
     def end_cotangents(self, cotangent: Tensor) -> tuple[Tensor, Tensor]:
         """What the outputs at the two ends send to the first and to the last state."""
@@ -108,13 +146,17 @@ class Outputs:
         time, row, step = self._locate(report)
         if len(step) == 0:
             return
-        size, rows = report.size[step, row], len(self._direction)
-        elapsed = (self.times[time, row] - report.start_high[step, row]) - report.start_low[step, row]
-        numbers = np.stack([np.clip(elapsed / size, 0, 1), size * self._direction[row]])[:, :, None]
+        numbers, rows = self._positions(report, time, row, step), len(self._direction)
         for part in self._cut(step, rows):
             steps, slot = np.unique(step[part], return_inverse=True)
             source, target = upload(np.stack([slot, time[part]]) * rows + row[part], self._y0).unbind()
             yield _Batch(steps, source, target, *self._weights(numbers[:, part]))
+
+    def _positions(self, report: Report, time: Array, row: Array, step: Array) -> Array:
+        """The outputs' fractions of their steps, stacked with the signed sizes of those."""
+        size = report.size[step, row]
+        elapsed = (self.times[time, row] - report.start_high[step, row]) - report.start_low[step, row]
+        return np.stack([np.clip(elapsed / size, 0, 1), size * self._direction[row]])[:, :, None]
 
     def _weights(self, numbers: Array) -> Sequence[Tensor]:
         """The weights and their transpose, from the stacked fractions and signed step sizes."""

@@ -1,7 +1,8 @@
 """An explicit Runge-Kutta method as data that validates itself."""
 
+import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -54,15 +55,25 @@ class Tableau:
         self.order = order
         self.a: tuple[Row, ...] = tuple(tuple(row[:index].tolist()) for index, row in enumerate(matrix))
         self.b: Row = tuple(weights.tolist())
-        self.c: Row = tuple(np.clip(matrix.sum(axis=1).round(14), 0, 1).tolist())
+        self.c: Row = tuple(_node(row) for row in self.a)
         self.dense_order = _check_interpolant(matrix, weights, dense, order)
         self._estimates = tuple((*e.tolist(), *[0.0] * (len(matrix) - len(e))) for e in estimates)
         # The estimate scales as the step size to this power.
         self._error_power = 2 * powers[0] - powers[1] if len(powers) == 2 else powers[0] if powers else order + 1
         self._solution_stage = _solution_stage(matrix, weights)
         self._control_points = _control_points(dense, self.b)
-        self._key = (self.a, self.b, self._estimates, self._control_points, order)
         self._hash = hash(self._key)
+
+    def _with_linear_output(self) -> "Tableau":
+        """The same steps, with straight lines between them."""
+        linear = copy.copy(self)
+        linear.dense_order, linear._control_points = 1, (self.b,)
+        linear._hash = hash(linear._key)
+        return linear
+
+    @property
+    def _key(self) -> Hashable:
+        return self.a, self.b, self._estimates, self._control_points, self.order
 
     def __hash__(self) -> int:
         return self._hash
@@ -94,6 +105,12 @@ def _vector(values: Any, length: int, name: str) -> Array:
     if not np.isfinite(vector).all():
         raise ValueError(f"{name} must be finite")
     return vector
+
+
+def _node(row: Row) -> float:
+    """A stage at either end of the step is exactly there, although its coefficients are rounded."""
+    total = min(max(math.fsum(row), 0.0), 1.0)
+    return float(round(total)) if abs(total - round(total)) < 1e-14 else total
 
 
 def _check_nodes(matrix: Array, c: Sequence[float] | None) -> None:

@@ -6,10 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from odeadjoint.core.discovery import isolated
 from odeadjoint.core.effects import host_generator_states
 from odeadjoint.core.field import Field
 from odeadjoint.core.host import fixed_noise
+from odeadjoint.core.isolation import isolated
 from odeadjoint.engines.tracing.obstacles import EscapeWatcher
 from odeadjoint.engines.tracing.program import Program
 from odeadjoint.engines.tracing.recorder import Recorder, rerecorded

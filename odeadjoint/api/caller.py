@@ -1,0 +1,37 @@
+"""The inputs of a solve as the caller's autograd sees them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from odeadjoint.api.request import Request
+from odeadjoint.core.event_function import EventFunction
+from odeadjoint.core.host import requires_grad
+from odeadjoint.core.layout import Layout
+
+
+class Caller:
+    def __init__(self, request: Request) -> None:
+        self.layout = layout = Layout(request.y0, request.per_sample)
+        # A copy, because the caller may change `y0` before the backward pass.
+        self.y0 = layout.flatten(layout.split(request.y0, "y0")).clone(memory_format=torch.contiguous_format)
+        self.t = request.t
+        self.event = EventFunction(request.event, request.args, layout) if request.event else None
+
+    def shifts(self, times: Any) -> Tensor | None:
+        """Zeros of shape (count, rows, 1) whose gradient goes to `times`, or None if no time needs one."""
+        if not requires_grad(times):
+            return None
+        zeros = _zeros_of(times, self.y0)
+        zeros = (zeros if zeros.ndim == 2 else zeros.reshape(-1, 1)).expand(-1, len(self.y0))[:, :, None]
+        return zeros if requires_grad(zeros) else None
+
+
+def _zeros_of(times: Any, like: Tensor) -> Tensor:
+    if isinstance(times, list | tuple):
+        return torch.stack([_zeros_of(item, like) for item in times])
+    if not requires_grad(times):
+        return torch.zeros(getattr(times, "shape", ()), dtype=like.dtype, device=like.device)
+    cast = times.to(like.dtype).to(like.device)
+    return cast - cast.detach()

@@ -1,0 +1,33 @@
+"""Carrying out a request, whichever function made it."""
+
+from odeadjoint.api.caller import Caller
+from odeadjoint.api.request import Request
+from odeadjoint.api.results import Results
+from odeadjoint.api.run import Run
+from odeadjoint.api.solution import Solution
+from odeadjoint.api.transforms import Lowering
+from odeadjoint.core.entry import entry_point
+from odeadjoint.core.flat_function import autocast_off
+from odeadjoint.core.torch_private import transform_is_active
+
+
+@entry_point
+def execute(request: Request) -> Solution:
+    caller = Caller(request)
+    if transform_is_active():
+        return _execute_transformed(request, caller)
+    run = Run(request, caller)
+    with autocast_off(caller.layout.device):
+        outcome = run.outcome()
+        return Results(outcome, caller, None).solution(outcome)
+
+
+def _execute_transformed(request: Request, caller: Caller) -> Solution:
+    lowering = Lowering(request, caller)
+    with lowering.outside():
+        lowered = lowering.request()
+        run = Run(lowered, Caller(lowered))
+        with autocast_off(caller.layout.device):
+            outcome = run.outcome()
+    with autocast_off(caller.layout.device):
+        return Results(outcome, caller, lowering).solution(outcome)

@@ -1,0 +1,182 @@
+"""From a finished forward pass to the differentiable `Solution`."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odeadjoint.api.caller import Caller
+from odeadjoint.api.run import Outcome
+from odeadjoint.api.solution import Solution, Stats
+from odeadjoint.api.transforms import Lowering
+from odeadjoint.core.entry import entry_point
+from odeadjoint.core.errors import Status, warn_accuracy
+from odeadjoint.core.flat_function import autocast_off
+from odeadjoint.core.host import Array, read_numbers, requires_grad, upload
+from odeadjoint.core.timeline import read_times
+from odeadjoint.sensitivity import time_gradients
+from odeadjoint.sensitivity.adjoints import Direct, OnePass
+from odeadjoint.sensitivity.direct import Frame
+from odeadjoint.sensitivity.readout import PlainReadout, Readout, SweptReadout, field_times, slopes_at
+from odeadjoint.solvers.events import Crossing
+
+
+class _Stop(NamedTuple):
+    """Where each row stopped: at its event, or else at the end."""
+
+    crossing: Crossing
+    y: Tensor
+    shift: Tensor | None  # zeros that carry the gradient of the time
+
+
+class Results:
+    def __init__(self, outcome: Outcome, caller: Caller, lowering: Lowering | None) -> None:
+        self._caller, self._lowering, self._status = caller, lowering, outcome.status
+        self._problem = problem = outcome.trajectory.problem
+        self._frame = lowering.frame(problem.field) if lowering else Frame(problem.field.under_autograd)
+        counts = [self._per_row(x) for x in (outcome.steps, outcome.rejected)]
+        note = "; ".join(filter(None, [lowering.note if lowering else "", outcome.note]))
+        self._stats = Stats(counts[0], counts[1], 0, 0, problem.engine.name, outcome.engine_reason, note)
+        self._readout = self._choose_readout(outcome)
+        self._stop: _Stop | None = None
+
+    def solution(self, outcome: Outcome) -> Solution:
+        caller, problem, field = self._caller, self._problem, self._problem.field
+        ys, status = self._states(outcome), self._per_row(self._status)
+        events = self._event_fields(self._stop) if self._stop else {}
+        self._stats.f_evals = field.usage.slopes + field.usage.linearizations
+        return Solution(
+            ts=self._output_times(),
+            ys=caller.layout.unflatten(ys),
+            success=status == 0,
+            status=Status(status) if isinstance(status, int) else status,
+            stats=self._stats,
+            _interpolate=self._interpolate if problem.dense else None,
+            _parameters=tuple(field.parameters),
+            **events,
+        )
+
+    def _choose_readout(self, outcome: Outcome) -> Readout:
+        trajectory, problem = outcome.trajectory, self._problem
+        if not isinstance(problem.adjoint, Direct | OnePass):
+            return SweptReadout(trajectory, self._status != 0, partial(_note_backward, self._stats))
+        differentiable = problem.field.collecting and problem.field.differentiable
+        return PlainReadout(
+            trajectory, self._frame, retake=isinstance(problem.adjoint, Direct) and (differentiable or problem.dense)
+        )
+
+    def _states(self, outcome: Outcome) -> Tensor:
+        y0, shifts, times = self._caller.y0, self._caller.shifts(self._caller.t), self._problem.timeline.outputs
+        if isinstance(self._problem.adjoint, Direct) and self._problem.field.parameters and not self._lowering:
+            y0 = y0 if y0.requires_grad else y0.detach().requires_grad_()  # `f` may differentiate with respect to `y`
+        if self._lowering and self._status.any():
+            y0 = y0.where(self._lifted(self._status[:, None] == 0), self._frame.lift(self._problem.y0))  # not NaN
+        if shifts is not None and not isinstance(self._problem.adjoint, OnePass):  # which has started from there
+            y0 = self._readout.mover(times[:1], y0[None], is_start=True)(shifts[:1])[0]
+        self._readout.start(y0)
+        states = self._readout.states(outcome.trajectory.outputs, outcome.values)
+        if crossing := outcome.trajectory.crossing:
+            self._stop, states, times = self._stopped(crossing, states[-1]), states[:-1], times[:-1]
+        return self._finished(times, states, shifts)
+
+    def _finished(self, times: Array, states: Tensor, shifts: Tensor | None) -> Tensor:
+        """`states` with the gradients of their times, held from the event on, and NaN in rows that failed."""
+        if shifts is not None and len(times):
+            states = self._readout.mover(times, states)(shifts)
+        if self._stop:
+            held = (times >= self._stop.crossing.time) & self._stop.crossing.fired.any(axis=1)
+            states = torch.where(self._lifted(held[:, :, None]), self._stop.y, states)
+        return self._only_in(self._status == 0, states)
+
+    def _stopped(self, crossing: Crossing, y: Tensor) -> _Stop:
+        event, times = self._caller.event, crossing.time[None]
+        assert event is not None and self._problem.event is not None
+        # The search's own state lies on the zero more exactly than one that is interpolated again.
+        y = self._frame.lift(crossing.y.detach()) + (y - y.detach())
+        t = field_times(self._problem, times)[0]
+        value = event(self._frame.lift(t), y)
+        if not (crossing.fired.any() and requires_grad([y, value])):
+            return _Stop(crossing, y, None)
+        with self._lowering.outside() if self._lowering else autocast_off(y.device):
+            rate = slopes_at(self._problem, times, crossing.y[None])[0]
+            delays = time_gradients.event_delays(self._problem.event, t, crossing.y, rate, crossing.fired)
+        move = self._readout.mover(times, y[None])
+        shift = time_gradients.event_shift(
+            event, self._frame.lift(t), y, self._frame.lift(delays), lambda shift: move(shift[None])[0]
+        )
+        return _Stop(crossing, move(shift[None])[0], shift)
+
+    def _event_fields(self, stop: _Stop) -> dict[str, Any]:
+        layout, event = self._caller.layout, self._caller.event
+        assert event is not None
+        fired = stop.crossing.fired & (self._status == 0)[:, None]
+        time = self._event_time(stop.crossing.time, fired.any(axis=1))
+        time = self._only_in(fired.any(axis=1), time if stop.shift is None else time + stop.shift.to(time.dtype))
+        return {
+            "event_t": time.reshape((layout.rows,) if layout.per_sample else ()),
+            "event_y": layout.unflatten(self._only_in(fired.any(axis=1), stop.y.clone())),
+            "event_fired": self._lifted(fired).reshape(event.shape),
+        }
+
+    def _event_time(self, local: Array, found: Array) -> Tensor:
+        """In the solver's dtype, unless the caller's own times are wider."""
+        problem, t, like = self._problem, self._caller.t, self._problem.y0
+        if isinstance(t, Tensor) and t.dtype == torch.float64 and t.device == like.device:
+            like = like.new_empty(0, dtype=t.dtype)
+        eps = torch.finfo(like.dtype).eps
+        if (
+            found.any()
+            and eps * np.abs(problem.timeline.absolute(local))[found].max()
+            > max(1e-3, 10 * problem.rtol) * problem.timeline.whole_span.max()
+        ):
+            warn_accuracy(
+                f"{like.dtype} is too coarse for event_t at such late times. Shift time so that it stays near zero, "
+                "or pass t as a float64 tensor on the device of y0.",
+                "time",
+            )
+        return self._frame.lift(upload(problem.timeline.absolute(local)[:, None], like))
+
+    def _output_times(self) -> Tensor:
+        t = self._caller.t
+        if isinstance(t, Tensor):
+            return t
+        if self._lowering and self._lowering.maps(t):
+            return self._lowering.lift_times(t, self._problem.y0)
+        return upload(read_numbers(t, "t").astype(float), self._problem.y0)
+
+    @entry_point
+    def _interpolate(self, times: Any) -> Any:
+        problem, layout = self._problem, self._problem.field.function.layout
+        numbers, is_scalar = self._read_times(times)
+        local = problem.timeline.locate(read_times(numbers, "times", layout))
+        local = np.minimum(local, self._stop.crossing.time) if self._stop else local
+        with autocast_off(layout.device):
+            states = self._finished(
+                local, self._readout.states(problem.outputs(local), None), self._caller.shifts(times)
+            )
+        return self._caller.layout.unflatten(states[0] if is_scalar else states)
+
+    def _read_times(self, times: Any) -> tuple[Array, bool]:
+        if self._lowering:
+            return self._lowering.times(times, "times")
+        numbers = read_numbers(times, "times")
+        return np.atleast_1d(numbers), numbers.ndim == 0
+
+    def _only_in(self, rows: Array, x: Tensor) -> Tensor:
+        """NaN in the other rows."""
+        return x if rows.all() else x.contiguous().where(self._lifted(rows[:, None]), torch.nan)
+
+    def _lifted(self, array: Array) -> Tensor:
+        return self._frame.lift(upload(array, self._problem.y0))
+
+    def _per_row(self, counts: Array) -> int | Tensor:
+        if not self._problem.field.function.layout.per_sample:
+            return int(counts[0])
+        return self._lifted(counts[:, None]).reshape((-1,) if self._caller.layout.per_sample else ())
+
+
+def _note_backward(stats: Stats, evaluations: int, note: str | None) -> None:
+    stats.backward_f_evals += evaluations
+    stats.gradient_note = stats.gradient_note if note is None else note

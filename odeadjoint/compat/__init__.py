@@ -1,0 +1,1 @@
+"""Other libraries' functions, as translations into our own requests."""

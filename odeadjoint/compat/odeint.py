@@ -1,0 +1,121 @@
+"""torchdiffeq's four functions. docs/migration.md lists where they differ from it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from odeadjoint.api.execution import execute
+from odeadjoint.compat import legacy
+from odeadjoint.compat.open_interval import until_event
+from odeadjoint.compat.translation import Choice, Program
+from odeadjoint.core.entry import uncompiled
+
+Options = dict[str, Any] | None
+
+
+@uncompiled
+def odeint(
+    func: Callable[..., Any],
+    y0: Any,
+    t: Any,
+    *,
+    rtol: Any = 1e-7,
+    atol: Any = 1e-9,
+    method: str | None = None,
+    options: Options = None,
+    event_fn: Callable[..., Tensor] | None = None,
+) -> Any:
+    """Solve `dy/dt = func(t, y)`, and return the states at `t`, or a tuple of them if `y0` is a tuple.
+
+    With `event_fn`, solve from `t[0]` in the direction of `t[1]` until `event_fn(t, y)` reaches zero. The
+    result is then that time, and the first and last state. `options={"engine": "auto"}` allows CUDA graphs.
+    """
+    if legacy.is_needed(method):
+        given = {"rtol": rtol, "atol": atol, "method": method, "options": options, "event_fn": event_fn}
+        return legacy.call("odeint", func, y0, t, **given)
+    return _solve(Program(func, y0, Choice(method, options, rtol, atol)), t, event_fn)
+
+
+@uncompiled
+def odeint_adjoint(
+    func: Callable[..., Any],
+    y0: Any,
+    t: Any,
+    *,
+    rtol: Any = 1e-7,
+    atol: Any = 1e-9,
+    method: str | None = None,
+    options: Options = None,
+    event_fn: Callable[..., Tensor] | None = None,
+    adjoint_rtol: Any = None,
+    adjoint_atol: Any = None,
+    adjoint_method: str | None = None,
+    adjoint_options: Options = None,
+    adjoint_params: Iterable[Tensor] | None = None,
+) -> Any:
+    """`odeint` in bounded memory, by `Backsolve`. The `adjoint_` arguments default to the forward ones.
+
+    Every tensor that `func` uses gets its gradient. `adjoint_params` only says which of them an adjoint norm
+    or callback is shown.
+    """
+    if legacy.is_needed(method, adjoint_method):
+        given = {"rtol": rtol, "atol": atol, "method": method, "options": options, "event_fn": event_fn}
+        given |= {"adjoint_rtol": adjoint_rtol, "adjoint_atol": adjoint_atol, "adjoint_method": adjoint_method}
+        given |= {"adjoint_options": adjoint_options, "adjoint_params": adjoint_params}
+        return legacy.call("odeint_adjoint", func, y0, t, **given)
+    forward = Choice(method, options, rtol, atol)
+    backward = forward.for_backward(adjoint_method, adjoint_options, adjoint_rtol, adjoint_atol)
+    if adjoint_params is None:
+        adjoint_params = func.parameters() if isinstance(func, nn.Module) else ()
+    shown = [x for x in adjoint_params if x.requires_grad]
+    return _solve(Program(func, y0, forward, backward if torch.is_grad_enabled() else None, shown), t, event_fn)
+
+
+@uncompiled
+def odeint_event(
+    func: Callable[..., Any],
+    y0: Any,
+    t0: Any,
+    *,
+    event_fn: Callable[..., Tensor],
+    reverse_time: bool = False,
+    odeint_interface: Callable[..., Any] = odeint,
+    **kwargs: Any,
+) -> Any:
+    """Solve from `t0` until `event_fn(t, y)` reaches zero. Returns that time, and the first and last state.
+
+    All are differentiable. `odeint_interface` is `odeint` or `odeint_adjoint`, and `kwargs` go to it.
+    """
+    if legacy.is_needed(kwargs.get("method"), kwargs.get("adjoint_method")) or legacy.owns(odeint_interface):
+        given = {"event_fn": event_fn, "reverse_time": reverse_time, "odeint_interface": odeint_interface}
+        return legacy.call("odeint_event", func, y0, t0, **given, **kwargs)
+    start = (t0 if isinstance(t0, Tensor) else torch.tensor(float(t0))).reshape(())
+    onward = start.detach() + (1 + start.detach().abs()) * (-1 if reverse_time else 1)
+    return odeint_interface(func, y0, torch.stack([start, onward]), event_fn=event_fn, **kwargs)
+
+
+@uncompiled
+def odeint_dense(
+    func: Callable[..., Any],
+    y0: Any,
+    t0: Any,
+    t1: Any,
+    *,
+    rtol: Any = 1e-7,
+    atol: Any = 1e-9,
+    method: str | None = None,
+    options: Options = None,
+) -> Callable[[Any], Any]:
+    """Solve from `t0` to `t1`, and return a differentiable function from a time, or many, to the state."""
+    if legacy.is_needed(method):
+        raise ValueError(f"method {method!r} has no dense output. Use another, such as 'dopri5'.")
+    ends = [x.reshape(()) if isinstance(x, Tensor) else x for x in (t0, t1)]
+    request = Program(func, y0, Choice(method, options, rtol, atol)).request(y0, ends)
+    return execute(replace(request, dense=True))
+
+
+def _solve(program: Program, t: Any, event_fn: Callable[..., Tensor] | None) -> Any:
+    return execute(program.request(program.y0, t)).ys if event_fn is None else until_event(program, t, event_fn)

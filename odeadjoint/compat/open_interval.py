@@ -1,0 +1,55 @@
+"""torchdiffeq's events, which have no last time: solve over ever longer intervals until one comes."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odeadjoint.api.execution import execute
+from odeadjoint.api.options import read_step
+from odeadjoint.compat import failures
+from odeadjoint.compat.translation import Program
+from odeadjoint.core.errors import MaxStepsExceeded
+from odeadjoint.core.event_function import Event
+from odeadjoint.core.host import read_numbers, widened
+
+_GROWTH = 16
+_MOST_FIXED_STEPS = 20_000  # as in torchdiffeq
+_LATEST = 1e30
+
+
+def until_event(program: Program, t: Any, event_fn: Callable[..., Tensor]) -> tuple[Tensor, Any]:
+    """The time of the event, and the states at the start and then."""
+    t, layout = torch.as_tensor(t), program.layout
+    if t.shape != (2,):
+        raise ValueError(f"with event_fn, t must hold two times, the start and a direction, not shape {tuple(t.shape)}")
+    first, second = read_numbers(t, "t").tolist()
+    start, y, event = widened(t[0]), program.y0, Event(event_fn)
+    for length in _lengths(program, first):
+        ends = torch.stack([start, start.detach() + (length if second >= first else -length)])
+        solution = execute(replace(program.request(y, ends), event=event))
+        assert solution.event_fired is not None and solution.event_t is not None
+        if solution.event_fired.any():
+            pairs = zip(layout.split(program.y0, "y0"), layout.split(solution.event_y, "y"), strict=True)
+            time = solution.event_t.to(t.device)
+            return time.to(t.dtype) if t.is_floating_point() else time, layout.assemble(list(map(torch.stack, pairs)))
+        start, y = ends[1].detach(), layout.assemble([x[-1] for x in layout.split(solution.ys, "y")])
+        # With a direction, no zero is taken for the one that the solve started on.
+        with torch.no_grad():
+            values = event_fn(layout.time_of(start.to(layout.dtype).to(layout.device)), y)
+        event = Event(event_fn, -np.sign(read_numbers(values, "the event function")))
+    raise failures.reworded(MaxStepsExceeded(f"the event function has not reached zero by t={float(start):.7g}."))
+
+
+def _lengths(program: Program, start: float) -> list[float]:
+    if not program.forward.is_fixed:
+        lengths = [max(1.0, 1e-3 * abs(start))]
+        while lengths[-1] * _GROWTH < _LATEST:
+            lengths.append(lengths[-1] * _GROWTH)
+        return lengths
+    if "step_size" not in program.forward.options:
+        raise ValueError(f"with event_fn, method {program.forward.method!r} needs options={{'step_size': ...}}")
+    return [read_step(program.forward.options["step_size"], "step_size") * _MOST_FIXED_STEPS]

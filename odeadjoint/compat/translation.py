@@ -1,0 +1,174 @@
+"""From the arguments of torchdiffeq's functions to a `Request`."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odeadjoint.api.options import check_engine, read_max_steps, read_step
+from odeadjoint.api.request import Request
+from odeadjoint.compat import failures, methods, user_code
+from odeadjoint.compat.grids import fixed_grid
+from odeadjoint.core.flat_function import Adapter
+from odeadjoint.core.host import Array, read_numbers
+from odeadjoint.core.layout import Layout
+from odeadjoint.sensitivity.adjoints import Adjoint, DropInBacksolve, DropInCheckpoint, OnePass
+from odeadjoint.sensitivity.problem import Stepping
+from odeadjoint.solvers.attempt import Scheme
+from odeadjoint.solvers.control import Control
+
+_FIXED_OPTIONS = ("step_size", "grid_constructor", "interp", "perturb", "norm", "engine")
+_FACTORS = {"safety": 0.9, "ifactor": 10.0, "dfactor": 0.2}
+_ADAPTIVE_OPTIONS = (
+    *_FACTORS,
+    *("min_step", "max_step", "first_step", "step_t", "jump_t", "max_num_steps", "norm", "dtype", "engine"),
+)
+_UNLIMITED = 2**31 - 1
+
+
+class Choice:
+    """A method with its options and tolerances."""
+
+    def __init__(self, method: str | None, options: Mapping[str, Any] | None, rtol: Any, atol: Any) -> None:
+        self.method, self.rtol, self.atol = "dopri5" if method is None else method, rtol, atol
+        methods.check_method(self.method)
+        if not isinstance(options, Mapping | None):
+            raise TypeError(f"options must be a dict, not {type(options).__name__}")
+        self.is_fixed = self.method in methods.FIXED
+        known, given = _FIXED_OPTIONS if self.is_fixed else _ADAPTIVE_OPTIONS, options or {}
+        if unknown := {name: value for name, value in given.items() if name not in known}:
+            warnings.warn(f"Unexpected arguments {unknown} are ignored by method {self.method!r}", stacklevel=4)
+        self.options = {name: value for name, value in given.items() if name in known and value is not None}
+
+    def for_backward(self, method: str | None, options: Mapping[str, Any] | None, rtol: Any, atol: Any) -> "Choice":
+        inherited = {name: value for name, value in self.options.items() if name not in ("norm", "engine")}
+        if method not in (None, self.method) and options is None and inherited:
+            raise ValueError("adjoint_method differs from method, so options do not carry over. Give adjoint_options.")
+        return Choice(method or self.method, inherited if options is None else options, rtol, atol)
+
+    def times(self, name: str) -> Array:
+        return read_numbers(self.options.get(name, ()), name).ravel()
+
+
+class Program:
+    """One call. `backward` is None unless it asks for a backsolve, and `shown` are the parameters its code expects."""
+
+    def __init__(
+        self,
+        func: Callable[..., Any],
+        y0: Any,
+        forward: Choice,
+        backward: Choice | None = None,
+        shown: Sequence[Tensor] = (),
+    ) -> None:
+        if not callable(func):
+            raise TypeError(f"func must be callable, not {type(func).__name__}")
+        self.func, self.y0, self.forward, self._backward, self._shown = func, y0, forward, backward, shown
+        self.layout = Layout(y0, per_sample=False)
+        self._engine = forward.options.get("engine", backward.options.get("engine", "eager") if backward else "eager")
+        check_engine(self._engine)
+
+    def request(self, y0: Any, t: Any) -> Request:
+        forward, stops = self._stepping(self.forward, t, backward=False)
+        backward = forward
+        if self._backward:
+            backward, own_stops = self._stepping(self._backward, t, backward=True)
+            stops = stops if self.forward.is_fixed else np.concatenate([stops, own_stops])
+            if len(own_stops) and self.forward.is_fixed and not len(stops):
+                backward = backward._replace(knots=own_stops)  # stops would change the forward grid
+        is_adaptive = not (forward.is_fixed and backward.is_fixed)
+        obstacle = self._obstacle(forward, backward)
+        adjoint = self._adjoint(obstacle)
+        return Request(
+            f=self.func,
+            y0=y0,
+            t=t,
+            forward=forward,
+            backward=backward,
+            adjoint=adjoint,
+            rtol=self._tolerance(self.forward.rtol) if is_adaptive else None,
+            atol=self._tolerance(self.forward.atol) if is_adaptive else None,
+            engine=self._engine,
+            stops=np.unique(stops) if len(stops) else None,
+            adapt=_adapter(adjoint),
+            obstacle=obstacle,
+        )
+
+    def _adjoint(self, obstacle: str) -> Adjoint:
+        if backward := self._backward:
+            own = (None, None) if backward.is_fixed else map(self._tolerance, (backward.rtol, backward.atol))
+            return DropInBacksolve(None, *own)
+        is_eager = self._engine == "eager" or (obstacle and self._engine == "auto")
+        return OnePass() if self.forward.is_fixed and is_eager else DropInCheckpoint()
+
+    def _obstacle(self, *steppings: Stepping) -> str:
+        if any(x.observer for x in steppings):
+            return "func has callbacks"
+        choices = [x for x in (self.forward, self._backward) if x and not x.is_fixed]
+        return "the norm is a Python function" if any(callable(x.options.get("norm")) for x in choices) else ""
+
+    def _tolerance(self, value: Any) -> Any:
+        """For a tuple, any sequence has one entry for each member."""
+        is_sequence = isinstance(value, Tensor | np.ndarray) and value.ndim == 1
+        return list(value) if is_sequence and self.layout.leaves[0].path else value
+
+    def _stepping(self, choice: Choice, t: Any, backward: bool) -> tuple[Stepping, Array]:
+        """With the times at which `func` may jump."""
+        stepping, stops = self._fixed(choice, t, backward) if choice.is_fixed else self._adaptive(choice, t, backward)
+        show = partial(user_code.show_backward, self.layout, self._shown) if backward else self.layout.unflatten
+        observer = user_code.observer(self.func, "_adjoint" if backward else "", choice.is_fixed, show)
+        return stepping._replace(observer=observer, reword=failures.reworded), stops
+
+    def _fixed(self, choice: Choice, t: Any, backward: bool) -> tuple[Stepping, Array]:
+        interp = "linear" if backward else choice.options.get("interp", "linear")
+        tableau, output_tableau = methods.interpolated(choice.method, interp)
+        grid = fixed_grid(self.func, self.y0, t, choice.options, backward)
+        stepping = Stepping(Scheme(tableau, None, checks_finite=False), _UNLIMITED, output_tableau=output_tableau)
+        return (stepping, grid) if choice.options.get("perturb") else (stepping._replace(knots=grid[1:-1]), grid[:0])
+
+    def _adaptive(self, choice: Choice, t: Any, backward: bool) -> tuple[Stepping, Array]:
+        options = choice.options
+        scheme = Scheme(methods.tableau_of(choice.method), self._control(options, backward))
+        # torchdiffeq allows as many steps between each two outputs.
+        each = read_max_steps(_number(options, "max_num_steps", _UNLIMITED), "max_num_steps")
+        most = each * max(len(t) - 1, 1) if getattr(t, "ndim", 1) else each
+        longest = _number(options, "max_step", math.inf)
+        longest = longest if longest == math.inf else read_step(longest, "max_step")
+        knots = None
+        if len(wanted := np.unique(choice.times("step_t"))):
+            times = read_numbers(t, "t")
+            knots = wanted[(wanted > times.min()) & (wanted < times.max())]
+        return Stepping(scheme, most, longest, knots), choice.times("jump_t")
+
+    def _control(self, options: dict[str, Any], backward: bool) -> Control:
+        safety, most, least = (read_step(options.get(name, usual), name) for name, usual in _FACTORS.items())
+        first = read_step(options["first_step"], "first_step") if "first_step" in options else None
+        shortest = _number(options, "min_step", 0.0)
+        shortest = shortest and read_step(shortest, "min_step")
+        control = Control(safety=safety, least_factor=least, most_factor=most, first_step=first, shortest_step=shortest)
+        norm = options.get("norm")
+        if callable(norm) and backward:
+            return control._replace(squared_norm=user_code.backward_norm(norm, self.layout, self._shown))
+        if callable(norm):
+            return control._replace(squared_norm=user_code.forward_norm(norm, self.layout))
+        if norm is not None and not (backward and norm == "seminorm"):
+            raise ValueError(f"norm must be a function, or 'seminorm' in adjoint_options, not {norm!r}")
+        if len(self.layout.leaves) > 1 and not backward:
+            return control._replace(squared_norm=user_code.LargestMember(tuple(x.width for x in self.layout.leaves)))
+        return control
+
+
+def _number(options: dict[str, Any], name: str, default: float) -> float:
+    return read_numbers(options[name], name).item() if name in options else default
+
+
+def _adapter(adjoint: Adjoint) -> Adapter:
+    if isinstance(adjoint, OnePass) and torch.is_inference_mode_enabled():
+        # The solver leaves that mode, and this adjoint has no first call in which to see that `func` needs it.
+        return lambda f: torch.inference_mode()(user_code.lenient(f))
+    return user_code.lenient

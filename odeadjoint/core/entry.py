@@ -1,0 +1,37 @@
+"""What holds whenever control passes from the user's program to the solver."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import torch
+
+from odeadjoint.core.interrupts import interrupts_deferred
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def entry_point(function: Callable[P, R]) -> Callable[P, R]:
+    """Ctrl-C waits until it is harmless, and `torch.compile` keeps out of a loop that it cannot follow."""
+
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> R:
+        with interrupts_deferred():
+            if torch.is_inference_mode_enabled():
+                # Cached constants and graph buffers outlive this call, so they must be ordinary tensors.
+                with torch.inference_mode(False), torch.no_grad():
+                    return function(*args, **kwargs)
+            return function(*args, **kwargs)
+
+    return functools.wraps(function)(uncompiled(guarded))
+
+
+def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
+    """`torch.compiler.disable`, without the seconds that it takes to import the compiler if nobody else has."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        return (torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    return call

@@ -1,0 +1,69 @@
+"""The user's event function, called with a state matrix."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odeadjoint.core.host import Array, read_numbers
+from odeadjoint.core.interrupts import interruptible
+from odeadjoint.core.layout import Layout
+
+
+@dataclass(frozen=True, eq=False)
+class Event:
+    """A condition that stops a solve: the first zero of any entry of `function(t, y, *args)`.
+
+    Args:
+        function: Returns a real tensor. With `per_sample=True`, its dimension 0 is the batch.
+        direction: 1 counts only zeros at which it rises as the solve goes on, -1 only those at which it
+            falls, and 0 both. A sequence or tensor gives each entry its own.
+    """
+
+    function: Callable[..., Tensor]
+    direction: Any = 0
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise TypeError(f"event must be a function g(t, y, *args) or an Event, not {type(self.function).__name__}")
+        if not np.isin(read_numbers(self.direction, "direction"), (-1, 0, 1)).all():
+            raise ValueError(f"direction must be 1, -1 or 0, not {self.direction!r}")
+
+
+class EventFunction:
+    """From (rows, 1) times and a (rows, width) state to (rows, entries) values, under plain autograd."""
+
+    def __init__(self, event: Event, args: tuple[Any, ...], layout: Layout) -> None:
+        self._event, self._args, self._layout = event, args, layout
+        self.shape = torch.Size()  # of the last result
+
+    def __call__(self, t: Tensor, y: Tensor) -> Tensor:
+        layout = self._layout
+        value = interruptible(self._event.function, layout.time_of(t), layout.unflatten(y), *self._args)
+        self.shape = self.checked(value).shape
+        return value.reshape(layout.rows, self.shape[layout.per_sample :].numel()).to(y.dtype).to(y.device)
+
+    def checked(self, value: Any) -> Tensor:
+        if not isinstance(value, Tensor) or not value.is_floating_point():
+            found = value.dtype if isinstance(value, Tensor) else type(value).__name__
+            raise TypeError(f"the event function must return a floating-point tensor that changes sign, not {found}")
+        if self._layout.per_sample and value.shape[:1] != (self._layout.rows,):
+            raise ValueError(
+                f"with per_sample=True the event function must return shape ({self._layout.rows}, ...), "
+                f"not {tuple(value.shape)}"
+            )
+        return value
+
+    def directions(self) -> Array:
+        """One for each entry of the last result."""
+        given = read_numbers(self._event.direction, "direction")
+        try:
+            spread = np.broadcast_to(given.reshape(()) if given.size == 1 else given, self.shape)
+        except ValueError:
+            raise ValueError(
+                f"direction has shape {given.shape}, but the event function returns shape {tuple(self.shape)}"
+            ) from None
+        return spread.reshape(self._layout.rows, self.shape[self._layout.per_sample :].numel())

@@ -1,0 +1,73 @@
+"""Differentiating with respect to the caller's tensors without the caller's graph noticing."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from odeadjoint.core.torch_private import bequeathed, inherited, tensor_hooks
+
+_KEY = "odeadjoint.isolated"
+
+_lock = threading.Lock()
+_mutings: Counter[int] = Counter()  # by table of hooks, how many blocks need it muted
+
+
+@contextmanager
+def isolated(parameters: Sequence[Tensor]) -> Iterator[None]:
+    """Make `autograd.grad` treat `parameters` as independent leaves that nobody observes.
+
+    The outer backward pass will carry their gradients on, run their hooks and fill retained gradients. Doing any
+    of that here as well would count it twice. Another thread's backward pass through the same tensors is unaffected.
+    """
+    computed = [x for x in parameters if x.grad_fn is not None]
+    nodes = {x.grad_fn for x in computed if x.grad_fn is not None}
+    tables = [table for x in parameters if (table := tensor_hooks(x))]
+    retained = [(x, x.grad) for x in computed if x.retains_grad]
+    with ExitStack() as stack:
+        if nodes or tables:
+            stack.enter_context(bequeathed(_KEY, {*(inherited(_KEY) or ()), *map(id, (*nodes, *tables))}))
+        for table in tables:
+            stack.enter_context(_muted(table))
+        for node in nodes:
+            stack.enter_context(node.register_prehook(partial(_cut, id(node))))
+        try:
+            yield
+        finally:
+            for tensor, grad in retained:
+                tensor.grad = grad
+
+
+def _is_isolated(identity: int) -> bool:
+    return identity in (inherited(_KEY) or ())
+
+
+def _cut(node: int, grads: tuple[Tensor | None, ...]) -> tuple[None, ...] | None:
+    return (None,) * len(grads) if _is_isolated(node) else None
+
+
+class _MutedHook:
+    def __init__(self, hook: Callable[[Tensor], Tensor | None], table: int) -> None:
+        self.hook, self._table = hook, table
+
+    def __call__(self, grad: Tensor) -> Tensor | None:
+        return None if _is_isolated(self._table) else self.hook(grad)
+
+
+@contextmanager
+def _muted(table: dict[int, Any]) -> Iterator[None]:
+    with _lock:
+        _mutings[id(table)] += 1
+        table.update({key: _MutedHook(x, id(table)) for key, x in list(table.items()) if not isinstance(x, _MutedHook)})
+    try:
+        yield
+    finally:
+        with _lock:
+            _mutings[id(table)] -= 1
+            if not _mutings[id(table)]:
+                del _mutings[id(table)]
+                table.update({key: x.hook for key, x in list(table.items()) if isinstance(x, _MutedHook)})
