@@ -42,7 +42,8 @@ class NeuralODE(nn.Module):
         self.f, self.t, self._options = f, t, options
         args = read_args(options.pop("args", ()))
         event = read_event(options.pop("event", None))
-        self.event, self._direction = (event.function, event.direction) if event else (None, 0)
+        self.event: Callable[..., Any] | None = event.function if event else None
+        self._direction: Any = event.direction if event else 0
         self._arg_count = len(args)
         for index, value in enumerate(args):
             setattr(self, f"args_{index}", value)

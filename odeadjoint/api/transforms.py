@@ -204,7 +204,12 @@ def _under(transform: private.Transform, is_mapped: bool, function: Callable[...
 
     def unmapped(*inputs: Tensor) -> list[Tensor]:
         results: list[Tensor] = []
-        vmap(lambda x: results.extend(function(*inputs)) or x)(inputs[0].new_empty(transform.size))
+
+        def collect(placeholder: Tensor) -> Tensor:
+            results.extend(function(*inputs))  # `out_dims=None` would refuse what an outer vmap maps over
+            return placeholder
+
+        vmap(collect)(inputs[0].new_empty(transform.size))
         if transform.level in _levels_of(results):
             raise NotImplementedError("f uses what vmap maps over, but did not at the start. Map over y0 as well.")
         return results

@@ -3,7 +3,7 @@
 import functools
 
 from odeadjoint.compat import legacy
-from odeadjoint.solvers.methods import named_method, unknown_name
+from odeadjoint.solvers.methods import dopri5, named_method, unknown_name
 from odeadjoint.solvers.tableau import Tableau
 
 ADAPTIVE = ("dopri5", "dopri8", "bosh3", "fehlberg2", "adaptive_heun", "tsit5")
@@ -12,6 +12,8 @@ FIXED = ("euler", "midpoint", "heun2", "heun3", "rk4")
 
 @functools.cache
 def tableau_of(name: str) -> Tableau:
+    if name == "dopri5":
+        return dopri5(error_scale=2 / 3)  # Shampine's (1986) estimate, by which tolerances mean what they do there
     if name == "fehlberg2":  # Fehlberg (1969), NASA TR R-315
         a, b = ((), (1 / 2,), (1 / 256, 255 / 256)), (1 / 512, 255 / 256, 1 / 512)
         return Tableau(a, b, order=2, error=(-1 / 512, 0, 1 / 512))

@@ -39,6 +39,7 @@ class Layout:
             Leaf(path, x.shape, x.dtype, math.prod(x.shape[per_sample:]) * (2 if x.is_complex() else 1))
             for path, x in named
         ]
+        self._is_plain = len(tensors) == 1 and tensors[0].dtype == self.dtype  # worth a shortcut in each evaluation
         self._structure = _rebuild(y0, iter([None] * len(named)))
 
     def time_of(self, t: Tensor) -> Tensor:
@@ -58,6 +59,8 @@ class Layout:
 
     def flatten(self, tensors: Sequence[Tensor]) -> Tensor:
         """The leaves as one contiguous (rows, width) matrix."""
+        if self._is_plain and tensors[0].dtype == self.dtype:
+            return tensors[0].reshape(self.rows, self.leaves[0].width).contiguous()
         blocks = []
         for leaf, tensor in zip(self.leaves, tensors, strict=True):
             if leaf.dtype.is_complex:
@@ -73,6 +76,8 @@ class Layout:
     def leaves_of(self, matrix: Tensor) -> list[Tensor]:
         """The inverse of `flatten`."""
         leading = matrix.shape[:-2]
+        if self._is_plain and matrix.dtype == self.dtype:
+            return [matrix.reshape(leading + self.leaves[0].shape).contiguous()]
         blocks = [matrix] if len(self.leaves) == 1 else matrix.split([leaf.width for leaf in self.leaves], dim=-1)
         tensors = []
         for leaf, block in zip(self.leaves, blocks, strict=True):

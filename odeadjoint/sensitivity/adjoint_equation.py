@@ -18,7 +18,7 @@ from numpy.polynomial import legendre
 from torch import Tensor
 
 from odeadjoint.core.engine import Dynamics
-from odeadjoint.core.host import Array, constant, widened
+from odeadjoint.core.host import Array, constant
 from odeadjoint.sensitivity.totals import accumulate, zero_totals
 from odeadjoint.solvers import dense
 from odeadjoint.solvers.attempt import Moment, Setting
@@ -39,7 +39,7 @@ class AdjointSystem:
     """The backward solve's clock is the negated local time. Its data is a `Window`, or None to backsolve."""
 
     tableau: Tableau  # of the forward steps
-    sampled: frozenset[int]  # the stages at which to keep `a df/dp`
+    sampled: tuple[int, ...]  # the stages at which to keep `a df/dp`
 
     def __call__(self, dynamics: Dynamics, window: Window | None, moment: Moment, z: Tensor) -> tuple[Tensor, Any]:
         y, adjoint = self.split(window, moment, z)
@@ -64,8 +64,7 @@ class Integral(NamedTuple):
     """The parameter gradients so far, with what is needed to judge each."""
 
     totals: list[Tensor]
-    variations: list[Tensor]  # the summed norms of the pieces
-    errors: list[Tensor]  # the summed norms of their error estimates
+    norms: list[Tensor]  # for each, the summed norms of its pieces, and those of their error estimates
     activity: Tensor  # the integral of |a f|, which shows how large a gradient's terms are before they cancel
 
 
@@ -80,10 +79,14 @@ class StageQuadrature:
     tableau: Tableau
     estimate_error: bool
 
-    @property
-    def sampled(self) -> frozenset[int]:
+    @functools.cached_property
+    def sampled(self) -> tuple[int, ...]:
         weighted = {stage for row in self._rows for stage, weight in enumerate(row) if weight}
-        return frozenset({0, self.tableau._solution_stage or 0, *weighted})
+        return tuple(sorted({0, self.tableau._solution_stage or 0, *weighted}))
+
+    @functools.cached_property
+    def _weights(self) -> tuple[tuple[float, ...], ...]:
+        return tuple(tuple(-row[stage] for stage in self.sampled) for row in self._rows)
 
     @property
     def _rows(self) -> tuple[tuple[float, ...], ...]:
@@ -94,29 +97,29 @@ class StageQuadrature:
     ) -> tuple[Integral, Any]:
         """`first` is what the step's first slope kept, if it came from before. Also returns that for the next step."""
         dt, samples = kept
-        samples, used = [samples[0] or first, *samples[1:]], sorted(self.sampled)
-        weights = constant(tuple(tuple(row[stage] for stage in used) for row in self._rows), dt) * -dt
-        totals, variations, errors = map(list, integral[:3])
-        for index, grads in enumerate(zip(*(samples[stage] for stage in used), strict=True)):
-            if any(grad is not None for grad in grads):
-                sums = _weighted_sums(weights, grads, totals[index])
-                totals[index] = totals[index] + sums[0].view(totals[index].shape)
+        samples = [samples[0] or first, *samples[1:]]
+        weights = constant(self._weights, dt) * dt
+        totals, norms = list(integral.totals), list(integral.norms)
+        for index, grads in enumerate(zip(*(samples[stage] for stage in self.sampled), strict=True)):
+            if (sums := _weighted_sums(weights, grads, totals[index])) is not None:
+                totals[index] = totals[index] + sums[0]
                 if self.estimate_error:
-                    variation, error = sums.abs().sum(dim=1).unbind()
-                    variations[index], errors[index] = variations[index] + variation, errors[index] + error
+                    norms[index] = norms[index] + sums.abs().reshape(2, -1).sum(dim=1)
         activity = integral.activity
         if self.estimate_error:
             width = stages.shape[2] // 2
-            activity = activity + _norm(stages[:, 1, :width] * stages[:, 0, width:] * dt)
+            activity = activity + _norm(stages[0, 1, :width] * stages[0, 0, width:] * dt)
         last = self.tableau._solution_stage
-        return Integral(totals, variations, errors, activity), samples[last] if last else None
+        return Integral(totals, norms, activity), samples[last] if last else None
 
 
-def _weighted_sums(weights: Tensor, grads: Sequence[Tensor | None], like: Tensor) -> Tensor:
-    """One flat sum of `grads` for each row of `weights`. It is no matrix product, which TF32 would round."""
-    terms = widened(torch.stack([torch.zeros_like(like) if x is None else x.to_dense() for x in grads]))
+def _weighted_sums(weights: Tensor, grads: Sequence[Tensor | None], like: Tensor) -> Tensor | None:
+    """One sum of `grads` for each row of `weights`. It is no matrix product, which TF32 would round."""
+    if all(x is None for x in grads):
+        return None
+    terms = torch.stack([torch.zeros_like(like) if x is None else x.to_dense() if x.is_sparse else x for x in grads])
     factors = weights if weights.device == like.device and weights.dtype == like.dtype else weights.to(like)
-    return (factors[:, :, None] * terms.reshape(len(grads), like.numel())).sum(dim=1)
+    return (factors.view(*factors.shape, *[1] * like.ndim) * terms).sum(dim=1)
 
 
 @dataclass(frozen=True)
@@ -162,12 +165,12 @@ class GaussQuadrature:
                 accumulate(sums, [None if grad is None else grad * weight for grad in integrand(node)])
             return sums
 
-        shares, (totals, variations, errors) = apply(_gauss(self.nodes)), map(list, integral[:3])
+        shares, totals, norms = apply(_gauss(self.nodes)), list(integral.totals), list(integral.norms)
         accumulate(totals, shares)
         if self.estimate_error:
-            accumulate(variations, [_norm(share) for share in shares])
-            accumulate(errors, [_norm(a - b) for a, b in zip(shares, apply(_lobatto(self.nodes)), strict=True)])
-        return (Integral(totals, variations, errors, integral.activity + activities[0]),)
+            pairs = zip(shares, apply(_lobatto(self.nodes)), strict=True)
+            accumulate(norms, [torch.stack([_norm(a), _norm(a - b)]) for a, b in pairs])
+        return (Integral(totals, norms, integral.activity + activities[0]),)
 
 
 def _norm(x: Tensor) -> Tensor:

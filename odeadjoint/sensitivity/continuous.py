@@ -27,7 +27,7 @@ _MAX_DRIFT_IN_TOLERANCES = 100.0
 _QUADRATURE_PIECES = (0, 1, 4, 32, 256)  # per backward step, in successive tries. Zero stands for its own stages.
 _FEWEST_STEPS = 8  # for a field that reads the time: no estimate can show a term that lies between the nodes of a step
 _QUADRATURE_SLACK = 10.0
-_ADJOINT_ATOL = 0.1  # as a fraction of rtol times the adjoint's mean magnitude
+_ADJOINT_ATOL = (0.1, 1.0)  # the range of its share of rtol times the adjoint's mean magnitude
 
 
 class Position(NamedTuple):
@@ -87,14 +87,14 @@ class _BackwardSolve:
         y = where_rows(failed, y0, trajectory.final_state)
         time, pending = np.where(failed, timeline.legs[0].start, timeline.end), np.full(len(y0), len(times))
         totals = zero_totals(self._problem.field.parameters)
-        norms = [torch.zeros((), dtype=x.dtype.to_real(), device=x.device) for x in totals]
-        self.at = Position(time, pending, y, torch.zeros_like(y0), Integral(totals, norms, norms, y0.new_zeros(())))
+        norms = [torch.zeros(2, dtype=x.dtype.to_real(), device=x.device) for x in totals]
+        self.at = Position(time, pending, y, torch.zeros_like(y0), Integral(totals, norms, y0.new_zeros(())))
         self._add_cotangents()
 
     def _choose_quadrature(self) -> None:
         problem, tableau, estimate = self._problem, self._stepping.scheme.tableau, not self._stepping.is_fixed
         by_stages = StageQuadrature(tableau, estimate)
-        sampled = by_stages.sampled if problem.field.parameters and not self._pieces else frozenset()
+        sampled = by_stages.sampled if problem.field.parameters and not self._pieces else ()
         self._system = AdjointSystem(problem.tableau, sampled)
         self._gauss = GaussQuadrature(self._system, tableau, estimate)
         self._quadrature = problem.engine.bind(self._gauss if self._pieces else by_stages)
@@ -117,18 +117,17 @@ class _BackwardSolve:
 
     def unresolved_parameter(self) -> Tensor | None:
         """A parameter whose quadrature error is too large."""
-        _, variations, errors, activity = self._problem.engine.unpack(self.at.integral)
-        if not errors or self._stepping.is_fixed:
+        _, norms, activity = self._problem.engine.unpack(self.at.integral)
+        if not norms or self._stepping.is_fixed:
             return None
         # Lobatto's rule is two orders below the one in use. The stages may err by a tolerance in each step.
         rtol = self._problem.backward_rtol
         limit = _QUADRATURE_SLACK * rtol ** (1 - 1 / self._gauss.nodes)
         limit = limit if self._pieces else min(limit, rtol * max(_QUADRATURE_SLACK, 2 * self._steps))
-        norms = torch.stack([x.to(activity) for x in (*errors, *variations, activity)]).numpy(force=True)
-        error, scale = norms[: len(errors)], norms[len(errors) :]
+        scale, error = torch.stack([x.to(activity) for x in (*norms, activity.expand(2))]).numpy(force=True).T
         # A gradient that is all rounding error, such as that of a bias before a normalisation, has no scale.
         noise = 100 * self._problem.field.gradient_eps * scale.max()
-        excess = np.flatnonzero(error > limit * scale[:-1] + noise)
+        excess = np.flatnonzero(error[:-1] > limit * scale[:-1] + noise)
         return self._problem.field.parameters[excess[0]] if len(excess) else None
 
     def _interpolate(self) -> None:
@@ -139,20 +138,29 @@ class _BackwardSolve:
             self._cross(start, kept[start : start + length], length)
 
     def _backsolve(self) -> None:
-        checkpoints = self._trajectory.checkpoints
+        trajectory, checkpoints = self._trajectory, self._trajectory.checkpoints
         assert checkpoints is not None
-        for start, stop, stored in checkpoints.intervals(len(self._trajectory.reports)):
-            before, goal = self.at, Report(*self._trajectory.reports[start]).start_high
-            if not self._stepping.is_fixed:
-                # An unstable backsolve shows as ever more steps long before it overflows.
-                outputs = ((self._times >= goal) & (self._times <= before.time)).sum(axis=0).max()
-                self._loop.allow(min(self._stepping.max_steps, 10 * (stop - start + outputs) + 100))
-            hopeless = self._stepping.is_fixed and self._repairs  # steps that drifted once will not get better
-            if hopeless or not self._travel(goal, None) or self._drifted(stored, before.time > goal):
+        for start, stop, stored in checkpoints.intervals(len(trajectory.reports)):
+            before, checkpoint = self.at, (Report(*trajectory.reports[start]).start_high, stored)
+            goal, known = trajectory.landmarks.get(start, checkpoint)
+            if not self._reaches(goal, known, stop - start):
                 self.at, self._loop, self._repairs = before, self._new_loop(), self._repairs + 1
-                for piece in checkpoints.subdivide(start, stop, stored, _RECOMPUTED_WINDOW, self._trajectory.advance):
+                last = stop + (stop in trajectory.landmarks)
+                for piece in checkpoints.subdivide(start, last, stored, _RECOMPUTED_WINDOW, trajectory.advance):
                     self._cross_recomputed(*piece)
-            self.at = self.at._replace(y=where_rows(before.time >= goal, stored, self.at.y))
+                goal, known = checkpoint
+            self.at = self.at._replace(y=where_rows(before.time >= goal, known, self.at.y))
+
+    def _reaches(self, goal: Array, known: Tensor, forward_steps: int) -> bool:
+        """Backsolve to the local time `goal`. Returns whether `y` then agrees with the state that is `known` there."""
+        start = self.at.time
+        if self._stepping.is_fixed and self._repairs:
+            return False  # steps that have drifted once will not do better
+        if not self._stepping.is_fixed:
+            # An unstable backsolve shows as ever more steps long before it overflows.
+            outputs = ((self._times >= goal) & (self._times <= start)).sum(axis=0).max()
+            self._loop.allow(min(self._stepping.max_steps, 10 * (forward_steps + outputs) + 100))
+        return self._travel(goal, None) and not self._drifted(known, start > goal)
 
     def _new_loop(self) -> Integrator:
         # Output times and window ends cut steps short. That should not count against `max_steps`.
@@ -217,7 +225,7 @@ class _BackwardSolve:
                 self._steps += 1
                 if self._problem.field.parameters:
                     self.at = self.at._replace(integral=self._integrate_over(step, self.at.integral))
-            y, adjoint = self._loop.y.chunk(2, dim=1)
+            y, adjoint = self._loop.state.y.chunk(2, dim=1)
             self.at = Position(end, at.pending, y, adjoint, self.at.integral)
             if self._loop.status.any():
                 return False
@@ -271,7 +279,10 @@ class _BackwardSolve:
         floor = torch.full_like(y0, smallest_atol(rtol.dtype, self._problem.timeline.span))
         halves = zip(self._problem.backward_tolerances, (rtol, floor), strict=True)
         fixed = Tolerances(*(torch.cat([for_y.expand_as(y0), own], dim=1) for for_y, own in halves))
-        return fixed, torch.cat([torch.zeros_like(y0[:1]), rtol[:1] * _ADJOINT_ATOL], dim=1)
+        # Within that range it is what the user allows a state of unit size.
+        ratios = self._problem.backward_tolerances.atol / self._problem.backward_tolerances.rtol
+        share = ratios.amin().clamp(*_ADJOINT_ATOL) if ratios.numel() else 1.0
+        return fixed, torch.cat([torch.zeros_like(y0[:1]), rtol[:1] * share], dim=1)
 
     def _failure(self) -> Exception:
         problem, loop = self._problem, self._loop

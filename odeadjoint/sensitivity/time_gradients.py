@@ -57,8 +57,8 @@ def event_delays(g: Function, t: Tensor, y: Tensor, rate: Tensor, fired: Array) 
     delays = (-1 / speed).numpy(force=True)
     if (first & ~np.isfinite(delays)).any():
         warn_accuracy(
-            "the event function has no finite slope along the solution at its zero, so gradients treat the event's time as "
-            "fixed. Compute it with differentiable operators, or solve under torch.no_grad()."
+            "the event function has no finite slope along the solution at its zero, so gradients treat the event's "
+            "time as fixed. Compute it with differentiable operators, or solve under torch.no_grad()."
         )
     return upload(np.where(first & np.isfinite(delays), delays, 0.0), y)
 

@@ -42,6 +42,9 @@ class Trajectory:
         self.openings: dict[int, Any] = {}  # by step: the first activations of a leg that starts there
         self.settings: list[Any] = []  # packed
         self.crossing: Crossing | None = None
+        self.landmarks: dict[
+            int, tuple[Array, Tensor]
+        ] = {}  # by a checkpoint's step: an output inside it, and its time
         self._dense_stages: list[Tensor] = []
         self._retakes: dict[Keep, Body] = {}
         self._keep, count = self._plan = plan or _plan(problem)
@@ -98,7 +101,19 @@ class Trajectory:
         problem.engine.confirm()
         self.final_state = loop.state.y.clone()
         outputs.finish(values, self.final_state)
-        return self._stop_at(search.conclude(self.final_state), reached, values) if search else values, loop
+        if search:
+            values = self._stop_at(search.conclude(self.final_state), reached, values)
+        if isinstance(problem.adjoint, Backsolve) and len(problem.y0) == 1 and not stepping.is_fixed:
+            self._find_landmarks(values)
+        return values, loop
+
+    def _find_landmarks(self, values: Tensor) -> None:
+        """A backsolve pauses at outputs anyway, so checking `y` there saves it a step for each checkpoint."""
+        times = self.problem.timeline.rounded(self.outputs.times)
+        for step, _ in self.checkpoints.states[1:] if self.checkpoints else ():
+            report = Report(*self.reports[step])
+            if len(inside := np.flatnonzero((times > report.start_high) & (times < report.end_high))):
+                self.landmarks[step] = times[inside[0]], values[inside[0]].clone()
 
     def _stop_at(self, crossing: Crossing, reached: Array, values: Tensor) -> Tensor:
         """The states at the events become one more output. Those after them are still to be replaced."""

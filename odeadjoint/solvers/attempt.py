@@ -222,8 +222,9 @@ class Attempt:
         else:
             size = size.clamp(min=rule.shortest_step) if rule.shortest_step else size
             lands = remaining <= torch.minimum(size * 1.01, course.longest_step * (1 + 4 * eps))
-            # Two equal steps are more accurate than a long one and a short one.
-            size = torch.minimum(torch.minimum(size, course.longest_step), remaining * 0.5)
+            # Two or three equal steps are more accurate than long ones and a short one.
+            size = torch.minimum(size, course.longest_step)
+            size = torch.minimum(size, torch.where(remaining > size + size, remaining / 3, remaining * 0.5))
         return torch.where(lands, remaining, size), lands
 
     def _error(self, setting: Setting, y: Tensor, y_new: Tensor, slopes: list[Tensor], dt: Tensor) -> Tensor:

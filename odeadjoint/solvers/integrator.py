@@ -66,10 +66,6 @@ class Integrator:
         return self._engine.unpack(self._state)
 
     @property
-    def y(self) -> Tensor:
-        return self.state.y
-
-    @property
     def is_over(self) -> bool:
         """Whether `halt` has ended every row."""
         return bool(len(self._halted) and self._halted.all())

@@ -37,7 +37,7 @@ def _tsit5() -> Tableau:
     return Tableau(a, (*b, 0), order=5, error=error, dense=dense)
 
 
-def _dopri5() -> Tableau:
+def dopri5(error_scale: float = 1.0) -> Tableau:
     """Dormand and Prince (1980), with Shampine's (1986) dense output."""
     b = (35 / 384, 0, 500 / 1113, 125 / 192, -2187 / 6784, 11 / 84)
     a = (
@@ -49,7 +49,7 @@ def _dopri5() -> Tableau:
         (9017 / 3168, -355 / 33, 46732 / 5247, 49 / 176, -5103 / 18656),
         b,
     )
-    error = (71 / 57600, 0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1 / 40)
+    error = [error_scale * x for x in (71 / 57600, 0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1 / 40)]
     dense = (
         (1, -8048581381 / 2820520608, 8663915743 / 2820520608, -12715105075 / 11282082432),
         (0, 0, 0, 0),
@@ -72,7 +72,7 @@ def _bosh3() -> Tableau:
 
 _METHODS: dict[str, Callable[[], Tableau]] = {
     "tsit5": _tsit5,
-    "dopri5": _dopri5,
+    "dopri5": dopri5,
     "dopri8": dop853,
     "bosh3": _bosh3,
     "heun": lambda: Tableau(((), (1,)), (1 / 2, 1 / 2), order=2, error=(-1 / 2, 1 / 2)),
