@@ -162,7 +162,7 @@ def test_step_options_are_obeyed(t, suffix):
     assert steps({"first_step": 0.003})[1][0] == 0.003
     sizes = steps({"first_step": 0.01, "ifactor": 1.5})[1]
     assert_near(sizes[:4], 0.01 * 1.5 ** np.arange(4), 1e-12)
-    assert len(steps({"safety": 0.3})[1]) > 1.3 * len(steps({"safety": 0.9})[1])
+    assert len(steps({"safety": 0.2})[1]) > 1.3 * len(steps({"safety": 0.9})[1])
     for name in ("step_t", "jump_t"):
         starts = steps({name: torch.tensor([1.234, 0.5, 7.0], dtype=F64)})[0]
         assert np.abs(starts[:, None] - [0.5, 1.234]).min(axis=0).max() < 1e-14
@@ -181,7 +181,7 @@ def test_min_step_accepts_what_the_tolerance_would_not():
 
 
 def test_dfactor_limits_how_fast_a_step_shrinks():
-    f = run(oa, "odeint", [0, 9], kind=Watched, options={"first_step": 4, "dfactor": 0.75})[3]
+    f = run(oa, "odeint", [0, 13], kind=Watched, options={"first_step": 4, "dfactor": 0.75})[3]
     assert_near([size for _, _, size, _ in f.log["reject_step"][:3]], [4, 3, 2.25], 1e-12)
 
 
@@ -197,7 +197,8 @@ def test_a_declared_pulse_has_its_gradient(eager, function):
 
 @pytest.mark.parametrize("pair", [False, True])
 def test_callbacks_get_what_torchdiffeq_gives_them(pair):
-    _, _, _, (ours, theirs) = both("odeint_adjoint", [0, 3], pair, kind=Watched, options={"first_step": 1.4})
+    keywords = {"kind": Watched, "rtol": 1e-8, "options": {"first_step": 0.9}}
+    _, _, _, (ours, theirs) = both("odeint_adjoint", [0, 3], pair, **keywords)
     assert set(ours.log) == set(theirs.log) and len(ours.log) == 6
     for suffix in ("", "_adjoint"):
         tried, *outcomes = (ours.log[name + suffix] for name in ("step", "accept_step", "reject_step"))

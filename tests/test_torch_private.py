@@ -3,7 +3,6 @@
 import subprocess
 import sys
 import traceback
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -123,15 +122,6 @@ def test_tensor_hooks_can_be_replaced():
     handle = x.register_hook(lambda grad: 5 * grad)
     private.tensor_hooks(x)[handle.id] = lambda grad: 7 * grad
     assert torch.autograd.grad(x * 1, x)[0] == 7
-
-
-def test_a_bequeathed_value_reaches_this_threads_backward_passes_alone(eager):
-    x, seen = eager.leaf(1.0), []
-    x.register_hook(lambda _: seen.append(private.inherited("key")))
-    with private.bequeathed("key", 1), private.bequeathed("key", 2), ThreadPoolExecutor(1) as pool:
-        (2 * x).backward()
-        pool.submit((2 * x).backward).result()
-    assert seen == [2, None] and private.inherited("key") is None
 
 
 def test_transforms_are_listed_suspended_and_seen_through():

@@ -30,8 +30,12 @@ def entry_point(function: Callable[P, R]) -> Callable[P, R]:
 def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
     """`torch.compiler.disable`, without the seconds that it takes to import the compiler if nobody else has."""
 
+    disabled: list[Callable[P, R]] = []
+
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        return (torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+        if not disabled and "torch._dynamo" in sys.modules:
+            disabled.append(torch.compiler.disable(function))
+        return (disabled[0] if disabled else function)(*args, **kwargs)
 
     return call

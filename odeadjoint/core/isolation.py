@@ -7,12 +7,12 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from odeadjoint.core.torch_private import bequeathed, inherited, tensor_hooks
+from odeadjoint.core.torch_private import tensor_hooks
 
-_KEY = "odeadjoint.isolated"
-
+_thread = threading.local()  # `isolated` holds the ids of the nodes and tables of hooks that this thread bypasses
 _lock = threading.Lock()
 _mutings: Counter[int] = Counter()  # by table of hooks, how many blocks need it muted
 
@@ -30,7 +30,7 @@ def isolated(parameters: Sequence[Tensor]) -> Iterator[None]:
     retained = [(x, x.grad) for x in computed if x.retains_grad]
     with ExitStack() as stack:
         if nodes or tables:
-            stack.enter_context(bequeathed(_KEY, {*(inherited(_KEY) or ()), *map(id, (*nodes, *tables))}))
+            stack.enter_context(_bypassing({*map(id, (*nodes, *tables))}))
         for table in tables:
             stack.enter_context(_muted(table))
         for node in nodes:
@@ -42,8 +42,20 @@ def isolated(parameters: Sequence[Tensor]) -> Iterator[None]:
                 tensor.grad = grad
 
 
+@contextmanager
+def _bypassing(identities: set[int]) -> Iterator[None]:
+    previous = getattr(_thread, "isolated", set())
+    _thread.isolated = previous | identities
+    try:
+        with torch.autograd.set_multithreading_enabled(False):  # which keeps our backward passes on this thread
+            yield
+    finally:
+        _thread.isolated = previous
+
+
 def _is_isolated(identity: int) -> bool:
-    return identity in (inherited(_KEY) or ())
+    # A GPU's one backward thread may turn to another caller's pass in the middle of ours. That has its own setting.
+    return identity in getattr(_thread, "isolated", ()) and not torch.autograd.is_multithreading_enabled()
 
 
 def _cut(node: int, grads: tuple[Tensor | None, ...]) -> tuple[None, ...] | None:

@@ -244,20 +244,3 @@ def written_arguments(operator: Operator) -> list[str]:
 def tensor_hooks(tensor: Tensor) -> dict[int, Callable[[Tensor], Tensor | None]] | None:
     """The live table of its `register_hook` callbacks."""
     return tensor._backward_hooks
-
-
-def inherited(key: str) -> Any:
-    """A value of this thread's, or of the thread whose backward pass it is running. None if there is none."""
-    return torch._C._get_obj_in_tls(key) if torch._C._is_key_in_tls(key) else None
-
-
-@contextmanager
-def bequeathed(key: str, value: Any) -> Iterator[None]:
-    """Set what `inherited` gives."""
-    previous = inherited(key)
-    torch._C._stash_obj_in_tls(key, value)
-    try:
-        yield
-    finally:
-        # An entry that is left when its thread ends would be freed without the interpreter's lock.
-        torch._C._remove_obj_from_tls(key) if previous is None else torch._C._stash_obj_in_tls(key, previous)
