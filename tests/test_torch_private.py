@@ -110,6 +110,16 @@ def test_copy_all():
     assert [x.tolist() for x in targets] == [[1, 1], True]
 
 
+def test_joined():
+    assert private.joined([torch.tensor([[1, 2], [3, 4]]).T, torch.tensor(5), torch.ones(0)]).tolist() == [
+        1,
+        3,
+        2,
+        4,
+        5,
+    ]
+
+
 def test_schemas():
     assert private.operator_name(aten.add_.Tensor) == "add_"
     assert private.writes_in_place(aten.add_.Tensor) and not private.writes_in_place(aten.add.Tensor)

@@ -21,6 +21,7 @@ from odeadjoint.sensitivity.adjoints import Adjoint, DropInBacksolve, DropInChec
 from odeadjoint.sensitivity.problem import Stepping
 from odeadjoint.solvers.attempt import Scheme
 from odeadjoint.solvers.control import Control
+from odeadjoint.solvers.methods import cash_karp
 
 _FIXED_OPTIONS = ("step_size", "grid_constructor", "interp", "perturb", "norm", "engine")
 _FACTORS = {"safety": 0.9, "ifactor": 10.0, "dfactor": 0.2}
@@ -37,6 +38,7 @@ class Choice:
     def __init__(self, method: str | None, options: Mapping[str, Any] | None, rtol: Any, atol: Any) -> None:
         self.method, self.rtol, self.atol = "dopri5" if method is None else method, rtol, atol
         methods.check_method(self.method)
+        self.is_explicit = method is not None
         if not isinstance(options, Mapping | None):
             raise TypeError(f"options must be a dict, not {type(options).__name__}")
         self.is_fixed = self.method in methods.FIXED
@@ -49,7 +51,9 @@ class Choice:
         inherited = {name: value for name, value in self.options.items() if name not in ("norm", "engine")}
         if method not in (None, self.method) and options is None and inherited:
             raise ValueError("adjoint_method differs from method, so options do not carry over. Give adjoint_options.")
-        return Choice(method or self.method, inherited if options is None else options, rtol, atol)
+        choice = Choice(method or self.method, inherited if options is None else options, rtol, atol)
+        choice.is_explicit = method is not None
+        return choice
 
     def times(self, name: str) -> Array:
         return read_numbers(self.options.get(name, ()), name).ravel()
@@ -143,7 +147,9 @@ class Program:
         if len(wanted := np.unique(choice.times("step_t"))):
             times = read_numbers(t, "t")
             knots = wanted[(wanted > times.min()) & (wanted < times.max())]
-        return Stepping(scheme, most, longest, knots), choice.times("jump_t")
+        # The adjoint jumps at each output, so a last slope that the next step could reuse would often be wasted.
+        lean = cash_karp() if backward and choice.method == "dopri5" and not choice.is_explicit else None
+        return Stepping(scheme, most, longest, knots, lean_tableau=lean), choice.times("jump_t")
 
     def _control(self, options: dict[str, Any], backward: bool) -> Control:
         safety, most, least = (read_step(options.get(name, usual), name) for name, usual in _FACTORS.items())

@@ -39,7 +39,8 @@ class Layout:
             Leaf(path, x.shape, x.dtype, math.prod(x.shape[per_sample:]) * (2 if x.is_complex() else 1))
             for path, x in named
         ]
-        self._is_plain = len(tensors) == 1 and tensors[0].dtype == self.dtype  # worth a shortcut in each evaluation
+        # The usual state has a shortcut, because each evaluation converts it four times.
+        self._is_plain = len(tensors) == 1 and tensors[0].dtype == self.dtype and tensors[0].ndim > 0
         self._structure = _rebuild(y0, iter([None] * len(named)))
 
     def time_of(self, t: Tensor) -> Tensor:
@@ -75,9 +76,9 @@ class Layout:
 
     def leaves_of(self, matrix: Tensor) -> list[Tensor]:
         """The inverse of `flatten`."""
+        if self._is_plain and matrix.ndim == 2 and matrix.dtype == self.dtype:
+            return [matrix.reshape(*self.leaves[0].shape).contiguous()]
         leading = matrix.shape[:-2]
-        if self._is_plain and matrix.dtype == self.dtype:
-            return [matrix.reshape(leading + self.leaves[0].shape).contiguous()]
         blocks = [matrix] if len(self.leaves) == 1 else matrix.split([leaf.width for leaf in self.leaves], dim=-1)
         tensors = []
         for leaf, block in zip(self.leaves, blocks, strict=True):

@@ -161,6 +161,11 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         torch._foreach_copy_(list(targets), list(sources))
 
 
+def joined(tensors: Sequence[Tensor]) -> Tensor:
+    """Many tensors as one vector, in one call."""
+    return torch._C._nn.flatten_dense_tensors(list(tensors))
+
+
 def largest_magnitudes(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """The maximum norm of each of many tensors, with as few launches as possible."""
     return torch._foreach_norm(list(tensors), torch.inf) if tensors else ()

@@ -1,6 +1,6 @@
 """The continuous adjoints: one backward solve, with `y` integrated alongside or read from the forward pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,21 +12,22 @@ from odeadjoint.core.host import Array, unit_of, upload, where_rows
 from odeadjoint.core.timeline import Leg
 from odeadjoint.core.tolerances import Tolerances, smallest_atol
 from odeadjoint.sensitivity import memory
-from odeadjoint.sensitivity.adjoint_equation import AdjointSystem, GaussQuadrature, Integral, StageQuadrature, Window
+from odeadjoint.sensitivity.adjoint_equation import Window
 from odeadjoint.sensitivity.adjoints import Backsolve
 from odeadjoint.sensitivity.discrete import Gradients
+from odeadjoint.sensitivity.problem import Problem
+from odeadjoint.sensitivity.quadrature import ByGauss, ByStages, Integral, Quadrature
 from odeadjoint.sensitivity.totals import zero_totals
 from odeadjoint.sensitivity.trajectory import Trajectory
 from odeadjoint.solvers.attempt import Report
 from odeadjoint.solvers.diagnosis import Diagnosis, Wreck
-from odeadjoint.solvers.integrator import Integrator, Step
+from odeadjoint.solvers.integrator import Integrator
 
 _KEPT_WINDOW, _RECOMPUTED_WINDOW = 16, 2  # forward steps that the backward solve sees at a time
 _MAX_DRIFT = 3e-3  # of a backsolved `y`, relative to the stored one
 _MAX_DRIFT_IN_TOLERANCES = 100.0
-_QUADRATURE_PIECES = (0, 1, 4, 32, 256)  # per backward step, in successive tries. Zero stands for its own stages.
+_GAUSS_PIECES = (4, 32, 256)  # per backward step, in successive tries
 _FEWEST_STEPS = 8  # for a field that reads the time: no estimate can show a term that lies between the nodes of a step
-_QUADRATURE_SLACK = 10.0
 _ADJOINT_ATOL = (0.1, 1.0)  # the range of its share of rtol times the adjoint's mean magnitude
 
 
@@ -52,52 +53,71 @@ def continuous_gradients(
         order = np.argsort(times, axis=0)
         times = np.take_along_axis(times, order, axis=0)
         cotangent = cotangent.gather(0, upload(order, cotangent)[:, :, None].expand_as(cotangent))
-    by_stages = len(problem.y0) == 1 and all(x.layout == torch.strided for x in problem.field.parameters)
     with problem.engine.reevaluating():
-        for pieces in _QUADRATURE_PIECES[0 if by_stages else 1 :]:
-            solve = _BackwardSolve(trajectory, problem.timeline.rounded(times), cotangent, unit, failed, pieces)
+        for quadrature, effort in _quadratures(problem):
+            solve = _BackwardSolve(trajectory, problem.timeline.rounded(times), cotangent, unit, failed, quadrature)
             if not solve.run():
                 # As autograd does, so that a gradient scaler can see the overflow and skip the step.
                 lost = [x * torch.nan for x in zero_totals(problem.field.parameters)]
                 return Gradients(problem.y0 * torch.nan, lost), ""
-            if (unresolved := solve.unresolved_parameter()) is None:
+            integral = quadrature.read(solve.at.integral)
+            note = "; ".join(filter(None, [solve.note(), effort]))
+            if (unresolved := _unresolved_parameter(problem, integral, quadrature.allowed_error(solve.steps))) is None:
                 break
         if unresolved is not None:
             warn_accuracy(
                 f"the gradient of {problem.field.sameness.name_of(unresolved)} varies too fast in time to be "
                 "integrated to the tolerance. Declare any jumps in `stops`, or set a small dt."
             )
-    totals = [x / unit.to(x.device) for x in problem.engine.unpack(solve.at.integral).totals]
-    return Gradients(solve.at.adjoint / unit, totals), solve.note()
+    return Gradients(solve.at.adjoint / unit, [x / unit.to(x.device) for x in integral.totals]), note
+
+
+def _quadratures(problem: Problem) -> Iterator[tuple[Quadrature, str]]:
+    """Those to try in turn, each with what to say if it was needed."""
+    if ByStages.suits(problem):
+        yield ByStages(problem), ""
+    yield ByGauss(problem, 1), ""
+    for pieces in _GAUSS_PIECES:
+        yield ByGauss(problem, pieces), f"parameter gradients varied so fast that they took {pieces} pieces per step"
+
+
+def _unresolved_parameter(problem: Problem, integral: Integral, allowed: float) -> Tensor | None:
+    """One whose quadrature error is too large."""
+    _, variations, errors, activity = integral
+    if not errors or problem.backward.is_fixed:
+        return None
+    norms = torch.stack([x.to(activity) for x in (*errors, *variations, activity)]).numpy(force=True)
+    error, scale = norms[: len(errors)], norms[len(errors) :]
+    # A gradient that is all rounding error, such as that of a bias before a normalisation, has no scale.
+    noise = 100 * problem.field.gradient_eps * scale.max()
+    excess = np.flatnonzero(error > allowed * scale[:-1] + noise)
+    return problem.field.parameters[excess[0]] if len(excess) else None
 
 
 class _BackwardSolve:
+    """`cotangent` has been multiplied by `unit`."""
+
     def __init__(
-        self, trajectory: Trajectory, times: Array, cotangent: Tensor, unit: Tensor, failed: Array, pieces: int
+        self,
+        trajectory: Trajectory,
+        times: Array,
+        cotangent: Tensor,
+        unit: Tensor,
+        failed: Array,
+        quadrature: Quadrature,
     ) -> None:
         self._trajectory, self._problem, self._stepping = trajectory, trajectory.problem, trajectory.problem.backward
-        self._times, self._cotangent, self._unit, self._pieces = times, cotangent, unit, pieces
-        self._choose_quadrature()
+        self._times, self._cotangent, self._unit, self._quadrature = times, cotangent, unit, quadrature
         self._knots = self._problem.knots(self._stepping)
         self._fixed_tolerances, self._atol_share = self._tolerance_parts()
         self._loop = self._new_loop()
-        self._repairs = self._steps = 0
+        self._repairs = self.steps = 0
         timeline, y0 = self._problem.timeline, self._problem.y0
         # A failed row has no gradient, so it waits at the start, where its state is harmless.
         y = where_rows(failed, y0, trajectory.final_state)
         time, pending = np.where(failed, timeline.legs[0].start, timeline.end), np.full(len(y0), len(times))
-        totals = zero_totals(self._problem.field.parameters)
-        norms = [torch.zeros(2, dtype=x.dtype.to_real(), device=x.device) for x in totals]
-        self.at = Position(time, pending, y, torch.zeros_like(y0), Integral(totals, norms, y0.new_zeros(())))
+        self.at = Position(time, pending, y, torch.zeros_like(y0), quadrature.zero())
         self._add_cotangents()
-
-    def _choose_quadrature(self) -> None:
-        problem, tableau, estimate = self._problem, self._stepping.scheme.tableau, not self._stepping.is_fixed
-        by_stages = StageQuadrature(tableau, estimate)
-        sampled = by_stages.sampled if problem.field.parameters and not self._pieces else ()
-        self._system = AdjointSystem(problem.tableau, sampled)
-        self._gauss = GaussQuadrature(self._system, tableau, estimate)
-        self._quadrature = problem.engine.bind(self._gauss if self._pieces else by_stages)
 
     def run(self) -> bool:
         """Returns False if the solve fails because the cotangent is not finite."""
@@ -110,25 +130,7 @@ class _BackwardSolve:
         return True
 
     def note(self) -> str:
-        notes = [f"y drifted backward, so {self._repairs} of its stretches were redone"] if self._repairs else []
-        if self._pieces > 1:
-            notes.append(f"parameter gradients varied so fast that they took {self._pieces} pieces per step")
-        return "; ".join(notes)
-
-    def unresolved_parameter(self) -> Tensor | None:
-        """A parameter whose quadrature error is too large."""
-        _, norms, activity = self._problem.engine.unpack(self.at.integral)
-        if not norms or self._stepping.is_fixed:
-            return None
-        # Lobatto's rule is two orders below the one in use. The stages may err by a tolerance in each step.
-        rtol = self._problem.backward_rtol
-        limit = _QUADRATURE_SLACK * rtol ** (1 - 1 / self._gauss.nodes)
-        limit = limit if self._pieces else min(limit, rtol * max(_QUADRATURE_SLACK, 2 * self._steps))
-        scale, error = torch.stack([x.to(activity) for x in (*norms, activity.expand(2))]).numpy(force=True).T
-        # A gradient that is all rounding error, such as that of a bias before a normalisation, has no scale.
-        noise = 100 * self._problem.field.gradient_eps * scale.max()
-        excess = np.flatnonzero(error[:-1] > limit * scale[:-1] + noise)
-        return self._problem.field.parameters[excess[0]] if len(excess) else None
+        return f"y drifted backward, so {self._repairs} of its stretches were redone" if self._repairs else ""
 
     def _interpolate(self) -> None:
         for start, stop, y in self._trajectory.recomputed(_RECOMPUTED_WINDOW):
@@ -165,31 +167,32 @@ class _BackwardSolve:
     def _new_loop(self) -> Integrator:
         # Output times and window ends cut steps short. That should not count against `max_steps`.
         cuts = self._times.size + len(self._trajectory.reports) * len(self._problem.timeline.legs)
-        problem, stepping = self._problem, self._stepping
-        samples = len(self._system.sampled) * sum(x.numel() * x.element_size() for x in problem.field.parameters)
+        problem, stepping, system = self._problem, self._stepping, self._quadrature.system
+        samples = len(system.sampled) * sum(system.sizes) * problem.y0.element_size()
         burst = memory.steps_in_flight(problem.y0.device, 2 * problem.stage_bytes + samples, bounded=True)
         limits = stepping._replace(max_steps=stepping.max_steps + cuts).limits(problem.timeline.span, burst)
         if problem.field.reads_time and problem.field.parameters and not stepping.is_fixed:
             longest = np.where(problem.timeline.span > 0, problem.timeline.span / _FEWEST_STEPS, 1)
             limits = limits._replace(longest_step=np.minimum(limits.longest_step, longest))
-        return Integrator(problem.engine, stepping.scheme, self._system, limits, stepping.observer and self._observe)
+        return Integrator(problem.engine, self._quadrature.scheme, system, limits, stepping.observer and self._observe)
 
     def _observe(self, t: Tensor, z: Tensor, size: Tensor) -> Callable[[bool], None]:
         """The observer's state is `y`, the adjoint, and the parameters' gradients by id, at the scale of the loss."""
         assert self._stepping.observer is not None
         y, adjoint = z.chunk(2, dim=1)
-        pairs = zip(self._problem.field.parameters, self.at.integral.totals, strict=True)
+        pairs = zip(self._problem.field.parameters, self._quadrature.read(self.at.integral).totals, strict=True)
         gradients = {id(x): total / self._unit.to(x.device) for x, total in pairs}
         return self._stepping.observer(t, (y, adjoint / self._unit, gradients), size)
 
     def _drifted(self, stored: Tensor, moved: Array) -> bool:
         rtol, atol = self._problem.tolerances
         gap = self.at.y - stored
-        in_tolerances = (gap / (atol + rtol * stored.abs())).norm(dim=1)
-        relative = (gap.norm(dim=1) <= _MAX_DRIFT * stored.norm(dim=1)) | (in_tolerances <= 1)
+        parts = torch.stack([gap, stored, gap / torch.addcmul(atol, rtol, stored.abs())])
+        drift, size, in_tolerances = torch.linalg.vector_norm(parts, dim=2).numpy(force=True)
+        relative = (drift <= _MAX_DRIFT * size) | (in_tolerances <= 1)
         controlled = not (self._stepping.is_fixed or self._problem.forward.is_fixed)
         close = relative & (in_tolerances <= _MAX_DRIFT_IN_TOLERANCES) if controlled else relative
-        return bool((moved & ~close.numpy(force=True)).any())
+        return bool((moved & ~close).any())
 
     def _cross_recomputed(self, start: int, stop: int, y: Tensor) -> None:
         stages = []
@@ -220,11 +223,13 @@ class _BackwardSolve:
             end = np.minimum(at.time, np.maximum.reduce([goal, leg.start, self._next_output()]))
             backward = Leg(leg.origin, -leg.direction, -at.time, -end, leg.earliest, leg.latest)
             z = torch.cat([at.y, at.adjoint], dim=1)
-            self._first_sample = self._loop.open(backward, z, self._tolerances(), window, self._knots_in(backward))
+            self._quadrature.open(self._loop.open(backward, z, self._tolerances(), window, self._knots_in(backward)))
             for step in self._loop.steps(-self._problem.timeline.legs[0].start):
-                self._steps += 1
+                self.steps += 1
                 if self._problem.field.parameters:
-                    self.at = self.at._replace(integral=self._integrate_over(step, self.at.integral))
+                    self.at = self.at._replace(
+                        integral=self._quadrature.add(self.at.integral, step, self._loop.setting)
+                    )
             y, adjoint = self._loop.state.y.chunk(2, dim=1)
             self.at = Position(end, at.pending, y, adjoint, self.at.integral)
             if self._loop.status.any():
@@ -239,17 +244,6 @@ class _BackwardSolve:
         start, end, knots = leg.start.min(), leg.end.max(), -self._knots[::-1]
         margin = 4 * np.spacing(max(abs(start), abs(end)))
         return knots[np.searchsorted(knots, start + margin) : np.searchsorted(knots, end - margin)]
-
-    def _integrate_over(self, step: Step, integral: Any) -> Any:
-        clock, pieces = step.report[:3], self._pieces
-        if not pieces:
-            integral, self._first_sample = self._quadrature(integral, self._first_sample, step.kept, step.stages)
-        for index in range(pieces):
-            piece = np.concatenate([clock, np.outer([index, 1], np.full(clock.shape[1], 1 / pieces))])
-            (integral,) = self._quadrature(
-                self._loop.setting, integral, upload(piece[:, :, None], self.at.y), step.stages
-            )
-        return integral
 
     def _next_output(self) -> Array:
         pending = self.at.pending

@@ -30,6 +30,7 @@ class Stepping(NamedTuple):
     longest_step: float = math.inf  # with fixed steps, their size
     knots: Array | None = None  # times at which steps must end, although `f` does not jump there
     output_tableau: Tableau | None = None  # one with the same stages, whose dense output replaces the method's own
+    lean_tableau: Tableau | None = None  # a cheaper one, for a backward solve that needs no dense output
     observer: Observer | None = None
     reword: Callable[[SolveError], Exception] = lambda error: error  # for a failure
 

@@ -195,8 +195,9 @@ class Attempt:
         if knots_passed is not None and aim.is_last is not None:
             arrived, knots_passed = landed & aim.is_last, knots_passed + (landed & ~aim.is_last)
         proposal, stuck = self._control(state, size, error, accepted, running, landed)
-        failure = (error < control.HUGE).to(error.dtype) + int(Status.NOT_FINITE)  # or STEP_UNDERFLOW, the next code
-        status = torch.where(stuck & running, failure, state.status).masked_fill(arrived, int(Status.SUCCESS))
+        # The host tells from the error whether a row that is stuck was finite.
+        status = state.status.masked_fill(stuck & running, int(Status.STEP_UNDERFLOW))
+        status = status.masked_fill(arrived, int(Status.SUCCESS))
 
         last = tableau._solution_stage
         slope = torch.where(accepted, slopes[last], state.slope) if last else state.slope

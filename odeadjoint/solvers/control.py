@@ -86,17 +86,17 @@ def _nan_unless_finite(y_new: Tensor, slopes: Sequence[Tensor], covered: Sequenc
 
 def propose(rule: Control, power: int, memory: Proposal, size: Tensor, error: Tensor, accepted: Tensor) -> Proposal:
     """The next step size, after a step of `size` whose squared error was `error`."""
-    log_error = error.clamp(min=1e-20).log()
-    scale = -0.5 / power
-    exponent = log_error * scale
+    error, scale = error.clamp(min=1e-20), -0.5 / power
+    factor = error.pow(scale)
     gains, last, earlier = rule.gains, memory.last_error, memory.earlier_error
     if (gains.p, gains.i, gains.d) != (0, 1, 0):
+        log_error = error.log()
         weights = (gains.p + gains.i + gains.d, -gains.p - 2 * gains.d, gains.d)
         filtered = scale * (weights[0] * log_error + weights[1] * last + weights[2] * earlier)
         # The history says nothing about a rejected step, which must simply shrink.
-        exponent = torch.where(accepted, filtered, exponent)
+        factor = torch.where(accepted, filtered.exp(), factor)
         last, earlier = torch.where(accepted, log_error.clamp(min=-18.0), last), torch.where(accepted, last, earlier)
-    return Proposal(size * (exponent.exp() * rule.safety).clamp(rule.least_factor, rule.most_factor), last, earlier)
+    return Proposal(size * (factor * rule.safety).clamp(rule.least_factor, rule.most_factor), last, earlier)
 
 
 def first_step(

@@ -14,6 +14,7 @@ from odeadjoint.core.host import Array, upload, where_rows
 from odeadjoint.core.timeline import Leg
 from odeadjoint.core.tolerances import Tolerances
 from odeadjoint.solvers.attempt import RUNNING, Attempt, Course, Open, Report, Scheme, Setting, State, System
+from odeadjoint.solvers.control import HUGE
 
 _CHECK_EVERY = 1000  # attempts between two forecasts of whether the solve can finish
 
@@ -157,7 +158,7 @@ class Integrator:
         self.rejected += running & ~accepted & (report.status_before == RUNNING)
         self._latest = entries
         if (failed := running & (report.status > 0)).any():
-            self._fail(failed, report.status[failed])
+            self._fail(failed, np.where(report.error < HUGE, report.status, Status.NOT_FINITE)[failed])
         self._running = running & (report.status == RUNNING)
         if self.attempts % _CHECK_EVERY == 0:
             self._give_up(self._running & self._hopeless(report.end_high, goal))

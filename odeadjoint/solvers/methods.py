@@ -60,6 +60,25 @@ def dopri5(error_scale: float = 1.0) -> Tableau:
         (0, 40617522 / 29380423, -110615467 / 29380423, 69997945 / 29380423),
     )
     return Tableau(a, (*b, 0), order=5, error=error, dense=dense)
+
+
+@functools.cache
+def cash_karp() -> Tableau:
+    """Cash and Karp (1990): order 5(4) from six slopes in all, where a Dormand-Prince step after a jump needs seven.
+
+    It is declared as of order 4, which is all that it can interpolate to without a seventh.
+    """
+    a = (
+        (),
+        (1 / 5,),
+        (3 / 40, 9 / 40),
+        (3 / 10, -9 / 10, 6 / 5),
+        (-11 / 54, 5 / 2, -70 / 27, 35 / 27),
+        (1631 / 55296, 175 / 512, 575 / 13824, 44275 / 110592, 253 / 4096),
+    )
+    b = (37 / 378, 0, 250 / 621, 125 / 594, 0, 512 / 1771)
+    lower = (2825 / 27648, 0, 18575 / 48384, 13525 / 55296, 277 / 14336, 1 / 4)
+    return Tableau(a, b, order=4, error=[x - y for x, y in zip(b, lower, strict=True)])
 # fmt: on
 
 

@@ -1,0 +1,232 @@
+"""The parameters' gradients in a continuous adjoint: the integral of `a df/dp` over the backward steps.
+
+Step control sees nothing of `df/dp`, which may vary much faster than `f` does, as when parameters start at zero.
+So unless the steps are fixed, each rule estimates its own error.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.polynomial import legendre
+from torch import Tensor
+
+from odeadjoint.core.engine import Dynamics
+from odeadjoint.core.host import Array, upload
+from odeadjoint.sensitivity.adjoint_equation import AdjointSystem
+from odeadjoint.sensitivity.problem import Problem
+from odeadjoint.sensitivity.totals import accumulate, zero_totals
+from odeadjoint.solvers import dense
+from odeadjoint.solvers.attempt import Moment, Scheme, Setting
+from odeadjoint.solvers.integrator import Step
+from odeadjoint.solvers.runge_kutta import add_weighted
+from odeadjoint.solvers.tableau import Tableau
+
+Rule = list[tuple[float, float]]  # nodes in [0, 1] and their weights
+
+_SLACK = 10.0
+
+
+class Integral(NamedTuple):
+    """The parameter gradients so far, with what is needed to judge each."""
+
+    totals: list[Tensor]
+    variations: list[Tensor]  # the summed magnitudes of the pieces
+    errors: list[Tensor]  # the summed magnitudes of their error estimates
+    activity: Tensor  # the integral of |a f|, which shows how large a gradient's terms are before they cancel
+
+
+class Quadrature(Protocol):
+    """A running integral is a value that the engine may have packed, so a backward solve can go back to it."""
+
+    scheme: Scheme  # with `system`, what the backward solve must step
+    system: AdjointSystem
+
+    def zero(self) -> Any: ...
+
+    def open(self, kept: Any) -> None:
+        """Told what the first slope of a leg kept."""
+
+    def add(self, integral: Any, step: Step, setting: Any) -> Any: ...
+
+    def read(self, integral: Any) -> Integral:
+        """With one entry for each parameter."""
+
+    def allowed_error(self, steps: int) -> float:
+        """Relative to a parameter's variation."""
+
+
+class ByStages:
+    """The method's own weights integrate what its stages kept, with no further evaluation of `f`."""
+
+    def __init__(self, problem: Problem) -> None:
+        stepping, self._problem = problem.backward, problem
+        self.scheme = stepping.scheme._replace(tableau=stepping.lean_tableau or stepping.scheme.tableau)
+        rule = _StageRule(self.scheme.tableau, estimate_error=not stepping.is_fixed)
+        self._sizes = tuple(x.numel() for x in problem.field.parameters)
+        self.system = AdjointSystem(problem.tableau, rule.sampled if self._sizes else frozenset(), self._sizes)
+        self._body, self._first = problem.engine.bind(rule), None
+
+    @staticmethod
+    def suits(problem: Problem) -> bool:
+        """A stage's gradients are summed over rows before any row has accepted its step, and kept as one vector."""
+        y0, parameters = problem.y0, problem.field.parameters
+        return len(y0) == 1 and all(
+            (x.dtype, x.device, x.layout) == (y0.dtype, y0.device, y0.layout) for x in parameters
+        )
+
+    def zero(self) -> Integral:
+        zeros = [self._problem.y0.new_zeros(sum(self._sizes))]
+        return Integral(zeros, zeros, zeros, self._problem.y0.new_zeros(()))
+
+    def open(self, kept: Any) -> None:
+        self._first = kept
+
+    def add(self, integral: Any, step: Step, setting: Any) -> Any:
+        integral, self._first = self._body(integral, self._first, step.kept, step.stages)
+        return integral
+
+    def read(self, integral: Any) -> Integral:
+        *vectors, activity = self._problem.engine.unpack(integral)
+        totals, variations, errors = (vector.split(self._sizes) if self._sizes else () for (vector,) in vectors)
+        shaped = [total.view(x.shape) for total, x in zip(totals, self._problem.field.parameters, strict=True)]
+        return Integral(shaped, [x.sum() for x in variations], [x.sum() for x in errors], activity)
+
+    def allowed_error(self, steps: int) -> float:
+        """Like the state, it may err by a tolerance in each step."""
+        rtol = self._problem.backward_rtol
+        return min(rtol * max(_SLACK, 2 * steps), _lobatto_limit(rtol, self._problem.backward.scheme.tableau))
+
+
+class ByGauss:
+    """Evaluations of its own, in this many `pieces` of each step."""
+
+    def __init__(self, problem: Problem, pieces: int) -> None:
+        self._problem, self._pieces = problem, pieces
+        self.scheme, self.system = problem.backward.scheme, AdjointSystem(problem.tableau)
+        self._body = problem.engine.bind(_GaussRule(self.system, self.scheme.tableau, not problem.backward.is_fixed))
+
+    def zero(self) -> Integral:
+        totals = zero_totals(self._problem.field.parameters)
+        norms = [torch.zeros((), dtype=x.dtype.to_real(), device=x.device) for x in totals]
+        return Integral(totals, norms, norms, self._problem.y0.new_zeros(()))
+
+    def open(self, kept: Any) -> None:
+        pass
+
+    def add(self, integral: Any, step: Step, setting: Any) -> Any:
+        clock = step.report[:3]
+        for index in range(self._pieces):
+            piece = np.concatenate([clock, np.outer([index, 1], np.full(clock.shape[1], 1 / self._pieces))])
+            (integral,) = self._body(setting, integral, upload(piece[:, :, None], self._problem.y0), step.stages)
+        return integral
+
+    def read(self, integral: Any) -> Integral:
+        return self._problem.engine.unpack(integral)
+
+    def allowed_error(self, steps: int) -> float:
+        return _lobatto_limit(self._problem.backward_rtol, self.scheme.tableau)
+
+
+def _node_count(tableau: Tableau, estimate_error: bool) -> int:
+    return max((tableau.order + 1) // 2, 2 if estimate_error else 1)
+
+
+def _lobatto_limit(rtol: float, tableau: Tableau) -> float:
+    """The estimate is that of a rule two orders below the one in use."""
+    return _SLACK * rtol ** (1 - 1 / _node_count(tableau, True))
+
+
+@dataclass(frozen=True)
+class _StageRule:
+    tableau: Tableau
+    estimate_error: bool
+
+    @property
+    def sampled(self) -> frozenset[int]:
+        rows = [self.tableau.b, *self.tableau._estimates[: self.estimate_error]]
+        weighted = {stage for row in rows for stage, weight in enumerate(row) if weight}
+        return frozenset({0, self.tableau._solution_stage or 0, *weighted})
+
+    def __call__(
+        self, dynamics: Dynamics, integral: Integral, first: Tensor | None, kept: Any, stages: Tensor
+    ) -> tuple[Integral, Tensor | None]:
+        """`first` is what the step's first slope kept, if it came from before. Also returns that for the next step."""
+        (dt, samples), ((total,), (variation,), (error,), activity) = kept, integral
+        samples, weight = [first if samples[0] is None else samples[0], *samples[1:]], -dt.view(1)
+        zero = torch.zeros_like(weight)
+        share = add_weighted(zero, weight, self.tableau.b, samples)
+        if self.estimate_error:
+            variation = variation + share.abs()
+            error = error + add_weighted(zero, weight, self.tableau._estimates[0], samples).abs()
+            width = stages.shape[2] // 2
+            activity = activity + _norm(stages[0, 1, :width] * stages[0, 0, width:] * weight)
+        last = self.tableau._solution_stage
+        return Integral([total + share], [variation], [error], activity), samples[last] if last else None
+
+
+@dataclass(frozen=True)
+class _GaussRule:
+    """Of the method's order. Lobatto's rule with as many nodes, which is two orders lower, estimates the error."""
+
+    system: AdjointSystem
+    tableau: Tableau  # of the backward steps
+    estimate_error: bool
+
+    def __call__(
+        self, dynamics: Dynamics, setting: Setting, integral: Integral, piece: Tensor, stages: Tensor
+    ) -> tuple[Integral]:
+        """`piece` stacks the step's high and low start and its size, and the part's first and length as fractions."""
+        high, low, size, first, length = piece.unbind()
+        dt = size * setting.course.direction
+
+        activities: list[Tensor] = []
+
+        @functools.cache
+        def integrand(node: float) -> Sequence[Tensor | None]:
+            fraction = torch.add(first, length, alpha=node)
+            offset = torch.addcmul(low, fraction, size)
+            z = dense.interpolate(stages, dense.weights(self.tableau, fraction, dt))
+            moment = Moment(setting.course.field_time(high, offset), high, offset)
+            y, adjoint = self.system.split(setting.data, moment, z)
+            (slope, activations), cotangent = dynamics.linearize(moment.t, y), adjoint * (-dt * length)
+            if not activities:
+                activities.append(_norm(slope * cotangent))
+            return dynamics.pull(activations, cotangent, True)[1]
+
+        def apply(rule: Rule) -> list[Tensor]:
+            sums = zero_totals(integral.totals)
+            for node, weight in rule:
+                accumulate(sums, [None if grad is None else grad * weight for grad in integrand(node)])
+            return sums
+
+        nodes = _node_count(self.tableau, self.estimate_error)
+        shares, (totals, variations, errors) = apply(_gauss(nodes)), map(list, integral[:3])
+        accumulate(totals, shares)
+        if self.estimate_error:
+            accumulate(variations, [_norm(share) for share in shares])
+            accumulate(errors, [_norm(a - b) for a, b in zip(shares, apply(_lobatto(nodes)), strict=True)])
+        return (Integral(totals, variations, errors, integral.activity + activities[0]),)
+
+
+def _norm(x: Tensor) -> Tensor:
+    return x.abs().sum()
+
+
+def _on_unit_interval(nodes: Array, weights: Array) -> Rule:
+    return list(zip(((nodes + 1) / 2).round(15).tolist(), (weights / 2).tolist(), strict=True))
+
+
+@functools.cache
+def _gauss(count: int) -> Rule:
+    return _on_unit_interval(*legendre.leggauss(count))
+
+
+@functools.cache
+def _lobatto(count: int) -> Rule:
+    polynomial = legendre.Legendre.basis(count - 1)
+    nodes = np.concatenate([[-1], polynomial.deriv().roots().real, [1]])
+    return _on_unit_interval(nodes, 2 / (count * (count - 1) * polynomial(nodes) ** 2))
