@@ -1,5 +1,6 @@
 """Our `odeint` and its relatives beside the installed torchdiffeq."""
 
+import itertools
 import math
 import sys
 import warnings
@@ -12,6 +13,7 @@ import torchdiffeq
 from helpers import Decay, as_vector, assert_near, decay, loss_of
 from scipy.linalg import expm
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import odeadjoint as oa
 
@@ -270,9 +272,10 @@ def test_tolerances_in_lists(function):
         {"adjoint_method": "rk4", "adjoint_options": {"grid_constructor": uneven_grid}},
         {"method": "rk4", "options": {"step_size": 0.05}, "adjoint_method": "dopri8", "adjoint_options": {}},
         {"method": "rk4", "options": {"step_size": 0.05, "perturb": True, "interp": "cubic"}},
+        {"adjoint_rtol": [1e-7] * 7, "adjoint_options": {"dfactor": 0}},
         {"adjoint_options": {"norm": "seminorm"}, "options": {"dtype": torch.float64}},
     ],
-    ids=["bosh3", "rk4", "grid", "dopri8", "inherited", "seminorm"],
+    ids=["bosh3", "rk4", "grid", "dopri8", "inherited", "by member", "seminorm"],
 )
 def test_the_backward_solve_has_its_own_settings(keywords):
     ys, gradients, _, _ = both("odeint_adjoint", [0, 0.5, 1], **keywords)
@@ -290,8 +293,10 @@ def test_the_backward_solve_follows_its_own_method_and_tolerance():
     assert calls(rtol=1e-4, adjoint_rtol=1e-11, adjoint_atol=1e-11) > 2 * calls(rtol=1e-4)
 
 
-@pytest.mark.parametrize("function", FUNCTIONS)
-@pytest.mark.parametrize("keywords", [{}, {"method": "rk4", "options": {"step_size": 0.02}}], ids=["dopri5", "rk4"])
+@pytest.mark.parametrize(
+    ("function", "keywords"),
+    [("odeint", {}), ("odeint_adjoint", {}), ("odeint_adjoint", {"method": "rk4", "options": {"step_size": 0.02}})],
+)
 @pytest.mark.parametrize("times", [[0.1, 0.5, 1.5], [1.5, 0.5, 0.1]])
 def test_times_are_trainable(function, keywords, times):
     t, y0 = torch.tensor(times, dtype=F64, requires_grad=True), torch.ones(2, dtype=F64)
@@ -339,19 +344,75 @@ def test_fixed_steps_draw_anew_and_carry_nan_along():
 
 
 @pytest.mark.parametrize("keywords", [{}, {"method": "rk4", "options": {"step_size": 0.1}}], ids=["dopri5", "rk4"])
-def test_what_func_stores_keeps_its_gradient(keywords):
-    k, stored = torch.tensor(1.0, requires_grad=True), []
+def test_what_func_and_its_callbacks_store_keeps_its_gradient(keywords):
+    y0, stored = torch.tensor(1.0, requires_grad=True), [0]
 
     def f(t, y):
-        stored.append((t.item(), 2 * y))
-        return -k * y
+        stored[0] = stored[0] + y**2
+        return -y
 
-    oa.odeint(f, torch.tensor(1.0), torch.tensor([0, 1.0]), **keywords)
-    time, value = stored[-4 if keywords else -1]  # a state at the start or end of a step
-    assert_near(torch.autograd.grad(value, k)[0], -2 * time * math.exp(-time), 1e-5)
+    f.callback_step = lambda t, y, dt: stored.append(y**2)
+    oa.odeint(f, y0, torch.tensor([0, 1.0]), **keywords)
+    assert_near(torch.autograd.grad(sum(stored), y0)[0], 2 * sum(stored), 1e-6)
 
 
-def test_a_rejected_step_leaves_the_graph_when_func_stores_results():
+def test_func_may_change_between_chained_solves():
+    k, u, y = torch.tensor(1.0, requires_grad=True), torch.zeros(()), torch.tensor(0.0, requires_grad=True)
+    for control in (1, 3):
+        u.fill_(control)
+        y = oa.odeint(lambda t, y: checkpoint(torch.mul, -k, y, use_reentrant=True) + u, y, torch.tensor([0, 1.0]))[1]
+    y.backward()
+    assert_near(k.grad, -3 + 4 / math.e + 3 / math.e**2, 1e-5)
+
+
+def test_a_state_at_rest_has_its_gradient():
+    y0 = torch.zeros(2, requires_grad=True)
+    oa.odeint(lambda t, y: 5 * torch.stack([y[1], -y[0]]), y0, torch.tensor([0, 2.0]), rtol=1e-5)[1, 0].backward()
+    assert_near(y0.grad, [math.cos(10), math.sin(10)], 1e-3)
+
+
+def test_a_func_that_drifts_only_warns_in_a_backsolve():
+    k, sizes = torch.tensor(1.0, requires_grad=True), (1 + 0.01 / n for n in itertools.count(1))
+    ys = oa.odeint_adjoint(lambda t, y: -k * y * next(sizes), torch.ones(()), torch.tensor([0, 1.0]), rtol=1e-3)
+    with pytest.warns(oa.AccuracyWarning, match="no longer returns.*Use odeint"):
+        ys[1].backward()
+    assert_near(k.grad, -1 / math.e, 1e-2)
+
+
+@pytest.mark.parametrize("event_fn", [None, lambda t, y: t - 0.5])
+def test_an_unused_parameter_gets_zeros(event_fn):
+    f = Decay()
+    f.spare = nn.Parameter(torch.full((2,), math.nan))
+    result = oa.odeint_adjoint(f, torch.ones(()), torch.tensor([0, 0.5]), event_fn=event_fn)
+    (result[1] if event_fn else result)[1].backward()
+    assert_near(as_vector([f.k.grad, f.spare.grad]), [-0.5 * 0.606531, 0, 0], 1e-5)
+
+
+@pytest.mark.parametrize("method", ["euler", "rk4"])
+@pytest.mark.parametrize("times", [[0.1, 0.45, 1.1], [1.1, 0.45, 0.1]])
+@pytest.mark.parametrize("grid", ["default", "step_size", "cubic", "constructor", "perturb"])
+def test_a_fixed_grid_is_trainable(method, times, grid):
+    def gradients(library):
+        t, step = (torch.tensor(x, dtype=F64, requires_grad=True) for x in (times, 0.3))
+        options = {
+            "step_size": {"step_size": step},
+            "cubic": {"step_size": 0.3, "interp": "cubic"},
+            "constructor": {
+                "grid_constructor": lambda f, y0, t: torch.stack([t[0], t[0] + step * (t[1] - t[0]), t[2]])
+            },
+            "perturb": {"perturb": True},
+        }.get(grid)
+        f, pair = Counted(), (torch.ones(2, dtype=F64), torch.ones((), dtype=F64))
+        ys = as_vector(library.odeint(f, pair, t, method=method, options=options))
+        found = torch.autograd.grad(loss_of(ys), [t, step, *f.parameters()], materialize_grads=True)
+        return as_vector([ys, *found]), f.times
+
+    (found, calls), (expected, their_calls) = gradients(oa), gradients(torchdiffeq)
+    assert_near(found, expected, 1e-13)
+    assert grid == "cubic" or calls == pytest.approx(their_calls, abs=1e-15)
+
+
+def test_a_rejected_step_leaves_the_graph():
     k, stored = torch.tensor(1.0, requires_grad=True), []
     ys = oa.odeint(
         lambda t, y: stored.append(y * 1) or -k * y.sqrt(),
@@ -557,7 +618,11 @@ def test_an_event_that_never_comes_is_an_error():
 def test_torchdiffeqs_own_interface_still_gets_its_gradient():
     y0 = torch.tensor(1.0, requires_grad=True)
     time, _ = oa.odeint_event(
-        decay, y0, torch.zeros(()), event_fn=lambda t, y: y - 0.5, odeint_interface=torchdiffeq.odeint
+        decay,
+        y0,
+        torch.zeros(()),
+        event_fn=lambda t, y: y - 0.5,
+        odeint_interface=lambda *x, **options: torchdiffeq.odeint(*x, **options),
     )
     assert_near(torch.autograd.grad(time, y0)[0], 1.0)
 

@@ -241,3 +241,33 @@ def test_a_layer_owns_its_event():
     layer(torch.ones(())).backward()
     assert list(layer.state_dict()) == ["f.k", "event.level"]
     assert_near(layer.event.level.grad, 1.0)
+
+
+def test_refined_steps_keep_the_event(adjoint):
+    z = torch.zeros((), requires_grad=True)
+    solution = oa.solve(
+        lambda t, y: 1 + z * torch.sin(5 * t), torch.zeros(()), [0, 0.5, 3], event=lambda t, y: y - 1, adjoint=adjoint
+    )
+    assert_near(solution.ys, [0, 0.5, 1])
+    assert_near(torch.autograd.grad(solution.event_t + solution.ys[2], z)[0], (math.cos(5) - 1) / 5, 1e-3)
+
+
+def test_an_infinite_slope_in_another_row_does_no_harm(eager):
+    a, speeds = eager.leaf(1.0), eager.tensor([1.0, 0.0])
+    solution = eager.solve(
+        lambda t, y: a * speeds, 0 * speeds, [0, 3], per_sample=True, event=lambda t, y: y.sqrt() - 1
+    )
+    assert_near(torch.autograd.grad(solution.event_t[0], a)[0], -1.0)
+
+
+@pytest.mark.parametrize(("dtype", "end"), [(torch.float32, 1e15), (torch.float64, 1e30)])
+def test_an_early_event_in_a_vast_interval(dtype, end):
+    y0 = torch.tensor([0.02, 0], dtype=dtype)
+    for dt in (None, end):
+        assert_near(oa.solve(flight, y0, [0, end], event=height, dt=dt).event_t, 0.2, 1e-5)
+
+
+def test_the_audit_knows_the_event():
+    report = oa.audit(Decay(), torch.tensor([2.0]), [0, 0.3, 3], event=lambda t, y: y - 1)
+    assert report.ok and not report.findings
+    assert all(result.gradient_error < 1e-4 for result in report.adjoints)

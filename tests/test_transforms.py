@@ -198,3 +198,37 @@ def test_what_cannot_work_is_refused(transform, options, error, message):
     with pytest.raises(error, match=message):
         transform(lambda x: oa.solve(decay, x, [0, 1], **options(x)).ys)(torch.ones(2) / 10)
     assert_near(oa.solve(decay, torch.ones(()), [0, 1]).ys[1], 1 / math.e)
+
+
+@pytest.mark.parametrize("transform", [func.grad, func.jacfwd, with_dual_tensors])
+def test_a_tensor_that_is_hidden_and_used_late(transform):
+    def final(k):
+        hidden = torch.distributions.Normal(k, 1.0)
+        return oa.solve(lambda t, y: -hidden.mean * y if t > 0.5 else 0 * y, torch.ones(()), [0, 1], stops=0.5).ys[1]
+
+    assert_near(transform(final)(torch.zeros(())), -0.5)
+
+
+@pytest.mark.parametrize("transform", [func.grad, func.jacfwd, with_dual_tensors])
+def test_a_dense_solution_from_outside(transform, adjoint):
+    k = torch.tensor(2.0, requires_grad=True)
+    solution = oa.solve(lambda t, y: -k * y, torch.ones(()), [-1, 1], dense=True, adjoint=adjoint)
+    slope = transform(solution)(torch.zeros(()))
+    assert_near(slope, -2 / math.e**2)
+    assert_near(torch.autograd.grad(slope, k)[0], 1 / math.e**2, 3e-4)
+
+
+def test_a_complex_tensor_at_an_odd_place_in_the_state():
+    def final(w):
+        y0 = torch.ones(()), torch.ones((), dtype=torch.complex64)
+        return oa.solve(lambda t, y: (-y[0], 1j * w * y[1]), y0, [0, 3]).ys[1][-1].imag
+
+    assert_near(func.grad(final)(torch.tensor(2.0)), 3 * math.cos(6))
+
+
+def test_a_vectorized_forward_over_reverse_hessian():
+    def time(c):
+        return oa.solve(decay, torch.ones(()), [0, 2], event=lambda t, y: y - c[0]).event_t * c[1]
+
+    options = {"vectorize": True, "outer_jacobian_strategy": "forward-mode"}
+    assert_near(torch.autograd.functional.hessian(time, torch.tensor([0.5, 1]), **options), [[4, -2], [-2, 0]])

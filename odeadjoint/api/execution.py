@@ -1,5 +1,7 @@
 """Carrying out a request, whichever function made it."""
 
+import torch
+
 from odeadjoint.api.caller import Caller
 from odeadjoint.api.request import Request
 from odeadjoint.api.results import Results
@@ -13,6 +15,8 @@ from odeadjoint.core.torch_private import transform_is_active
 
 @entry_point
 def execute(request: Request) -> Solution:
+    if torch.jit.is_tracing():  # type: ignore[attr-defined]
+        raise NotImplementedError("torch.jit.trace cannot record a solve, whose steps the host decides")
     caller = Caller(request)
     if transform_is_active():
         return _execute_transformed(request, caller)

@@ -18,7 +18,7 @@ from odeadjoint.core.timeline import Timeline
 from odeadjoint.core.tolerances import make_tolerances
 from odeadjoint.engines.eager import AutogradEngine
 from odeadjoint.engines.selection import NEEDS_AUTOGRAD, select_engine
-from odeadjoint.sensitivity.adjoints import Adjoint, Backsolve, Direct, DropInCheckpoint, Interpolate, OnePass
+from odeadjoint.sensitivity.adjoints import Adjoint, Backsolve, Direct, DropInBacksolve, Interpolate, OnePass
 from odeadjoint.sensitivity.problem import Problem, Stepping
 
 
@@ -54,15 +54,16 @@ def pose(
     own = _own_backward_tolerances(request)
     backward_tolerances, backward_rtol = make(*own) if own else (tolerances, rtol)
     _check_step_count(request, timeline)
-    adjoint, engine, reason = _choose_engine(request, field, timeline, y0.detach())
+    field.sameness.is_lenient = isinstance(request.adjoint, DropInBacksolve)
+    engine, reason = _choose_engine(request, field, timeline, y0.detach())
     problem = Problem(
         field=field,
         engine=engine,
         timeline=timeline,
-        y0=y0 if isinstance(adjoint, OnePass) else y0.detach(),
+        y0=y0 if isinstance(request.adjoint, OnePass) else y0.detach(),
         forward=request.forward,
         backward=request.backward,
-        adjoint=adjoint,
+        adjoint=request.adjoint,
         tolerances=tolerances,
         rtol=rtol,
         backward_tolerances=backward_tolerances,
@@ -73,18 +74,16 @@ def pose(
     return problem, reason
 
 
-def _choose_engine(request: Request, field: Field, timeline: Timeline, y0: Tensor) -> tuple[Adjoint, Engine, str]:
-    adjoint = request.adjoint
-    if not isinstance(adjoint, OnePass):
-        direct = isinstance(adjoint, Direct) and field.collecting
-        obstacle = request.obstacle or (NEEDS_AUTOGRAD if direct else "")
-        engine, reason = select_engine(request.engine, field, upload(timeline.probe_times, y0), y0, obstacle)
-        if isinstance(adjoint, Direct):
-            # Its second run starts from here: after whatever the first call of `f` set up, such as lazy layers.
-            field.sameness.scope.refresh()
-        if not (isinstance(adjoint, DropInCheckpoint) and field.leaves_a_history()):
-            return adjoint, engine, reason
-    return OnePass(), AutogradEngine(field), "plain autograd follows the steps"
+def _choose_engine(request: Request, field: Field, timeline: Timeline, y0: Tensor) -> tuple[Engine, str]:
+    if isinstance(request.adjoint, OnePass):
+        return AutogradEngine(field), "plain autograd follows the steps"
+    direct = isinstance(request.adjoint, Direct)
+    obstacle = request.obstacle or (NEEDS_AUTOGRAD if direct and field.collecting else "")
+    chosen = select_engine(request.engine, field, upload(timeline.probe_times, y0), y0, obstacle)
+    if direct:
+        # Its second run starts from here: after whatever the first call of `f` set up, such as lazy layers.
+        field.sameness.scope.refresh()
+    return chosen
 
 
 def _own_backward_tolerances(request: Request) -> tuple[Any, Any] | None:

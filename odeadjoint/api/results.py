@@ -1,5 +1,6 @@
 """From a finished forward pass to the differentiable `Solution`."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from odeadjoint.core.errors import Status, warn_accuracy
 from odeadjoint.core.flat_function import autocast_off
 from odeadjoint.core.host import Array, read_numbers, requires_grad, upload
 from odeadjoint.core.timeline import read_times
+from odeadjoint.core.torch_private import transform_is_active, transforms_suspended
 from odeadjoint.sensitivity import time_gradients
 from odeadjoint.sensitivity.adjoints import Direct, OnePass
 from odeadjoint.sensitivity.direct import Frame
@@ -40,6 +42,7 @@ class Results:
         note = "; ".join(filter(None, [lowering.note if lowering else "", outcome.note]))
         self._stats = Stats(counts[0], counts[1], 0, 0, problem.engine.name, outcome.engine_reason, note)
         self._readout = self._choose_readout(outcome)
+        self._plain = PlainReadout(outcome.trajectory, self._frame, retake=False) if problem.dense else None
         self._stop: _Stop | None = None
 
     def solution(self, outcome: Outcome) -> Solution:
@@ -79,12 +82,12 @@ class Results:
         states = self._readout.states(outcome.trajectory.outputs, outcome.values)
         if crossing := outcome.trajectory.crossing:
             self._stop, states, times = self._stopped(crossing, states[-1]), states[:-1], times[:-1]
-        return self._finished(times, states, shifts)
+        return self._finished(times, states, shifts, self._readout)
 
-    def _finished(self, times: Array, states: Tensor, shifts: Tensor | None) -> Tensor:
+    def _finished(self, times: Array, states: Tensor, shifts: Tensor | None, readout: Readout) -> Tensor:
         """`states` with the gradients of their times, held from the event on, and NaN in rows that failed."""
         if shifts is not None and len(times):
-            states = self._readout.mover(times, states)(shifts)
+            states = readout.mover(times, states)(shifts)
         if self._stop:
             held = (times >= self._stop.crossing.time) & self._stop.crossing.fired.any(axis=1)
             states = torch.where(self._lifted(held[:, :, None]), self._stop.y, states)
@@ -103,8 +106,14 @@ class Results:
             rate = slopes_at(self._problem, times, crossing.y[None])[0]
             delays = time_gradients.event_delays(self._problem.event, t, crossing.y, rate, crossing.fired)
         move = self._readout.mover(times, y[None])
+        found = self._lifted(np.asarray(crossing.fired.any(axis=1, keepdims=True)))
+
+        def where_found(t: Tensor, y: Tensor) -> Tensor:
+            # In another row the function may have an infinite slope, and zero times that is NaN.
+            return event(t.where(found, t.detach()), y.where(found, y.detach()))
+
         shift = time_gradients.event_shift(
-            event, self._frame.lift(t), y, self._frame.lift(delays), lambda shift: move(shift[None])[0]
+            where_found, self._frame.lift(t), y, self._frame.lift(delays), lambda shift: move(shift[None])[0]
         )
         return _Stop(crossing, move(shift[None])[0], shift)
 
@@ -125,18 +134,15 @@ class Results:
         problem, t, like = self._problem, self._caller.t, self._problem.y0
         if isinstance(t, Tensor) and t.dtype == torch.float64 and t.device == like.device:
             like = like.new_empty(0, dtype=t.dtype)
-        eps = torch.finfo(like.dtype).eps
-        if (
-            found.any()
-            and eps * np.abs(problem.timeline.absolute(local))[found].max()
-            > max(1e-3, 10 * problem.rtol) * problem.timeline.whole_span.max()
-        ):
+        times = problem.timeline.absolute(local)
+        rounding = torch.finfo(like.dtype).eps * np.abs(times)
+        if (found & (rounding > max(1e-3, 10 * problem.rtol) * problem.timeline.whole_span)).any():
             warn_accuracy(
                 f"{like.dtype} is too coarse for event_t at such late times. Shift time so that it stays near zero, "
                 "or pass t as a float64 tensor on the device of y0.",
                 "time",
             )
-        return self._frame.lift(upload(problem.timeline.absolute(local)[:, None], like))
+        return self._frame.lift(upload(times[:, None], like))
 
     def _output_times(self) -> Tensor:
         t = self._caller.t
@@ -152,10 +158,14 @@ class Results:
         numbers, is_scalar = self._read_times(times)
         local = problem.timeline.locate(read_times(numbers, "times", layout))
         local = np.minimum(local, self._stop.crossing.time) if self._stop else local
+        # Under a transform that began after the solve, only the times can belong to it.
+        is_late = transform_is_active() and not self._lowering
         with autocast_off(layout.device):
-            states = self._finished(
-                local, self._readout.states(problem.outputs(local), None), self._caller.shifts(times)
-            )
+            with transforms_suspended() if is_late else nullcontext():
+                states = self._readout.states(problem.outputs(local), None)
+            with problem.field.sameness.restored() if is_late else nullcontext():
+                readout = self._plain if is_late and self._plain else self._readout
+                states = self._finished(local, states, self._caller.shifts(times), readout)
         return self._caller.layout.unflatten(states[0] if is_scalar else states)
 
     def _read_times(self, times: Any) -> tuple[Array, bool]:

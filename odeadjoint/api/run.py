@@ -21,6 +21,7 @@ from odeadjoint.core.torch_private import saved_tensor_hooks_suspended
 from odeadjoint.sensitivity import direct, time_gradients
 from odeadjoint.sensitivity.adjoints import Direct, OnePass
 from odeadjoint.sensitivity.readout import field_times
+from odeadjoint.sensitivity.symptoms import is_at_rest
 from odeadjoint.sensitivity.trajectory import Trajectory
 from odeadjoint.solvers.diagnosis import Diagnosis
 from odeadjoint.solvers.integrator import Integrator
@@ -48,6 +49,10 @@ class Run:
         if self._request.per_sample and not self._request.throw:
             self._replace_lost_rows()
         outcome = self._integrate_at_its_scale()
+        if outcome.values.requires_grad and is_at_rest(outcome.trajectory, outcome.status != 0):
+            # Only `OnePass` has such values, and it cannot refine steps that say nothing of the gradient.
+            self._request = replace(self._request, adjoint=Direct())
+            outcome = self._integrate_at_its_scale()
         if not isinstance(self._request.adjoint, Direct):
             return outcome
         resolved, note = direct.resolve_steps(outcome.trajectory, outcome.status != 0)

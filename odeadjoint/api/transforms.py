@@ -5,6 +5,7 @@ with one row for each member of a `vmap`. Then they are taken again inside, by o
 """
 
 import math
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -29,6 +30,8 @@ from odeadjoint.sensitivity.direct import Frame
 
 _REASON = "torch.func and forward mode need to see every step"
 
+_flagging = threading.RLock()  # two threads may differentiate with respect to the same plain tensor
+
 
 class Lowering:
     """Translates between the caller's wrapped tensors and the solver's plain ones."""
@@ -40,6 +43,8 @@ class Lowering:
         self._transforms = private.active_transforms()
         if any(x.kind == "Functionalize" for x in self._transforms):
             raise NotImplementedError("solve does not support torch.func.functionalize")
+        if any(x.kind == "Vmap" and not x.size for x in self._transforms):
+            raise ValueError("solve cannot run under a vmap over an empty batch")
         check_stops(request.stops)
         self._function = FlatFunction(request.f, request.args, caller.layout, request.adapt)
         results = self._first_results()
@@ -48,7 +53,9 @@ class Lowering:
         self._sizes = [x.size for x in self._mapped]
         self._members = math.prod(self._sizes)
         self._tracked = [x for x in tensors_in(Scope(request.f, request.args).values()) if requires_grad(x)]
-        self._differentiates = requires_grad([caller.y0, request.t, results, self._tracked])
+        # A later branch of `f` may use what is being differentiated, so no look at the start can rule that out.
+        only_maps = all(x.kind == "Vmap" for x in self._transforms) and not private.tangents_exist()
+        self._differentiates = not only_maps or requires_grad([caller.y0, request.t, results, self._tracked])
         if self._mapped and any(x.observer for x in (request.forward, request.backward)):
             raise NotImplementedError("callbacks do not work under vmap")
 
@@ -74,8 +81,8 @@ class Lowering:
     @contextmanager
     def outside(self) -> Iterator[None]:
         """What a transform differentiates requires grad here, so that the steps are checked for its gradient."""
-        plain = [x for x in map(private.innermost, self._tracked) if not (x.requires_grad or x.is_inference())]
-        with private.transforms_suspended(), private.tangents_off():
+        with _flagging, private.transforms_suspended(), private.tangents_off():
+            plain = [x for x in map(private.innermost, self._tracked) if not (x.requires_grad or x.is_inference())]
             try:
                 for x in plain:
                     x.requires_grad_()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from odeadjoint.api.options import read_event
 from odeadjoint.auditing.libraries import Odeadjoint
 from odeadjoint.auditing.placement import call_on_the_cpu, named_device
 from odeadjoint.auditing.problem import Problem, leaves_of, map_tensors
@@ -68,6 +69,8 @@ def _double_precision() -> Iterator[None]:
 def reference_trial(problem: Problem, parameters: list[Tensor]) -> Trial:
     """It keeps only the options that define the problem, and none of those that say how to solve it."""
     options = {name: problem.options[name] for name in ("stops", "per_sample", "throw") if name in problem.options}
+    if event := read_event(problem.options.get("event")):
+        options["event"] = replace(event, function=_double_precision()(event.function))
     defaults = PRECISION[max((x.dtype.to_real() for x in leaves_of(problem.y0)), key=lambda x: x.itemsize)]
     given = {name: x for name, x in problem.options.items() if isinstance(x, float) and x > 0}
     rtol = max(given.get("rtol", defaults.rtol), defaults.smallest_rtol)

@@ -1,6 +1,7 @@
-"""The times at which torchdiffeq's fixed-step methods step."""
+"""The times at which torchdiffeq's fixed-step methods step, from the first to the last."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -10,13 +11,13 @@ from torch import Tensor
 
 from odeadjoint.api.options import read_step
 from odeadjoint.core.errors import MaxStepsExceeded
-from odeadjoint.core.host import Array, read_numbers
+from odeadjoint.core.host import Array, read_numbers, requires_grad
 
 _MOST_STEPS = 10**8
 
 
-def fixed_grid(func: Callable[..., Any], y0: Any, t: Any, options: dict[str, Any], backward: bool) -> Array:
-    """From the first time to the last, both included."""
+def forward_grid(func: Callable[..., Any], y0: Any, t: Any, options: dict[str, Any]) -> Any:
+    """Numbers, or a tensor with the history of whatever they came from."""
     step, constructor = options.get("step_size"), options.get("grid_constructor")
     if step is not None and constructor is not None:
         raise ValueError("step_size and grid_constructor are mutually exclusive. Give one of them.")
@@ -24,33 +25,45 @@ def fixed_grid(func: Callable[..., Any], y0: Any, t: Any, options: dict[str, Any
     if times.ndim != 1 or len(times) < 2 or not np.isfinite(times).all():
         return times.ravel()  # the solve says what is wrong, if anything is
     if step is not None:
-        return _even_grid(times, read_step(step, "step_size"), getattr(t, "dtype", None) == torch.float32)
-    if constructor is None:
-        return times
-    t = t if isinstance(t, Tensor) else torch.tensor(times.tolist())
-    if not backward:
-        return _constructed(constructor(func, y0, t), t)
-    # A backward solve asks for each interval on its own, last time first.
-    pairs = [torch.stack([later, earlier]) for earlier, later in pairwise(t.detach())]
-    return np.concatenate([_constructed(constructor(func, y0, pair), pair)[::-1] for pair in pairs])
+        return _even_grid(t, times, step)
+    return t if constructor is None else _constructed(constructor, func, y0, _as_tensor(t))
 
 
-def _even_grid(times: Array, step: float, is_single: bool) -> Array:
+def backward_grid(func: Callable[..., Any], y0: Any, t: Any, options: dict[str, Any]) -> Array:
+    if (constructor := options.get("grid_constructor")) is not None:
+        # A backward solve asks for each interval on its own, last time first. Not every constructor expects that.
+        with suppress(ValueError):
+            pairs = [torch.stack([later, earlier]) for earlier, later in pairwise(_as_tensor(t).detach())]
+            return np.concatenate([read_numbers(_constructed(constructor, func, y0, x), "grid")[::-1] for x in pairs])
+    return read_numbers(forward_grid(func, y0, t, options), "the grid")
+
+
+def _even_grid(t: Any, times: Array, step: Any) -> Any:
     """Rounded as `t` is, which decides the number of steps and the side of a jump on which `f` is called."""
-    real: Any = np.float32 if is_single else np.float64
-    start, end = times[[0, -1]].astype(real)
-    count = np.ceil(abs(end - start) / real(step) + real(1))
+    real: Any = np.float32 if getattr(t, "dtype", None) == torch.float32 else np.float64
+    size, (start, end) = read_step(read_numbers(step, "step_size"), "step_size"), times[[0, -1]].astype(real)
+    count = np.ceil(abs(end - start) / real(size) + real(1))
     if not count <= _MOST_STEPS:
-        raise MaxStepsExceeded(f"step_size={step:g} needs {count:.3g} steps. Raise it.")
-    grid = start + np.sign(end - start) * (np.arange(count).astype(real) * real(step))
-    grid[-1] = end
-    return grid.astype(np.float64)
+        raise MaxStepsExceeded(f"step_size={size:g} needs {count:.3g} steps. Raise it.")
+    counts = np.sign(end - start) * np.arange(count).astype(real)
+    grid = np.append(start + counts[:-1] * real(size), end)
+    if not requires_grad([t, step]):
+        return grid
+    t = _as_tensor(t)
+    step = torch.as_tensor(step, dtype=t.dtype, device=t.device).reshape(())
+    moving = torch.cat([t[0] + t.new_tensor(counts[:-1].tolist()) * step, t[-1:]])
+    return t.new_tensor(grid.tolist()) + (moving - moving.detach())
 
 
-def _constructed(grid: Any, t: Tensor) -> Array:
+def _constructed(constructor: Callable[..., Any], func: Callable[..., Any], y0: Any, t: Tensor) -> Any:
+    grid = constructor(func, torch.cat([x.flatten() for x in y0]) if isinstance(y0, tuple) else y0, t)
     points, (start, end) = read_numbers(grid, "the grid"), read_numbers(t, "t")[[0, -1]]
     if points.ndim != 1 or not points.size or points[0] != start or points[-1] != end:
         raise ValueError(f"grid_constructor must return times from {start} to {end}, not {points}")
     if not (np.diff(points) * (end - start) >= 0).all():
         raise ValueError(f"grid_constructor must return sorted times, not {points}")
-    return points
+    return grid
+
+
+def _as_tensor(t: Any) -> Tensor:
+    return t if isinstance(t, Tensor) else torch.stack([torch.as_tensor(x) * 1.0 for x in t])

@@ -10,11 +10,6 @@ def is_needed(*methods: Any) -> bool:
     return any(method in METHODS for method in methods)
 
 
-def owns(function: Any) -> bool:
-    """Whether `function` is torchdiffeq's, or a `partial` of one."""
-    return str(getattr(getattr(function, "func", function), "__module__", "")).split(".")[0] == "torchdiffeq"
-
-
 def call(name: str, *args: Any, **kwargs: Any) -> Any:
     try:
         # By a submodule, in case a program has put this package in torchdiffeq's place in `sys.modules`.

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from odeadjoint.api.execution import execute
-from odeadjoint.compat import legacy
-from odeadjoint.compat.open_interval import until_event
+from odeadjoint.compat import legacy, trainable_grid
+from odeadjoint.compat.open_interval import TrackedEvent, until_event
 from odeadjoint.compat.translation import Choice, Program
 from odeadjoint.core.entry import uncompiled
+from odeadjoint.core.host import requires_grad
 
 Options = dict[str, Any] | None
 
@@ -59,7 +60,7 @@ def odeint_adjoint(
     """`odeint` in bounded memory, by `Backsolve`. The `adjoint_` arguments default to the forward ones.
 
     Every tensor that `func` uses gets its gradient. `adjoint_params` only says which of them an adjoint norm
-    or callback is shown.
+    or callback is shown, and which get zeros if they are unused.
     """
     if legacy.is_needed(method, adjoint_method):
         given = {"rtol": rtol, "atol": atol, "method": method, "options": options, "event_fn": event_fn}
@@ -89,12 +90,15 @@ def odeint_event(
 
     All are differentiable. `odeint_interface` is `odeint` or `odeint_adjoint`, and `kwargs` go to it.
     """
-    if legacy.is_needed(kwargs.get("method"), kwargs.get("adjoint_method")) or legacy.owns(odeint_interface):
-        given = {"event_fn": event_fn, "reverse_time": reverse_time, "odeint_interface": odeint_interface}
-        return legacy.call("odeint_event", func, y0, t0, **given, **kwargs)
-    start = (t0 if isinstance(t0, Tensor) else torch.tensor(float(t0))).reshape(())
-    onward = start.detach() + (1 + start.detach().abs()) * (-1 if reverse_time else 1)
-    return odeint_interface(func, y0, torch.stack([start, onward]), event_fn=event_fn, **kwargs)
+    if not legacy.is_needed(kwargs.get("method"), kwargs.get("adjoint_method")):
+        start, event = (t0 if isinstance(t0, Tensor) else torch.tensor(float(t0))).reshape(()), TrackedEvent(event_fn)
+        onward = start.detach() + (1 + start.detach().abs()) * (-1 if reverse_time else 1)
+        result = odeint_interface(func, y0, torch.stack([start, onward]), event_fn=event, **kwargs)
+        if event.was_ours:
+            return result
+    # torchdiffeq has done the solve, so it must also add the event's gradient.
+    given = {"event_fn": event_fn, "reverse_time": reverse_time, "odeint_interface": odeint_interface}
+    return legacy.call("odeint_event", func, y0, t0, **given, **kwargs)
 
 
 @uncompiled
@@ -118,4 +122,10 @@ def odeint_dense(
 
 
 def _solve(program: Program, t: Any, event_fn: Callable[..., Tensor] | None) -> Any:
-    return execute(program.request(program.y0, t)).ys if event_fn is None else until_event(program, t, event_fn)
+    if event_fn is not None:
+        return until_event(program, t, event_fn)
+    grid = program.grid(t)
+    can_count = program.layout.time_dtype.itemsize > 2  # half precision cannot hold the index of a step
+    if isinstance(grid, Tensor) and requires_grad(grid) and can_count and not program.backward:
+        return trainable_grid.solve_on(grid, program, t)
+    return program.solve(program.request(program.y0, t, grid)).ys

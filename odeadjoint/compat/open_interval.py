@@ -1,6 +1,7 @@
 """torchdiffeq's events, which have no last time: solve over ever longer intervals until one comes."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from odeadjoint.api.execution import execute
 from odeadjoint.api.options import read_step
 from odeadjoint.compat import failures
 from odeadjoint.compat.translation import Program
@@ -20,9 +20,30 @@ _GROWTH = 16
 _MOST_FIXED_STEPS = 20_000  # as in torchdiffeq
 _LATEST = 1e30
 
+_searching = ContextVar("searching", default=False)
+
+
+class TrackedEvent:
+    """An event function that knows whether our solver has called it, through whatever wrappers."""
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        self._function, self.was_ours = function, False
+
+    def __call__(self, t: Tensor, y: Any) -> Tensor:
+        self.was_ours |= _searching.get()
+        return self._function(t, y)
+
 
 def until_event(program: Program, t: Any, event_fn: Callable[..., Tensor]) -> tuple[Tensor, Any]:
     """The time of the event, and the states at the start and then."""
+    token = _searching.set(True)
+    try:
+        return _search(program, t, event_fn)
+    finally:
+        _searching.reset(token)
+
+
+def _search(program: Program, t: Any, event_fn: Callable[..., Tensor]) -> tuple[Tensor, Any]:
     t, layout = torch.as_tensor(t), program.layout
     if t.shape != (2,):
         raise ValueError(f"with event_fn, t must hold two times, the start and a direction, not shape {tuple(t.shape)}")
@@ -30,7 +51,7 @@ def until_event(program: Program, t: Any, event_fn: Callable[..., Tensor]) -> tu
     start, y, event = widened(t[0]), program.y0, Event(event_fn)
     for length in _lengths(program, first):
         ends = torch.stack([start, start.detach() + (length if second >= first else -length)])
-        solution = execute(replace(program.request(y, ends), event=event))
+        solution = program.solve(replace(program.request(y, ends), event=event))
         assert solution.event_fired is not None and solution.event_t is not None
         if solution.event_fired.any():
             pairs = zip(layout.split(program.y0, "y0"), layout.split(solution.event_y, "y"), strict=True)
@@ -52,4 +73,4 @@ def _lengths(program: Program, start: float) -> list[float]:
         return lengths
     if "step_size" not in program.forward.options:
         raise ValueError(f"with event_fn, method {program.forward.method!r} needs options={{'step_size': ...}}")
-    return [read_step(program.forward.options["step_size"], "step_size") * _MOST_FIXED_STEPS]
+    return [read_step(read_numbers(program.forward.options["step_size"], "step_size"), "step_size") * _MOST_FIXED_STEPS]

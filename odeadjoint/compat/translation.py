@@ -1,8 +1,8 @@
 """From the arguments of torchdiffeq's functions to a `Request`."""
 
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,14 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from odeadjoint.api.execution import execute
 from odeadjoint.api.options import check_engine, read_max_steps, read_step
 from odeadjoint.api.request import Request
+from odeadjoint.api.solution import Solution
 from odeadjoint.compat import failures, methods, user_code
-from odeadjoint.compat.grids import fixed_grid
+from odeadjoint.compat.grids import backward_grid, forward_grid
+from odeadjoint.core.errors import warn_caller
 from odeadjoint.core.flat_function import Adapter
 from odeadjoint.core.host import Array, read_numbers
 from odeadjoint.core.layout import Layout
-from odeadjoint.sensitivity.adjoints import Adjoint, DropInBacksolve, DropInCheckpoint, OnePass
+from odeadjoint.sensitivity.adjoints import Adjoint, Checkpoint, DropInBacksolve, OnePass
 from odeadjoint.sensitivity.problem import Stepping
 from odeadjoint.solvers.attempt import Scheme
 from odeadjoint.solvers.control import Control
@@ -44,7 +47,7 @@ class Choice:
         self.is_fixed = self.method in methods.FIXED
         known, given = _FIXED_OPTIONS if self.is_fixed else _ADAPTIVE_OPTIONS, options or {}
         if unknown := {name: value for name, value in given.items() if name not in known}:
-            warnings.warn(f"Unexpected arguments {unknown} are ignored by method {self.method!r}", stacklevel=4)
+            warn_caller(UserWarning(f"Unexpected arguments {unknown} are ignored by method {self.method!r}"))
         self.options = {name: value for name, value in given.items() if name in known and value is not None}
 
     def for_backward(self, method: str | None, options: Mapping[str, Any] | None, rtol: Any, atol: Any) -> "Choice":
@@ -72,16 +75,38 @@ class Program:
     ) -> None:
         if not callable(func):
             raise TypeError(f"func must be callable, not {type(func).__name__}")
-        self.func, self.y0, self.forward, self._backward, self._shown = func, y0, forward, backward, shown
+        self.func, self.y0, self.forward, self.backward, self._shown = func, y0, forward, backward, shown
         self.layout = Layout(y0, per_sample=False)
         self._engine = forward.options.get("engine", backward.options.get("engine", "eager") if backward else "eager")
         check_engine(self._engine)
 
-    def request(self, y0: Any, t: Any) -> Request:
-        forward, stops = self._stepping(self.forward, t, backward=False)
+    def grid(self, t: Any) -> Any:
+        """That of fixed forward steps, or None."""
+        return forward_grid(self.func, self.y0, t, self.forward.options) if self.forward.is_fixed else None
+
+    def solve(self, request: Request) -> Solution:
+        """A parameter that `func` did not use gets a gradient of zeros, on which optimizers and DDP may count."""
+        solution = execute(request)
+        used = {*map(id, solution._parameters)}
+        unused = [x for x in self._shown if id(x) not in used and x.layout == torch.strided] if self.backward else []
+        if not unused:
+            return solution
+        zero = torch.stack([x.flatten()[:0].real.sum().float().to(self.layout.device) for x in unused]).sum()
+
+        def tied(states: Any) -> Any:
+            return self.layout.assemble([x + zero.to(x.dtype) for x in self.layout.split(states, "y")])
+
+        if solution.event_t is None:
+            return replace(solution, ys=tied(solution.ys))
+        time = solution.event_t + zero.to(solution.event_t.dtype)
+        return replace(solution, ys=tied(solution.ys), event_y=tied(solution.event_y), event_t=time)
+
+    def request(self, y0: Any, t: Any, grid: Any = None) -> Request:
+        forward, stops = self._stepping(self.forward, t, self.grid(t) if grid is None else grid, backward=False)
         backward = forward
-        if self._backward:
-            backward, own_stops = self._stepping(self._backward, t, backward=True)
+        if choice := self.backward:
+            own_grid = backward_grid(self.func, self.y0, t, choice.options) if choice.is_fixed else None
+            backward, own_stops = self._stepping(choice, t, own_grid, backward=True)
             stops = stops if self.forward.is_fixed else np.concatenate([stops, own_stops])
             if len(own_stops) and self.forward.is_fixed and not len(stops):
                 backward = backward._replace(knots=own_stops)  # stops would change the forward grid
@@ -104,16 +129,16 @@ class Program:
         )
 
     def _adjoint(self, obstacle: str) -> Adjoint:
-        if backward := self._backward:
-            own = (None, None) if backward.is_fixed else map(self._tolerance, (backward.rtol, backward.atol))
+        if backward := self.backward:
+            own = (None, None) if backward.is_fixed else map(self._backward_tolerance, (backward.rtol, backward.atol))
             return DropInBacksolve(None, *own)
         is_eager = self._engine == "eager" or (obstacle and self._engine == "auto")
-        return OnePass() if self.forward.is_fixed and is_eager else DropInCheckpoint()
+        return OnePass() if is_eager else Checkpoint()
 
     def _obstacle(self, *steppings: Stepping) -> str:
         if any(x.observer for x in steppings):
             return "func has callbacks"
-        choices = [x for x in (self.forward, self._backward) if x and not x.is_fixed]
+        choices = [x for x in (self.forward, self.backward) if x and not x.is_fixed]
         return "the norm is a Python function" if any(callable(x.options.get("norm")) for x in choices) else ""
 
     def _tolerance(self, value: Any) -> Any:
@@ -121,17 +146,24 @@ class Program:
         is_sequence = isinstance(value, Tensor | np.ndarray) and value.ndim == 1
         return list(value) if is_sequence and self.layout.leaves[0].path else value
 
-    def _stepping(self, choice: Choice, t: Any, backward: bool) -> tuple[Stepping, Array]:
+    def _backward_tolerance(self, value: Any) -> Any:
+        """torchdiffeq's backward state is the time, `y`, the adjoint and each parameter."""
+        by_member = isinstance(value, list | tuple) and len(value) == 3 + len(self._shown) != len(self.layout.leaves)
+        return min(value[1:3]) if by_member else self._tolerance(value)
+
+    def _stepping(self, choice: Choice, t: Any, grid: Any, backward: bool) -> tuple[Stepping, Array]:
         """With the times at which `func` may jump."""
-        stepping, stops = self._fixed(choice, t, backward) if choice.is_fixed else self._adaptive(choice, t, backward)
+        stepping, stops = (
+            self._fixed(choice, grid, backward) if choice.is_fixed else self._adaptive(choice, t, backward)
+        )
         show = partial(user_code.show_backward, self.layout, self._shown) if backward else self.layout.unflatten
         observer = user_code.observer(self.func, "_adjoint" if backward else "", choice.is_fixed, show)
         return stepping._replace(observer=observer, reword=failures.reworded), stops
 
-    def _fixed(self, choice: Choice, t: Any, backward: bool) -> tuple[Stepping, Array]:
+    def _fixed(self, choice: Choice, grid: Any, backward: bool) -> tuple[Stepping, Array]:
         interp = "linear" if backward else choice.options.get("interp", "linear")
         tableau, output_tableau = methods.interpolated(choice.method, interp)
-        grid = fixed_grid(self.func, self.y0, t, choice.options, backward)
+        grid = read_numbers(grid, "the grid")
         stepping = Stepping(Scheme(tableau, None, checks_finite=False), _UNLIMITED, output_tableau=output_tableau)
         return (stepping, grid) if choice.options.get("perturb") else (stepping._replace(knots=grid[1:-1]), grid[:0])
 
@@ -152,7 +184,9 @@ class Program:
         return Stepping(scheme, most, longest, knots, lean_tableau=lean), choice.times("jump_t")
 
     def _control(self, options: dict[str, Any], backward: bool) -> Control:
-        safety, most, least = (read_step(options.get(name, usual), name) for name, usual in _FACTORS.items())
+        safety, most, least = (_number(options, name, usual) for name, usual in _FACTORS.items())
+        if not (safety > 0 and most > 0 and 0 <= least < 1):
+            raise ValueError(f"safety and ifactor must be positive and dfactor in [0, 1), not {safety, most, least}")
         first = read_step(options["first_step"], "first_step") if "first_step" in options else None
         shortest = _number(options, "min_step", 0.0)
         shortest = shortest and read_step(shortest, "min_step")

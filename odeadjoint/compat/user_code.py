@@ -1,7 +1,6 @@
 """Calling a program's field, norms and callbacks with what torchdiffeq would give them."""
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from odeadjoint.core.errors import warn_caller
 from odeadjoint.core.interrupts import interruptible
 from odeadjoint.core.layout import Layout
 from odeadjoint.solvers.integrator import Observer
@@ -90,7 +90,7 @@ def observer(func: Any, suffix: str, is_fixed: bool, show: Callable[[Any], Any])
     names = [f"callback_{kind}{suffix}" for kind in ("step", "accept_step", "reject_step")]
     before, accept, reject = (getattr(func, name, None) for name in names)
     if is_fixed and (accept or reject):
-        warnings.warn(f"a fixed-step solver does not support callbacks other than {names[0]}", stacklevel=2)
+        warn_caller(UserWarning(f"a fixed-step solver does not support callbacks other than {names[0]}"))
         accept = reject = None
     if not (before or accept or reject):
         return None

@@ -58,8 +58,11 @@ class Watcher(DispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         if effects.may_have_effects(func):
-            self._note_effects(func, named_arguments(func, args, kwargs))
-        result = func(*args, **kwargs)
+            with effects.drawing:
+                self._note_effects(func, named_arguments(func, args, kwargs))
+                result = func(*args, **kwargs)
+        else:
+            result = func(*args, **kwargs)
         operands, results = tensors_in((*args, *kwargs.values()) if kwargs else args), tensors_in((result,))
         for tensor in operands:
             self.read[id(tensor)] = tensor

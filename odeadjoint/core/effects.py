@@ -14,7 +14,7 @@ from torch import Tensor
 from odeadjoint.core.torch_private import Operator, operator_name
 
 _MASK_MAKERS = ("dropout", "bernoulli", "rrelu", "attention", "rnn", "lstm")
-_drawing = threading.RLock()  # solves in two threads share the default generators
+drawing = threading.RLock()  # solves in two threads share the default generators
 
 
 @functools.cache
@@ -66,7 +66,7 @@ class Draws:
     @contextmanager
     def repeated(self) -> Iterator[None]:
         """The caller's own stream of random numbers goes on afterwards as if nothing had been drawn."""
-        with _drawing:
+        with drawing:
             present = [(source, generator_state(source)) for source, _ in self._sources]
             try:
                 # Last to first, because two sources may be one generator.

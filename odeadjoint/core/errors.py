@@ -47,9 +47,14 @@ class AccuracyWarning(UserWarning):
 
 
 def warn_accuracy(message: str, kind: str = "accuracy") -> None:
-    """Issue an `AccuracyWarning` that points at the caller's own line. The audit files it under `kind`."""
+    """Issue an `AccuracyWarning`. The audit files it under `kind`."""
     warning = AccuracyWarning(message)
     warning._kind = kind
+    warn_caller(warning)
+
+
+def warn_caller(warning: Warning) -> None:
+    """Issue a warning that points at the caller's own line."""
     level = 1
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_globals.get("__name__", "").split(".")[0] in ("odeadjoint", "torch"):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from odeadjoint.core.cpu_kernels import OneDnnKernels, onednn_pays
-from odeadjoint.core.discovery import Edge, Watcher, owner, tensors_in, walk_graph
+from odeadjoint.core.discovery import Edge, Watcher, owner, walk_graph
 from odeadjoint.core.engine import Usage
 from odeadjoint.core.errors import FieldChanged
 from odeadjoint.core.flat_function import Adapter, FlatFunction, autocast_off
@@ -17,7 +17,7 @@ from odeadjoint.core.interrupts import allow_interrupt
 from odeadjoint.core.isolation import isolated
 from odeadjoint.core.layout import Layout
 from odeadjoint.core.randomness import Randomness
-from odeadjoint.core.sameness import REMEDY, Sameness, Witness
+from odeadjoint.core.sameness import Sameness, Witness
 from odeadjoint.core.scope import Scope
 from odeadjoint.core.torch_private import (
     hooks_registered,
@@ -92,14 +92,6 @@ class Field:
         """Probe at the start. The solve's first evaluation is the same, so it will not call `f` again."""
         _, slope, activations = self.probe(t, y, Watcher)
         self._first = self._result(t, y, slope), activations
-
-    def leaves_a_history(self) -> bool:
-        """Whether the call that `prime` made stored a tensor whose autograd history leads back to the state."""
-        stored = [x for x in tensors_in(self.sameness.scope.new_values()) if x.grad_fn is not None]
-        if not (stored and self._first and self._first[1]):
-            return False
-        exits = walk_graph(stored, range(next_node_number()), set())[1]
-        return any(getattr(node, "variable", None) is x for node, _ in exits for x in self._first[1][0])
 
     def end_stepping(self) -> None:
         self._first = None
@@ -265,7 +257,7 @@ class Field:
             elif self._closed:
                 raise FieldChanged(
                     f"after the solve, f used {self.sameness.name_of(tensor)}, which it did not use during it, "
-                    f"so that gradient would be lost. {REMEDY}"
+                    f"so that gradient would be lost. {self.sameness.remedy}"
                 )
             else:
                 self.parameters.append(tensor)

@@ -44,7 +44,7 @@ def isolated(parameters: Sequence[Tensor]) -> Iterator[None]:
 
 @contextmanager
 def _bypassing(identities: set[int]) -> Iterator[None]:
-    previous = getattr(_thread, "isolated", set())
+    previous: set[int] = getattr(_thread, "isolated", set())
     _thread.isolated = previous | identities
     try:
         with torch.autograd.set_multithreading_enabled(False):  # which keeps our backward passes on this thread

@@ -65,7 +65,11 @@ class Layout:
         blocks = []
         for leaf, tensor in zip(self.leaves, tensors, strict=True):
             if leaf.dtype.is_complex:
-                tensor = torch.view_as_real(tensor.to(leaf.dtype).resolve_conj())
+                tensor = tensor.to(leaf.dtype).resolve_conj()
+                # The derivative of a view fails on a gradient that starts at an odd place in the matrix.
+                tensor = (
+                    torch.view_as_real(tensor) if len(tensors) == 1 else torch.stack([tensor.real, tensor.imag], -1)
+                )
             block = tensor.reshape(self.rows, leaf.width)
             blocks.append(block if block.dtype == self.dtype else block.to(self.dtype))
         return blocks[0].contiguous() if len(blocks) == 1 else torch.cat(blocks, dim=1)

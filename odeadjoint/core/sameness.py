@@ -7,11 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from odeadjoint.core.errors import FieldChanged
+from odeadjoint.core.errors import FieldChanged, warn_accuracy
 from odeadjoint.core.scope import Scope
 from odeadjoint.core.torch_private import version
-
-REMEDY = 'Pass what changes through `args`, or use adjoint="direct".'
 
 
 class _Captured(NamedTuple):
@@ -34,9 +32,14 @@ class Sameness:
     def __init__(self, scope: Scope, eps: float) -> None:
         self.scope = scope
         self.witnesses: list[Witness] = []
+        self.is_lenient = False  # whether this is `odeint_adjoint`, in which an `f` that differs only warns
         self._eps = eps
         self._captured: dict[int, _Captured] = {}
         self._own_state: dict[int, Tensor] = {}  # what `f` itself writes to
+
+    @property
+    def remedy(self) -> str:
+        return "Use odeint." if self.is_lenient else 'Pass what changes through `args`, or use adjoint="direct".'
 
     def note(self, tensors: Iterable[Tensor]) -> None:
         for x in tensors:
@@ -101,11 +104,15 @@ class Sameness:
         with self.restored(), self.writes_undone():
             for witness in self.witnesses:
                 if self._differs(f(witness.t, witness.y), witness.slope):
-                    raise FieldChanged(
+                    message = (
                         f"f no longer returns what it did during the solve, at t={witness.t.flatten()[0].item():g}. "
                         "It keeps state of its own, draws random numbers outside PyTorch, or reads something that has "
-                        f"changed since and cannot be restored. {REMEDY}"
+                        f"changed since and cannot be restored. {self.remedy}"
                     )
+                    if not self.is_lenient:
+                        raise FieldChanged(message)
+                    warn_accuracy(message)
+                    break
             yield
 
     def _differs(self, now: Tensor, before: Tensor) -> bool:

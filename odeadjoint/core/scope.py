@@ -55,14 +55,6 @@ class Scope:
         rewritten = (path for array, path, copy in self._arrays if array.tobytes() != copy.tobytes())
         return next(itertools.chain(resized, rewritten), None)
 
-    def new_values(self) -> list[Any]:
-        """Those that variables have taken, and that containers have gained, since the snapshot."""
-        rebound = [now for variable, _, value in self._variables if (now := _get(variable)) is not value]
-        grown = [(x, length) for x, _, length in self._lengths if len(x) > length]
-        return rebound + [
-            item for x, length in grown for item in [*(x.values() if isinstance(x, dict) else x)][length:]
-        ]
-
     def refresh(self) -> None:
         """Take every variable's present value as the one to go back to."""
         self._variables = [(variable, path, _get(variable)) for variable, path, _ in self._variables]

@@ -87,7 +87,12 @@ def saved_tensor_hooks_suspended() -> AbstractContextManager[Any]:
 
 def transform_is_active() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is in progress."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return torch._C._are_functorch_transforms_active() or tangents_exist()
+
+
+def tangents_exist() -> bool:
+    """Whether forward-mode differentiation is in progress, in any thread."""
+    return forward_ad._current_level >= 0
 
 
 class Transform(NamedTuple):

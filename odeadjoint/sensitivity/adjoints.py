@@ -60,11 +60,7 @@ class Backsolve(_Continuous):
 
 
 class DropInBacksolve(Backsolve):
-    """For programs that have no other adjoint to turn to: a nested gradient gives up the bound on memory."""
-
-
-class DropInCheckpoint(Checkpoint):
-    """For programs that count on plain autograd: it yields to `OnePass` if `f` stores results that have a history."""
+    """For programs that must go on running. A nested gradient gives up the bound on memory, and a changed `f` warns."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +72,7 @@ class Direct:
 
 @dataclass(frozen=True)
 class OnePass:
-    """Plain autograd through steps that all rows share, as they are taken. Nothing looks at `f` or calls it again."""
+    """Plain autograd through steps that all rows share, as they are taken. `f` is not inspected."""
 
 
 Adjoint = Checkpoint | Interpolate | Backsolve | Direct | OnePass

@@ -46,6 +46,11 @@ def find_symptom(trajectory: Trajectory, total_strain: Tensor, gradients: list[T
     return "a part of the state rests at zero" if len(smallest) and smallest[0] <= 1 else ""
 
 
+def is_at_rest(trajectory: Trajectory, failed: Array) -> bool:
+    with torch.no_grad():
+        return trajectory.can_be_refined(failed) and bool(_least_motion(trajectory, failed) <= _STILL)
+
+
 def _least_motion(trajectory: Trajectory, failed: Array) -> Tensor:
     """How far the row that moved least has moved, in tolerances."""
     problem = trajectory.problem

@@ -134,7 +134,7 @@ class Trajectory:
                     finer.kept.append(kept)
                 else:
                     y = finer.retake(index, y, "nothing")[0]
-        finer.final_state = y
+        finer.final_state, finer.crossing = y, self.crossing
         return finer
 
     def release(self) -> None:

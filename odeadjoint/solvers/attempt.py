@@ -137,15 +137,13 @@ class Open:
         if given_size and not previous:
             proposal = proposal._replace(size=zero + given_size)
         if needs_first_step:
-            with torch.no_grad():  # step sizes are constants, also under plain autograd
-                size = control.first_step(
-                    tableau,
-                    setting.tolerances,
-                    y,
-                    slope,
-                    course.longest_step,
-                    lambda h: evaluate(h, torch.addcmul(y, h * course.direction, slope))[0],
-                )
+
+            def slope_after(h: Tensor) -> Tensor:
+                return evaluate(h, torch.addcmul(y, h * course.direction, slope))[0].detach()
+
+            # Step sizes are constants, also under plain autograd.
+            start = y.detach(), slope.detach()
+            size = control.first_step(tableau, setting.tolerances, *start, course.longest_step, slope_after)
             proposal = proposal._replace(size=size)
         status = zero + RUNNING
         if self.scheme.checks_finite:

@@ -85,7 +85,7 @@ class EventSearch:
         """A zero that the clock cannot tell from the start is the one at which an earlier solve stopped."""
         report = Report(*span.report)
         size = np.where(rows, report.size, 1)
-        soon = np.minimum(4 * self._eps * np.maximum(np.abs(report.start_high) / size, 1), _NODES[1])
+        soon = np.minimum(4 * self._eps * np.maximum(np.abs(report.start_high), size.clip(max=1)) / size, _NODES[1])
         passed = np.sign(self._sample(span, soon[None])[0]) != np.sign(self._before)
         self._before = np.where(rows[:, None] & passed & (self._directions == 0), 0, self._before)
         self._untouched &= ~rows
@@ -93,12 +93,13 @@ class EventSearch:
     def _march(self, span: _Span, active: Array) -> None:
         """Move a window through the step, until the step ends or the window holds a zero."""
         start, width, windows = np.zeros(len(active)), np.ones(len(active)), 0
+        floor = self._eps**0.5 / Report(*span.report).size.clip(min=1)  # a very long step must not hide its start
         while active.any():
             windows += 1
             width = np.minimum(width, 1 - start) if windows < _MOST_WINDOWS else 1 - start
             fractions = start + _NODES[:, None] * width
             samples = np.concatenate([self._before[None], self._sample(span, fractions[1:])])
-            divisible = width > 4 * self._eps * np.maximum(start, self._eps**0.5)
+            divisible = width > 4 * self._eps * np.maximum(start, floor)
             doubtful = active & divisible & ~_is_resolved(samples, self._eps)
             if windows >= _MOST_WINDOWS and doubtful.any():
                 warn_accuracy(
@@ -130,7 +131,7 @@ class EventSearch:
         (low, high), weights, last_side = self._bracket, np.ones_like(self._bracket), np.zeros(len(rows))
         for count in range(1, _MOST_GUESSES):
             near, far = self._margin(self._before) * weights[0], self._margin(self._after) * weights[1]
-            least = self._eps * np.maximum(high, self._eps)
+            least = self._eps * high
             if not (active := rows & (high - low > 2 * least) & (far < 0)).any():
                 break
             share = near / np.where(active, near - far, np.inf) if count % 4 else 0.5

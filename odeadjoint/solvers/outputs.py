@@ -83,8 +83,8 @@ class Outputs:
         for start in range(0, len(index), count := max(1, self._batch_size // len(self._y0))):
             part = slice(start, start + count)
             used, slot = np.unique(index[part], return_inverse=True)
-            tape = torch.stack([steps.stages[step] for step in used])
-            stages = tape[lifted(slot.reshape(index[part].shape))[:, :, 0], rows].flatten(0, 1)
+            sources = lifted(slot.reshape(index[part].shape))[:, :, 0] * len(rows) + rows
+            stages = torch.cat([steps.stages[step] for step in used]).index_select(0, sources.flatten())
             states = dense.interpolate(stages, lifted(weights[part]).flatten(0, 1)[:, :, None])
             parts.append(torch.where(lifted(covered[part]), states.view(ends[part].shape), ends[part]))
         return torch.cat(parts)

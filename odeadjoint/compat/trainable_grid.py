@@ -1,0 +1,80 @@
+"""Fixed steps whose times are learned, such as a sampler's schedule.
+
+The solver's steps are constants. So it steps through the index of the grid instead, and the field is scaled
+by each step's size. That is the same arithmetic, with the grid among the tensors that the field uses.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odeadjoint.compat import methods
+from odeadjoint.compat.translation import Choice, Program
+from odeadjoint.compat.user_code import lenient
+from odeadjoint.core.host import constant, read_numbers, upload
+from odeadjoint.core.torch_private import tree_flatten, tree_unflatten
+
+
+class _ByIndex:
+    def __init__(self, program: Program, grid: Tensor) -> None:
+        self.func, self._grid = lenient(program.func), grid
+        self._nodes = methods.tableau_of(program.forward.method).c
+        self._perturb = program.forward.options.get("perturb")
+        if callback := getattr(program.func, "callback_step", None):
+            self.callback_step = lambda s, y, _: callback(grid[int(s)], y, (grid[int(s) + 1] - grid[int(s)]).abs())
+
+    def __call__(self, s: Tensor, y: Any) -> Any:
+        """`s` is never a whole number, because each of those is a stop."""
+        index, nodes = s.floor(), constant(self._nodes, s)
+        start, end = self._grid.index_select(0, torch.stack([index, index + 1]).long()).unbind()
+        node = nodes.index_select(0, (s - index - nodes).abs().argmin()[None])[0]
+        t = torch.where(node == 1, end, start + node * (end - start))
+        if self._perturb:
+            inward = torch.nextafter(t.detach(), (start + end).detach() / 2) - t.detach()
+            t = t + inward.where((node == 0) | (node == 1), 0.0)
+        return _map(lambda slope: slope * (end - start), self.func(t, y))
+
+
+def solve_on(grid: Tensor, program: Program, t: Any) -> Any:
+    """The states at `t`."""
+    layout, choice = program.layout, program.forward
+    points = grid.to(layout.time_dtype).to(layout.device)
+    field, options = _ByIndex(program, points), {"perturb": True, "engine": choice.options.get("engine")}
+    by_index = Program(field, program.y0, Choice(choice.method, options, None, None))
+    states = by_index.solve(by_index.request(program.y0, np.arange(len(grid)))).ys
+    if grid is t:
+        return states
+    numbers, knots = read_numbers(t, "t"), read_numbers(grid, "the grid")
+    sign = -1 if knots[-1] < knots[0] else 1
+    steps = upload(np.searchsorted(sign * knots[1:-1], sign * numbers), points)
+    start, end = points[steps], points[steps + 1]
+    times = torch.as_tensor(t, dtype=points.dtype).to(points.device)
+    fraction = (times - start) / (end - start).where(end != start, 1.0)
+    before, after = (_map(lambda x, at=at: x[at], states) for at in (steps, steps + 1))
+    if choice.options.get("interp", "linear") == "linear":
+        return _combined([1 - fraction, fraction], [before, after])
+    slopes = [_slopes(field.func, *pair) for pair in ((start, before), (end, after))]
+    rise, bend = fraction**2 * (3 - 2 * fraction), (end - start) * fraction * (1 - fraction)
+    return _combined([1 - rise, rise, bend * (1 - fraction), -bend * fraction], [before, after, *slopes])
+
+
+def _slopes(func: Callable[..., Any], times: Tensor, states: Any) -> Any:
+    slopes = [func(time, _map(lambda x, at=at: x[at], states)) for at, time in enumerate(times)]
+    return _map(lambda *parts: torch.stack(parts), *slopes)
+
+
+def _combined(weights: list[Tensor], states: list[Any]) -> Any:
+    """Each weight has one entry for each time."""
+
+    def combine(*parts: Tensor) -> Any:
+        return sum(weight.view(-1, *[1] * (x.ndim - 1)) * x for weight, x in zip(weights, parts, strict=True))
+
+    return _map(combine, *states)
+
+
+def _map(function: Callable[..., Any], *trees: Any) -> Any:
+    leaves, structures = zip(*map(tree_flatten, trees), strict=True)
+    return tree_unflatten(list(map(function, *leaves)), structures[0])
