@@ -207,3 +207,15 @@ def test_a_continuous_adjoint_names_an_infinite_derivative(adjoint):
     y0 = torch.tensor([0.0, 1.0], requires_grad=True)
     with pytest.raises(oa.NotFinite, match="derivative of f is not finite"):
         oa.solve(lambda t, y: -y * (y * y).sqrt(), y0, [0, 1], adjoint=adjoint).ys[-1].sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("term", "expected"),
+    [(lambda y: torch.sin(10 * y), (1 - math.cos(30)) / 10), (lambda y: torch.exp(-100 * (y - 1.3) ** 2), 0.177245)],
+    ids=["wave", "bump"],
+)
+@pytest.mark.parametrize("adjoint", ["checkpoint", "interpolate", "backsolve", "direct"])
+def test_a_term_in_y_that_hides_behind_exact_steps(adjoint, term, expected):
+    k = torch.tensor([1.0, 0.0], requires_grad=True)
+    oa.solve(lambda t, y: k[0] + k[1] * term(y), torch.zeros(()), [0, 3], adjoint=adjoint).ys[-1].backward()
+    assert_near(k.grad[1], expected, 3e-3)

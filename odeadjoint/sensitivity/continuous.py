@@ -17,6 +17,7 @@ from odeadjoint.sensitivity.adjoints import Backsolve
 from odeadjoint.sensitivity.discrete import Gradients
 from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.sensitivity.quadrature import ByGauss, ByStages, Integral, Quadrature
+from odeadjoint.sensitivity.symptoms import may_hide_fast_terms
 from odeadjoint.sensitivity.totals import zero_totals
 from odeadjoint.sensitivity.trajectory import Trajectory
 from odeadjoint.solvers.attempt import Report
@@ -27,7 +28,7 @@ _KEPT_WINDOW, _RECOMPUTED_WINDOW = 16, 2  # forward steps that the backward solv
 _MAX_DRIFT = 3e-3  # of a backsolved `y`, relative to the stored one
 _MAX_DRIFT_IN_TOLERANCES = 100.0
 _GAUSS_PIECES = (4, 32, 256)  # per backward step, in successive tries
-_FEWEST_STEPS = 8  # for a field that reads the time: no estimate can show a term that lies between the nodes of a step
+_FEWEST_STEPS = 8  # where a term may hide: no estimate can show one that lies between the nodes of a step
 _ADJOINT_ATOL = (0.1, 1.0)  # the range of its share of rtol times the adjoint's mean magnitude
 
 
@@ -171,7 +172,7 @@ class _BackwardSolve:
         samples = len(system.sampled) * sum(system.sizes) * problem.y0.element_size()
         burst = memory.steps_in_flight(problem.y0.device, 2 * problem.stage_bytes + samples, bounded=True)
         limits = stepping._replace(max_steps=stepping.max_steps + cuts).limits(problem.timeline.span, burst)
-        if problem.field.reads_time and problem.field.parameters and not stepping.is_fixed:
+        if problem.field.parameters and not stepping.is_fixed and may_hide_fast_terms(self._trajectory):
             longest = np.where(problem.timeline.span > 0, problem.timeline.span / _FEWEST_STEPS, 1)
             limits = limits._replace(longest_step=np.minimum(limits.longest_step, longest))
         return Integrator(problem.engine, self._quadrature.scheme, system, limits, stepping.observer and self._observe)

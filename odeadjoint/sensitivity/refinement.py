@@ -18,7 +18,7 @@ from torch import Tensor
 from odeadjoint.core.errors import warn_accuracy
 from odeadjoint.core.host import Array, unit_of
 from odeadjoint.sensitivity.discrete import Gradients, Strain, discrete_gradients
-from odeadjoint.sensitivity.symptoms import AT_REST, find_symptom, resolved_strain
+from odeadjoint.sensitivity.symptoms import AT_REST, find_symptom, may_hide_fast_terms, resolved_strain
 from odeadjoint.sensitivity.trajectory import Trajectory
 from odeadjoint.solvers.attempt import Report
 from odeadjoint.solvers.outputs import Outputs
@@ -31,7 +31,7 @@ _LEAST_GAIN = 3.0  # of a round that is worth another. Kinks in `f` hold it belo
 _ROUND_GAIN = 8.0  # what a round is trusted to have gained, where a smooth `f` gives 32
 _MOST_STEPS, _MOST_GROWTH = 4096, 16  # refinement ends when it passes both
 _MOST_ROUNDS, _MOST_PIECES = 24, 8
-_FEWEST_STEPS = 16  # for a field that reads the time, once there is a symptom
+_FEWEST_STEPS = 16  # where a term may hide between the stages, once there is a symptom
 _HOPELESS = 1000  # strain can overstate the steps that are needed, but not by this much
 
 
@@ -62,6 +62,7 @@ class Refinement:
         self.note = ""  # what was done beyond one sweep, and why
         self._original, self._problem = trajectory, trajectory.problem
         self._outputs, self._cotangent, self._failed, self._retaking = outputs, cotangent, failed, retaking
+        self._may_alias = False
         zero = cotangent.new_zeros(())
         self._no_strain = Strain(unit_of(cotangent), zero, zero)
 
@@ -71,7 +72,8 @@ class Refinement:
         if not (symptom := find_symptom(self.trajectory, found.strain.total, found.parameters, self._failed)):
             return found
         coarser = None
-        if self._problem.field.reads_time and (pieces := np.ceil(self._shares() * _FEWEST_STEPS)).max() > 1:
+        self._may_alias = self._problem.field.reads_time or (symptom != AT_REST and may_hide_fast_terms(self._original))
+        if self._may_alias and (pieces := np.ceil(self._shares() * _FEWEST_STEPS)).max() > 1:
             # No estimate can show a term that lies between the stages of a step.
             self._subdivide(pieces.clip(min=1).astype(int))
             coarser, found = found, self._sweep()
@@ -143,7 +145,7 @@ class Refinement:
         rate = (strains[seen] / shares[seen].clip(min=1e-30))[:2].max(initial=0)
         strains = np.where(seen, strains, rate * shares)
         errors = self._errors(found, rough)
-        if coarser is not None and self._problem.field.reads_time:
+        if coarser is not None and self._may_alias:
             # Two methods on the same stages alias a fast forcing alike.
             errors = np.maximum(errors, np.nan_to_num(self._errors(found, coarser), posinf=0) / _ROUND_GAIN)
         if np.isfinite(errors).all():

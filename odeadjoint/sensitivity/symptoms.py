@@ -8,11 +8,13 @@ from odeadjoint.core.host import Array, upload
 from odeadjoint.core.torch_private import largest_magnitudes
 from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.sensitivity.trajectory import Trajectory
+from odeadjoint.solvers.attempt import Report
 
 AT_REST = "the state is at rest"
 
 _STRAIN_SLACK = 1.8  # ordinary networks reach 1.3 times the resolved strain
 _STILL = 10.0  # tolerances within which a state has not moved
+_FEW_STEPS = 16  # exact steps grow so fast that there are no more
 _DORMANT = 1e-3  # a parameter below this may hardly show in the solution
 
 
@@ -28,8 +30,7 @@ def find_symptom(trajectory: Trajectory, total_strain: Tensor, gradients: list[T
     parameters = [x for x in problem.field.parameters if x.numel() and x.layout == torch.strided]
     measured = [*(x.detach() for x in parameters), *(x for x in gradients if x.numel() and x.layout == torch.strided)]
     signs = [total_strain, _least_motion(trajectory, failed), *largest_magnitudes(measured)]
-    if problem.field.reads_time:
-        # A single zero can hide a forcing term. Without time, what it hides moves only as fast as the state does.
+    if may_hide_fast_terms(trajectory):  # which a single zero can do
         signs += [_smallest_component(trajectory), *(x.detach().abs().amin() for x in parameters)]
     numbers = torch.stack([x.to(total_strain) for x in signs]).numpy(force=True)
     (strain, motion), largest, found, smallest = np.split(numbers, [2, 2 + len(parameters), 2 + len(measured)])
@@ -44,6 +45,19 @@ def find_symptom(trajectory: Trajectory, total_strain: Tensor, gradients: list[T
         if largest[index] <= _DORMANT or (len(smallest) and smallest[1 + index] == 0):
             return f"{problem.field.sameness.name_of(parameter)} is at or near zero"
     return "a part of the state rests at zero" if len(smallest) and smallest[0] <= 1 else ""
+
+
+def may_hide_fast_terms(trajectory: Trajectory) -> bool:
+    """Whether a term that is multiplied by zero could vary much within a step.
+
+    One that depends on `y` alone moves only as fast as the state does, which the steps follow unless they are exact.
+    """
+    problem = trajectory.problem
+    if problem.field.reads_time or len(trajectory.reports) > _FEW_STEPS:
+        return problem.field.reads_time
+    report = Report(*np.stack(trajectory.reports, axis=1)) if trajectory.reports else None
+    rounding = (torch.finfo(problem.y0.dtype).eps / problem.rtol) ** 2
+    return report is not None and bool(((report.error <= rounding) & (report.size > problem.timeline.span / 4)).any())
 
 
 def is_at_rest(trajectory: Trajectory, failed: Array) -> bool:
