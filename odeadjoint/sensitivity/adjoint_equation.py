@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from odeadjoint.core.engine import Dynamics
+from odeadjoint.core.tolerances import Tolerances
 from odeadjoint.core.torch_private import joined
 from odeadjoint.solvers import dense
-from odeadjoint.solvers.attempt import Moment
+from odeadjoint.solvers.attempt import Attempt, Moment, Setting, State
 from odeadjoint.solvers.tableau import Tableau
 
 
@@ -54,3 +55,31 @@ class AdjointSystem:
         fraction = (elapsed / size.clamp(min=torch.finfo(size.dtype).tiny)).gather(1, index).clamp(0.0, 1.0)
         stages = window.stages.gather(1, index[:, :, None, None].expand(-1, 1, *window.stages.shape[2:]))
         return dense.interpolate(stages[:, 0], dense.weights(self.tableau, fraction, dt.gather(1, index)))
+
+
+class Jumps(NamedTuple):
+    """The outputs that a leg of the backward solve passes, which are its knots."""
+
+    cotangents: Tensor  # (knots, width)
+    atol_share: Tensor  # for each unit of the adjoint's mean magnitude
+
+
+class AdjointAttempt(Attempt):
+    """Can add the cotangent of an output on the device, which saves the host a pause there.
+
+    That needs a single row, and a method whose steps inherit no slope.
+    """
+
+    def __call__(self, dynamics: Dynamics, setting: Setting, state: State) -> tuple[State, Tensor, Tensor, Any]:
+        if setting.at_knots is None:
+            return super().__call__(dynamics, setting, state)
+        (cotangents, share), (rtol, atol), width = setting.at_knots, setting.tolerances, state.y.shape[1] // 2
+        grown = torch.maximum(atol, share * state.y[:, width:].abs().mean(dim=1, keepdim=True))
+        after, report, stages, kept = super().__call__(
+            dynamics, setting._replace(tolerances=Tolerances(rtol, grown)), state
+        )
+        assert after.knots_passed is not None and state.knots_passed is not None
+        y, adjoint = after.y.chunk(2, dim=1)
+        jumped = adjoint + cotangents.index_select(0, state.knots_passed[0])
+        z = torch.cat([y, torch.where(after.knots_passed > state.knots_passed, jumped, adjoint)], dim=1)
+        return after._replace(y=z), report, stages, kept

@@ -12,7 +12,7 @@ from odeadjoint.core.host import Array, unit_of, upload, where_rows
 from odeadjoint.core.timeline import Leg
 from odeadjoint.core.tolerances import Tolerances, smallest_atol
 from odeadjoint.sensitivity import memory
-from odeadjoint.sensitivity.adjoint_equation import Window
+from odeadjoint.sensitivity.adjoint_equation import AdjointAttempt, Jumps, Window
 from odeadjoint.sensitivity.adjoints import Backsolve
 from odeadjoint.sensitivity.discrete import Gradients
 from odeadjoint.sensitivity.problem import Problem
@@ -25,6 +25,7 @@ from odeadjoint.solvers.diagnosis import Diagnosis, Wreck
 from odeadjoint.solvers.integrator import Integrator
 
 _KEPT_WINDOW, _RECOMPUTED_WINDOW = 16, 2  # forward steps that the backward solve sees at a time
+_JUMPS, _MOST_JUMP_BYTES = 7, 2**21  # outputs that one leg may pass, and the largest state for which it pays
 _MAX_DRIFT = 3e-3  # of a backsolved `y`, relative to the stored one
 _MAX_DRIFT_IN_TOLERANCES = 100.0
 _GAUSS_PIECES = (4, 32, 256)  # per backward step, in successive tries
@@ -110,6 +111,13 @@ class _BackwardSolve:
         self._trajectory, self._problem, self._stepping = trajectory, trajectory.problem, trajectory.problem.backward
         self._times, self._cotangent, self._unit, self._quadrature = times, cotangent, unit, quadrature
         self._knots = self._problem.knots(self._stepping)
+        self._passes_outputs = (
+            len(times) > 3
+            and len(self._problem.y0) == 1
+            and self._problem.state_bytes <= _MOST_JUMP_BYTES
+            and self._knots is None
+            and quadrature.scheme.tableau._solution_stage is None
+        )
         self._fixed_tolerances, self._atol_share = self._tolerance_parts()
         self._loop = self._new_loop()
         self._repairs = self.steps = 0
@@ -175,7 +183,8 @@ class _BackwardSolve:
         if problem.field.parameters and not stepping.is_fixed and may_hide_fast_terms(self._trajectory):
             longest = np.where(problem.timeline.span > 0, problem.timeline.span / _FEWEST_STEPS, 1)
             limits = limits._replace(longest_step=np.minimum(limits.longest_step, longest))
-        return Integrator(problem.engine, self._quadrature.scheme, system, limits, stepping.observer and self._observe)
+        attempt = AdjointAttempt(self._quadrature.scheme, system)
+        return Integrator(problem.engine, attempt, limits, stepping.observer and self._observe)
 
     def _observe(self, t: Tensor, z: Tensor, size: Tensor) -> Callable[[bool], None]:
         """The observer's state is `y`, the adjoint, and the parameters' gradients by id, at the scale of the loss."""
@@ -220,11 +229,13 @@ class _BackwardSolve:
     def _travel(self, goal: Array, window: Window | None) -> bool:
         """Solve back to the local time `goal`, pausing at outputs and stops. Returns whether all rows got there."""
         while (self.at.time > goal).any():
-            at, leg = self.at, self._problem.timeline.leg_before(self.at.time)
-            end = np.minimum(at.time, np.maximum.reduce([goal, leg.start, self._next_output()]))
+            leg = self._problem.timeline.leg_before(self.at.time)
+            knots, jumps = self._take_outputs(np.maximum(goal, leg.start)) if self._passes_outputs else (None, None)
+            at, end = self.at, np.minimum(self.at.time, np.maximum.reduce([goal, leg.start, self._next_output()]))
             backward = Leg(leg.origin, -leg.direction, -at.time, -end, leg.earliest, leg.latest)
             z = torch.cat([at.y, at.adjoint], dim=1)
-            self._quadrature.open(self._loop.open(backward, z, self._tolerances(), window, self._knots_in(backward)))
+            knots = knots if jumps else self._knots_in(backward)
+            self._quadrature.open(self._loop.open(backward, z, self._tolerances(), window, knots, jumps))
             for step in self._loop.steps(-self._problem.timeline.legs[0].start):
                 self.steps += 1
                 if self._problem.field.parameters:
@@ -237,6 +248,17 @@ class _BackwardSolve:
                 return False
             self._add_cotangents()
         return True
+
+    def _take_outputs(self, stop: Array) -> tuple[Array, Jumps]:
+        """Hand the next outputs before the local time `stop` to the coming leg. All legs get the same shapes."""
+        last = int(self.at.pending[0])
+        times = np.append(self._times[max(last - _JUMPS - 1, 0) : last, 0][::-1], -np.inf)
+        # The leg ends at the first that it does not take, and must have a length from each to the next.
+        count = int(np.append((times[:-1] > np.maximum(times[1:], stop))[:_JUMPS], False).argmin())
+        self.at = self.at._replace(pending=self.at.pending - count)
+        order = upload(np.maximum(last - 1 - np.arange(_JUMPS + 1), 0), self._cotangent)
+        knots = np.where(np.arange(_JUMPS) < count, -np.resize(times, _JUMPS), np.inf)
+        return knots, Jumps(self._cotangent.flatten(1).index_select(0, order), self._atol_share)
 
     def _knots_in(self, leg: Leg) -> Array | None:
         """On the backward clock, and without those that only rounding separates from an end."""

@@ -31,7 +31,7 @@ _LEAST_GAIN = 3.0  # of a round that is worth another. Kinks in `f` hold it belo
 _ROUND_GAIN = 8.0  # what a round is trusted to have gained, where a smooth `f` gives 32
 _MOST_STEPS, _MOST_GROWTH = 4096, 16  # refinement ends when it passes both
 _MOST_ROUNDS, _MOST_PIECES = 24, 8
-_FEWEST_STEPS = 16  # where a term may hide between the stages, once there is a symptom
+_WIDEST_GAP = 0.036  # between two stages as a share of the interval, where a term may hide there. Tsit5 needs 16 steps.
 _HOPELESS = 1000  # strain can overstate the steps that are needed, but not by this much
 
 
@@ -73,7 +73,8 @@ class Refinement:
             return found
         coarser = None
         self._may_alias = self._problem.field.reads_time or (symptom != AT_REST and may_hide_fast_terms(self._original))
-        if self._may_alias and (pieces := np.ceil(self._shares() * _FEWEST_STEPS)).max() > 1:
+        gap = np.diff(sorted([*self._problem.tableau.c, 1.0])).max()
+        if self._may_alias and (pieces := np.ceil(self._shares() * gap / _WIDEST_GAP)).max() > 1:
             # No estimate can show a term that lies between the stages of a step.
             self._subdivide(pieces.clip(min=1).astype(int))
             coarser, found = found, self._sweep()

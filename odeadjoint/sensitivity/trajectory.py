@@ -14,7 +14,7 @@ from odeadjoint.sensitivity import memory
 from odeadjoint.sensitivity.adjoints import Backsolve, Checkpoint, Direct, Interpolate, OnePass
 from odeadjoint.sensitivity.checkpoints import Checkpoints
 from odeadjoint.sensitivity.problem import Problem
-from odeadjoint.solvers.attempt import Forward, Report, Retake
+from odeadjoint.solvers.attempt import Attempt, Forward, Report, Retake
 from odeadjoint.solvers.diagnosis import Wreck
 from odeadjoint.solvers.events import Crossing, EventSearch
 from odeadjoint.solvers.integrator import Integrator, Step
@@ -80,8 +80,8 @@ class Trajectory:
         values = outputs.blank()
         search = problem.event and EventSearch(problem.event, problem.output_tableau, problem.timeline, problem.y0)
         limits = stepping.limits(problem.timeline.span, burst=1 if search else self.window)
-        system = Forward(self._keep == "activations")
-        loop = Integrator(problem.engine, stepping.scheme, system, limits, stepping.observer)
+        attempt = Attempt(stepping.scheme, Forward(self._keep == "activations"))
+        loop = Integrator(problem.engine, attempt, limits, stepping.observer)
         reached = problem.timeline.end.copy()
         waiting: list[Tensor] = []
         for step in self._steps(loop):

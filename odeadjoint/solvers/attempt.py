@@ -83,6 +83,7 @@ class Setting(NamedTuple):
     tolerances: Tolerances
     data: Any  # for the system
     knots: Tensor | None = None  # (rows, count): rising local times at which steps must end, then infinity
+    at_knots: Any = None  # for an attempt that does more there
 
 
 class State(NamedTuple):

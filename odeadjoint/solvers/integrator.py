@@ -13,7 +13,7 @@ from odeadjoint.core.errors import Status
 from odeadjoint.core.host import Array, upload, where_rows
 from odeadjoint.core.timeline import Leg
 from odeadjoint.core.tolerances import Tolerances
-from odeadjoint.solvers.attempt import RUNNING, Attempt, Course, Open, Report, Scheme, Setting, State, System
+from odeadjoint.solvers.attempt import RUNNING, Attempt, Course, Open, Report, Setting, State
 from odeadjoint.solvers.control import HUGE
 
 _CHECK_EVERY = 1000  # attempts between two forecasts of whether the solve can finish
@@ -38,15 +38,13 @@ class Limits(NamedTuple):
 
 
 class Integrator:
-    """Integrates `system` over consecutive legs, and tracks the fate of each row on the host."""
+    """Repeats `attempt` over consecutive legs, and tracks the fate of each row on the host."""
 
-    def __init__(
-        self, engine: Engine, scheme: Scheme, system: System, limits: Limits, observer: Observer | None = None
-    ) -> None:
+    def __init__(self, engine: Engine, attempt: Attempt, limits: Limits, observer: Observer | None = None) -> None:
         """An observer needs an engine that makes one attempt at a time."""
         self._engine, self._limits, self._observer = engine, limits, observer
-        self._body = Attempt(scheme, system)
-        self._open, self._attempt = engine.bind(Open(scheme, system)), engine.bind(self._body)
+        self._body = attempt
+        self._open, self._attempt = engine.bind(Open(attempt.scheme, attempt.system)), engine.bind(attempt)
         self._state: Any = None
         self._legs = 0
         self._pace = np.full(len(limits.longest_step), np.nan)
@@ -82,7 +80,15 @@ class Integrator:
         state = self.state
         self._state = state._replace(status=where_rows(~rows, state.status, float(Status.SUCCESS)))
 
-    def open(self, leg: Leg, y: Tensor, tolerances: Tolerances, data: Any = None, knots: Array | None = None) -> Any:
+    def open(
+        self,
+        leg: Leg,
+        y: Tensor,
+        tolerances: Tolerances,
+        data: Any = None,
+        knots: Array | None = None,
+        at_knots: Any = None,
+    ) -> Any:
         """Start `leg` from `y`, keeping the step size. Returns what the system kept for the first slope.
 
         Steps will end at `knots`: local times within the leg, which rise and are the same for all rows.
@@ -95,7 +101,9 @@ class Integrator:
             self._mark = leg.start
         table = np.stack([*leg._replace(end=self._end), self._limits.longest_step])[:, :, None]
         targets = None if knots is None else upload(_padded(knots), y).expand(len(y), -1)
-        self.setting = self._engine.pack(Setting(Course(*upload(table, y).unbind()), tolerances, data, targets))
+        self.setting = self._engine.pack(
+            Setting(Course(*upload(table, y).unbind()), tolerances, data, targets, at_knots)
+        )
         self._state, kept = self._open(self.setting, y, self._state)
         self._legs += 1
         return kept
