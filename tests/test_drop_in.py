@@ -633,3 +633,22 @@ def test_dense_output_agrees():
     for time in torch.tensor([0.2, 0.77, 1.99], dtype=F64):
         assert_near(ours(time), theirs(time), 1e-6)
         assert_near(*(torch.autograd.grad(x(time).sum(), y0, retain_graph=True)[0] for x in (ours, theirs)), 1e-6)
+
+
+@pytest.mark.parametrize("rate", [1.0, 20.0], ids=["reversible", "repaired"])
+@pytest.mark.parametrize("direction", [1, -1])
+def test_a_backsolve_through_many_outputs_of_all_sizes(rig, rate, direction):
+    times = np.sort([*np.linspace(0, 1, 29), 0.3, 0.3, 0.3, 1, 0]).astype(np.float32)
+    weights = np.where(times > 0.8, 0, np.cos(7 * times) * 10.0 ** (np.arange(len(times)) % 3))
+    k, y0 = rig.leaf(rate), rig.leaf(0.1)
+    ys = adjoint_of(rig, lambda t, y: direction * k * y * (1 - y), y0, direction * times)
+    (ys * rig.tensor(weights)).sum().backward()
+    exact = 1 / (1 + 9 * np.exp(-rate * times.astype(float)))
+    slopes = weights * exact * (1 - exact)
+    assert_near(k.grad, slopes @ times, 3e-5)
+    assert_near(y0.grad, slopes.sum() / 0.09, 3e-5)
+
+
+def test_tracing_is_refused():
+    with pytest.raises(NotImplementedError, match=r"jit\.trace"), warnings.catch_warnings(action="ignore"):
+        torch.jit.trace(lambda y0: oa.odeint(decay, y0, torch.tensor([0, 1.0])), torch.ones(2))

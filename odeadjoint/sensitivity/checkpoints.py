@@ -11,10 +11,10 @@ Advance = Callable[[Tensor, int, int], Tensor]  # the state before step `stop`, 
 class Checkpoints:
     """Evenly spaced states from a run of unknown length. Whenever they are too many, every other one goes."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, stride: int = 1) -> None:
         self.states: list[tuple[int, Tensor]] = []
         self._count = count
-        self._stride = 1
+        self._stride = stride
 
     def offer(self, index: int, y: Tensor) -> None:
         """Consider the state before step `index`. Offers must be consecutive."""

@@ -12,7 +12,7 @@ from odeadjoint.core.host import Array, unit_of, upload, where_rows
 from odeadjoint.core.timeline import Leg
 from odeadjoint.core.tolerances import Tolerances, smallest_atol
 from odeadjoint.sensitivity import memory
-from odeadjoint.sensitivity.adjoint_equation import AdjointAttempt, Jumps, Window
+from odeadjoint.sensitivity.adjoint_equation import Jumps, Window
 from odeadjoint.sensitivity.adjoints import Backsolve
 from odeadjoint.sensitivity.discrete import Gradients
 from odeadjoint.sensitivity.problem import Problem
@@ -20,7 +20,7 @@ from odeadjoint.sensitivity.quadrature import ByGauss, ByStages, Integral, Quadr
 from odeadjoint.sensitivity.symptoms import may_hide_fast_terms
 from odeadjoint.sensitivity.totals import zero_totals
 from odeadjoint.sensitivity.trajectory import Trajectory
-from odeadjoint.solvers.attempt import Report
+from odeadjoint.solvers.attempt import Report, State
 from odeadjoint.solvers.diagnosis import Diagnosis, Wreck
 from odeadjoint.solvers.integrator import Integrator
 
@@ -116,7 +116,7 @@ class _BackwardSolve:
             and len(self._problem.y0) == 1
             and self._problem.state_bytes <= _MOST_JUMP_BYTES
             and self._knots is None
-            and quadrature.scheme.tableau._solution_stage is None
+            and quadrature.attempt.scheme.tableau._solution_stage is None
         )
         self._fixed_tolerances, self._atol_share = self._tolerance_parts()
         self._loop = self._new_loop()
@@ -176,21 +176,22 @@ class _BackwardSolve:
     def _new_loop(self) -> Integrator:
         # Output times and window ends cut steps short. That should not count against `max_steps`.
         cuts = self._times.size + len(self._trajectory.reports) * len(self._problem.timeline.legs)
-        problem, stepping, system = self._problem, self._stepping, self._quadrature.system
-        samples = len(system.sampled) * sum(system.sizes) * problem.y0.element_size()
-        burst = memory.steps_in_flight(problem.y0.device, 2 * problem.stage_bytes + samples, bounded=True)
+        problem, stepping = self._problem, self._stepping
+        sums = 4 * self._quadrature.in_attempt * sum(x.numel() * x.element_size() for x in problem.field.parameters)
+        burst = memory.steps_in_flight(problem.y0.device, 2 * problem.stage_bytes + sums, bounded=True)
         limits = stepping._replace(max_steps=stepping.max_steps + cuts).limits(problem.timeline.span, burst)
         if problem.field.parameters and not stepping.is_fixed and may_hide_fast_terms(self._trajectory):
             longest = np.where(problem.timeline.span > 0, problem.timeline.span / _FEWEST_STEPS, 1)
             limits = limits._replace(longest_step=np.minimum(limits.longest_step, longest))
-        attempt = AdjointAttempt(self._quadrature.scheme, system)
-        return Integrator(problem.engine, attempt, limits, stepping.observer and self._observe)
+        return Integrator(problem.engine, self._quadrature.attempt, limits, stepping.observer and self._observe)
 
     def _observe(self, t: Tensor, z: Tensor, size: Tensor) -> Callable[[bool], None]:
         """The observer's state is `y`, the adjoint, and the parameters' gradients by id, at the scale of the loss."""
         assert self._stepping.observer is not None
         y, adjoint = z.chunk(2, dim=1)
-        pairs = zip(self._problem.field.parameters, self._quadrature.read(self.at.integral).totals, strict=True)
+        pairs = zip(
+            self._problem.field.parameters, self._quadrature.read(self._integral(self._loop.state)).totals, strict=True
+        )
         gradients = {id(x): total / self._unit.to(x.device) for x, total in pairs}
         return self._stepping.observer(t, (y, adjoint / self._unit, gradients), size)
 
@@ -228,26 +229,28 @@ class _BackwardSolve:
 
     def _travel(self, goal: Array, window: Window | None) -> bool:
         """Solve back to the local time `goal`, pausing at outputs and stops. Returns whether all rows got there."""
+        quadrature = self._quadrature
         while (self.at.time > goal).any():
             leg = self._problem.timeline.leg_before(self.at.time)
             knots, jumps = self._take_outputs(np.maximum(goal, leg.start)) if self._passes_outputs else (None, None)
             at, end = self.at, np.minimum(self.at.time, np.maximum.reduce([goal, leg.start, self._next_output()]))
             backward = Leg(leg.origin, -leg.direction, -at.time, -end, leg.earliest, leg.latest)
             z = torch.cat([at.y, at.adjoint], dim=1)
-            knots = knots if jumps else self._knots_in(backward)
-            self._quadrature.open(self._loop.open(backward, z, self._tolerances(), window, knots, jumps))
+            knots, sums = knots if jumps else self._knots_in(backward), at.integral if quadrature.in_attempt else None
+            self._loop.open(backward, z, self._tolerances(), window, knots, jumps, sums)
             for step in self._loop.steps(-self._problem.timeline.legs[0].start):
                 self.steps += 1
-                if self._problem.field.parameters:
-                    self.at = self.at._replace(
-                        integral=self._quadrature.add(self.at.integral, step, self._loop.setting)
-                    )
-            y, adjoint = self._loop.state.y.chunk(2, dim=1)
-            self.at = Position(end, at.pending, y, adjoint, self.at.integral)
+                self.at = self.at._replace(integral=quadrature.add(self.at.integral, step, self._loop.setting))
+            state = self._loop.state
+            y, adjoint = state.y.chunk(2, dim=1)
+            self.at = Position(end, at.pending, y, adjoint, self._integral(state))
             if self._loop.status.any():
                 return False
             self._add_cotangents()
         return True
+
+    def _integral(self, state: State) -> Any:
+        return state.tally[0] if self._quadrature.in_attempt else self.at.integral
 
     def _take_outputs(self, stop: Array) -> tuple[Array, Jumps]:
         """Hand the next outputs before the local time `stop` to the coming leg. All legs get the same shapes."""

@@ -24,7 +24,7 @@ def steps_in_flight(device: torch.device, step_bytes: int, bounded: bool) -> int
     """How many steps may wait, whole, for the host to look at them."""
     size = max(step_bytes, 1)
     # Under a bound only a few may, unless all of them together take too little to matter.
-    fitting = max(min(4, 16 * _MIB // size), _MIB // 2 // size) if bounded else allowance(device) // size
+    fitting = max(min(4, 16 * _MIB // size), _MIB // size) if bounded else allowance(device) // size
     return max(1, min(128, fitting))
 
 

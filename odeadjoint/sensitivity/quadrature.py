@@ -16,11 +16,11 @@ from torch import Tensor
 
 from odeadjoint.core.engine import Dynamics
 from odeadjoint.core.host import Array, upload
-from odeadjoint.sensitivity.adjoint_equation import AdjointSystem
+from odeadjoint.sensitivity.adjoint_equation import AdjointAttempt, AdjointSystem
 from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.sensitivity.totals import accumulate, zero_totals
 from odeadjoint.solvers import dense
-from odeadjoint.solvers.attempt import Moment, Scheme, Setting
+from odeadjoint.solvers.attempt import Moment, Scheme, Setting, State
 from odeadjoint.solvers.integrator import Step
 from odeadjoint.solvers.runge_kutta import add_weighted
 from odeadjoint.solvers.tableau import Tableau
@@ -42,13 +42,10 @@ class Integral(NamedTuple):
 class Quadrature(Protocol):
     """A running integral is a value that the engine may have packed, so a backward solve can go back to it."""
 
-    scheme: Scheme  # with `system`, what the backward solve must step
-    system: AdjointSystem
+    attempt: AdjointAttempt  # that the backward solve must repeat
+    in_attempt: bool  # whether the attempt carries the integral in its state. If not, `add` takes each step.
 
     def zero(self) -> Any: ...
-
-    def open(self, kept: Any) -> None:
-        """Told what the first slope of a leg kept."""
 
     def add(self, integral: Any, step: Step, setting: Any) -> Any: ...
 
@@ -62,36 +59,32 @@ class Quadrature(Protocol):
 class ByStages:
     """The method's own weights integrate what its stages kept, with no further evaluation of `f`."""
 
+    in_attempt = True
+
     def __init__(self, problem: Problem) -> None:
         stepping, self._problem = problem.backward, problem
-        self.scheme = stepping.scheme._replace(tableau=stepping.lean_tableau or stepping.scheme.tableau)
-        rule = _StageRule(self.scheme.tableau, estimate_error=not stepping.is_fixed)
+        scheme = stepping.scheme._replace(tableau=stepping.lean_tableau or stepping.scheme.tableau)
         self._sizes = tuple(x.numel() for x in problem.field.parameters)
-        self.system = AdjointSystem(problem.tableau, rule.sampled if self._sizes else frozenset(), self._sizes)
-        self._body, self._first = problem.engine.bind(rule), None
+        system = AdjointSystem(problem.tableau, _weighted_stages(scheme), self._sizes)
+        self.attempt: AdjointAttempt = _SummingAttempt(scheme, system)
 
     @staticmethod
     def suits(problem: Problem) -> bool:
         """A stage's gradients are summed over rows before any row has accepted its step, and kept as one vector."""
         y0, parameters = problem.y0, problem.field.parameters
-        return len(y0) == 1 and all(
-            (x.dtype, x.device, x.layout) == (y0.dtype, y0.device, y0.layout) for x in parameters
-        )
+        kinds = {(x.dtype, x.device, x.layout) for x in parameters}
+        return len(y0) == 1 and kinds == {(y0.dtype, y0.device, y0.layout)}
 
     def zero(self) -> Integral:
         zeros = [self._problem.y0.new_zeros(sum(self._sizes))]
         return Integral(zeros, zeros, zeros, self._problem.y0.new_zeros(()))
 
-    def open(self, kept: Any) -> None:
-        self._first = kept
-
     def add(self, integral: Any, step: Step, setting: Any) -> Any:
-        integral, self._first = self._body(integral, self._first, step.kept, step.stages)
         return integral
 
     def read(self, integral: Any) -> Integral:
         *vectors, activity = self._problem.engine.unpack(integral)
-        totals, variations, errors = (vector.split(self._sizes) if self._sizes else () for (vector,) in vectors)
+        totals, variations, errors = (vector.split(self._sizes) for (vector,) in vectors)
         shaped = [total.view(x.shape) for total, x in zip(totals, self._problem.field.parameters, strict=True)]
         return Integral(shaped, [x.sum() for x in variations], [x.sum() for x in errors], activity)
 
@@ -104,18 +97,18 @@ class ByStages:
 class ByGauss:
     """Evaluations of its own, in this many `pieces` of each step."""
 
+    in_attempt = False
+
     def __init__(self, problem: Problem, pieces: int) -> None:
-        self._problem, self._pieces = problem, pieces
-        self.scheme, self.system = problem.backward.scheme, AdjointSystem(problem.tableau)
-        self._body = problem.engine.bind(_GaussRule(self.system, self.scheme.tableau, not problem.backward.is_fixed))
+        self._problem, self._pieces = problem, pieces if problem.field.parameters else 0
+        scheme, system = problem.backward.scheme, AdjointSystem(problem.tableau)
+        self.attempt = AdjointAttempt(scheme, system)
+        self._body = problem.engine.bind(_GaussRule(system, scheme.tableau, not problem.backward.is_fixed))
 
     def zero(self) -> Integral:
         totals = zero_totals(self._problem.field.parameters)
         norms = [torch.zeros((), dtype=x.dtype.to_real(), device=x.device) for x in totals]
         return Integral(totals, norms, norms, self._problem.y0.new_zeros(()))
-
-    def open(self, kept: Any) -> None:
-        pass
 
     def add(self, integral: Any, step: Step, setting: Any) -> Any:
         clock = step.report[:3]
@@ -128,7 +121,7 @@ class ByGauss:
         return self._problem.engine.unpack(integral)
 
     def allowed_error(self, steps: int) -> float:
-        return _lobatto_limit(self._problem.backward_rtol, self.scheme.tableau)
+        return _lobatto_limit(self._problem.backward_rtol, self.attempt.scheme.tableau)
 
 
 def _node_count(tableau: Tableau, estimate_error: bool) -> int:
@@ -140,32 +133,35 @@ def _lobatto_limit(rtol: float, tableau: Tableau) -> float:
     return _SLACK * rtol ** (1 - 1 / _node_count(tableau, True))
 
 
-@dataclass(frozen=True)
-class _StageRule:
-    tableau: Tableau
-    estimate_error: bool
+def _weighted_stages(scheme: Scheme) -> frozenset[int]:
+    tableau = scheme.tableau
+    rows = [tableau.b, tableau._estimates[0]] if scheme.control else [tableau.b]
+    return frozenset({0, tableau._solution_stage or 0, *(i for row in rows for i, weight in enumerate(row) if weight)})
 
-    @property
-    def sampled(self) -> frozenset[int]:
-        rows = [self.tableau.b, *self.tableau._estimates[: self.estimate_error]]
-        weighted = {stage for row in rows for stage, weight in enumerate(row) if weight}
-        return frozenset({0, self.tableau._solution_stage or 0, *weighted})
 
-    def __call__(
-        self, dynamics: Dynamics, integral: Integral, first: Tensor | None, kept: Any, stages: Tensor
-    ) -> tuple[Integral, Tensor | None]:
-        """`first` is what the step's first slope kept, if it came from before. Also returns that for the next step."""
-        (dt, samples), ((total,), (variation,), (error,), activity) = kept, integral
-        samples, weight = [first if samples[0] is None else samples[0], *samples[1:]], -dt.view(1)
-        zero = torch.zeros_like(weight)
-        share = add_weighted(zero, weight, self.tableau.b, samples)
-        if self.estimate_error:
-            variation = variation + share.abs()
-            error = error + add_weighted(zero, weight, self.tableau._estimates[0], samples).abs()
-            width = stages.shape[2] // 2
-            activity = activity + _norm(stages[0, 1, :width] * stages[0, 0, width:] * weight)
-        last = self.tableau._solution_stage
-        return Integral([total + share], [variation], [error], activity), samples[last] if last else None
+class _SummingAttempt(AdjointAttempt):
+    def __call__(self, dynamics: Dynamics, setting: Setting, state: State) -> tuple[State, Tensor, Tensor, Any]:
+        after, report, stages, (dt, samples) = super().__call__(dynamics, setting, state)
+        ((total,), (variation,), (error,), activity), first = state.tally
+        tableau, weight = self.scheme.tableau, -dt.view(1)
+        samples, accepted, zero = [samples[0] if first is None else first, *samples[1:]], weight != 0, weight - weight
+
+        def integrated(weights: Sequence[float]) -> Tensor:
+            return add_weighted(zero, weight, weights, samples).where(accepted, zero)  # a rejected step may hold NaN
+
+        share = integrated(tableau.b)
+        if self.scheme.control:
+            variation, error = variation + share.abs(), error + integrated(tableau._estimates[0]).abs()
+            slope, adjoint = stages[0, 1].chunk(2)[0], stages[0, 0].chunk(2)[1]
+            activity = activity + _norm((slope * adjoint * weight).where(accepted, zero))
+        if tableau._solution_stage:
+            first = samples[tableau._solution_stage].where(accepted, first)
+        return (
+            after._replace(tally=(Integral([total + share], [variation], [error], activity), first)),
+            report,
+            stages,
+            None,
+        )
 
 
 @dataclass(frozen=True)

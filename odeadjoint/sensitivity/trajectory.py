@@ -24,6 +24,7 @@ Keep = Literal["nothing", "stages", "activations"]
 Plan = tuple[Keep, int | None]  # what to keep of every step, or else how many checkpoints to store
 
 _DEFAULT_CHECKPOINTS = 16
+_SHORTEST_STRETCH = 4  # steps between the checkpoints of a backsolve, which pauses at each
 _WILD_ERROR = 1e12  # a squared error above which a trial step's activations may have overflowed
 
 
@@ -49,7 +50,8 @@ class Trajectory:
         self._retakes: dict[Keep, Body] = {}
         self._keep, count = self._plan = plan or _plan(problem)
         self._keeping = self._keep != "nothing"
-        self.checkpoints = None if count is None else Checkpoints(count)
+        is_backsolve = isinstance(problem.adjoint, Backsolve) and not problem.forward.is_fixed
+        self.checkpoints = None if count is None else Checkpoints(count, _SHORTEST_STRETCH if is_backsolve else 1)
         activations = len(problem.tableau.b) * problem.engine.activation_bytes if self._keep == "activations" else 0
         self._step_bytes = problem.stage_bytes + activations
         self._budget = 0

@@ -93,6 +93,7 @@ class State(NamedTuple):
     proposal: Proposal
     status: Tensor
     knots_passed: Tensor | None
+    tally: Any  # for an attempt that sums up what its stages kept: the sums, and what the slope kept
 
 
 class Report(NamedTuple):
@@ -123,7 +124,9 @@ class Open:
     scheme: Scheme
     system: System
 
-    def __call__(self, dynamics: Dynamics, setting: Setting, y: Tensor, previous: State | None) -> tuple[State, Any]:
+    def __call__(
+        self, dynamics: Dynamics, setting: Setting, y: Tensor, previous: State | None, sums: Any
+    ) -> tuple[State, Any]:
         course, zero = setting.course, torch.zeros_like(setting.course.start)
 
         def evaluate(offset: Tensor, u: Tensor) -> tuple[Tensor, Any]:
@@ -152,7 +155,8 @@ class Open:
             status = status.where(finite, int(Status.NOT_FINITE))
         status = status.where(course.end > course.start, zero)
         knots_passed = None if setting.knots is None else torch.zeros_like(zero, dtype=torch.int64)
-        return State(y, slope, Clock(course.start, zero), proposal, status, knots_passed), kept
+        tally = sums and (sums, kept if tableau._solution_stage else None)
+        return State(y, slope, Clock(course.start, zero), proposal, status, knots_passed, tally), kept
 
 
 class Aim(NamedTuple):
@@ -201,7 +205,7 @@ class Attempt:
         last = tableau._solution_stage
         slope = torch.where(accepted, slopes[last], state.slope) if last else state.slope
         report = Report(*state.clock, taken, clock.high, proposal.size, error, state.status, status)
-        following = State(torch.where(accepted, y, state.y), slope, clock, proposal, status, knots_passed)
+        following = State(torch.where(accepted, y, state.y), slope, clock, proposal, status, knots_passed, state.tally)
         return following, torch.stack(report), _stages(state.y, slopes, accepted), (taken * course.direction, kept)
 
     def aim(self, setting: Setting, state: State) -> Aim:

@@ -88,10 +88,12 @@ class Integrator:
         data: Any = None,
         knots: Array | None = None,
         at_knots: Any = None,
+        sums: Any = None,
     ) -> Any:
         """Start `leg` from `y`, keeping the step size. Returns what the system kept for the first slope.
 
         Steps will end at `knots`: local times within the leg, which rise and are the same for all rows.
+        `data` is for the system, and `at_knots` and `sums` are for an attempt that knows them.
         """
         self._end = np.where((self.status == Status.SUCCESS) & ~self._halted, leg.end, leg.start)
         self._running = self._end > leg.start
@@ -104,7 +106,7 @@ class Integrator:
         self.setting = self._engine.pack(
             Setting(Course(*upload(table, y).unbind()), tolerances, data, targets, at_knots)
         )
-        self._state, kept = self._open(self.setting, y, self._state)
+        self._state, kept = self._open(self.setting, y, self._state, sums)
         self._legs += 1
         return kept
 

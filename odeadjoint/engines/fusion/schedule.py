@@ -49,8 +49,9 @@ class Schedule:
                 self.formulas[formula.result.root] = formula
         uses, called = self._count_uses(ops)
         self.stored = self._choose_stored(uses, called | {ref for ref in program.outputs if ref is not None})
-        # What nothing else reads is left for a last kernel, which also collects the tasks set aside.
-        final = [ref for ref in self.formulas if ref in self.stored and not uses[ref] and ref not in called]
+        # What no operator of PyTorch's waits for is left to the last kernels, which also collect the tasks set aside.
+        awaited = self._sources_of(called)
+        final = [ref for ref in self.formulas if ref in self.stored and ref not in awaited]
         for op in ops:
             ref = op.results[0]
             if ref is None or ref not in self.formulas:
@@ -72,6 +73,14 @@ class Schedule:
             else:
                 called.update(self.accesses[ref].root for ref in op.operands())
         return uses, called
+
+    def _sources_of(self, roots: set[Ref]) -> set[Ref]:
+        """`roots`, and all that their formulas read."""
+        found = set(roots)
+        for ref, formula in reversed(self.formulas.items()):
+            if ref in found:
+                found.update(x.root for x in formula.operands)
+        return found
 
     def _choose_stored(self, uses: Counter[Ref], required: set[Ref]) -> set[Ref]:
         stored, cost = set(), {}
