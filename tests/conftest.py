@@ -23,6 +23,7 @@ ADJOINTS = {
     "backsolve": "backsolve",
     "direct": "direct",
 }
+CORE_TESTS = ("test_a_linear_system", "test_logistic", "test_each_row_has", "test_from_two_threads")
 
 
 @dataclass
@@ -72,11 +73,11 @@ def pytest_collection_finish():
 
 
 def is_left_to_a_gpu(item):
-    """The stand-in for CUDA compiles slowly, and these adjoints mostly replay the bodies of the other two."""
+    """The stand-in for CUDA compiles slowly, so only a core of tests tries it with more than the default adjoint."""
     chosen = getattr(getattr(item, "callspec", None), "params", {})
-    variants = [ADJOINTS["checkpoint-4"], ADJOINTS["interpolate-4"], "backsolve"]
-    is_core = item.originalname.startswith(("test_a_linear_system", "test_logistic", "test_each_row"))
-    return "cpu-graph" in (chosen.get("rig"), chosen.get("graph")) and chosen.get("adjoint") in variants and not is_core
+    is_core = item.originalname.startswith(CORE_TESTS)
+    on_stand_in = "cpu-graph" in (chosen.get("rig"), chosen.get("graph"))
+    return on_stand_in and chosen.get("adjoint", "checkpoint") != "checkpoint" and not is_core
 
 
 def pytest_collection_modifyitems(config, items):

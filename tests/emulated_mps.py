@@ -74,6 +74,8 @@ def linear_under_autocast(*tensors):
 
 def kernel(operator, *args, **kwargs):
     aliases = {}
+    if operator is aten._efficientzerotensor.default:  # a tangent with no memory to point at
+        operator = aten.zeros.default
 
     def to_host(x):
         if isinstance(x, Tensor):

@@ -24,8 +24,9 @@ SELECTION = [
     "gradients_of_times and not 4 or dense_output_is_differentiable and backsolve or stops_at_the_ends",
     "against_the_matrix_exponential or second_derivatives_are and not 4 or overflowed_loss or thousands_of_outputs",
     "half_precision_is_right and not 4 or gradient_returns and not 4 or autocast_reaches and direct",
-    "each_row_has_its_own and interpolate-4 or logistic and backsolve or failed_rows and checkpoint-4",
+    "each_row_has_its_own and interpolate-4 or logistic and backsolve or failed_rows_leave and checkpoint-4",
     "every_method_at_rest and dopri5 or new_mask and checkpoint-4 or statistics_of_a_batch_norm and interpolate-4",
+    "declared_pulse or float32_are_the_same and 0.1 or each_row_stops and backsolve or vmap_over_any and grad",
 ]
 
 

@@ -90,7 +90,9 @@ class Results:
             states = readout.mover(times, states)(shifts)
         if self._stop:
             held = (times >= self._stop.crossing.time) & self._stop.crossing.fired.any(axis=1)
-            states = torch.where(self._lifted(held[:, :, None]), self._stop.y, states)
+            states = torch.where(
+                self._lifted(held[:, :, None]), self._stop.y.clone(), states.clone()
+            )  # contiguous, for MPS
         return self._only_in(self._status == 0, states)
 
     def _stopped(self, crossing: Crossing, y: Tensor) -> _Stop:

@@ -134,10 +134,11 @@ class Lowering:
         if not self._mapped:
             return x
         with private.transforms_suspended():
-            dim = x.ndim - 2
-            x = private.unwrapped(x)[0].unflatten(dim, (*self._sizes, self._layout.rows))
+            # Members come first, or vmap would hand views that are not contiguous to every operator.
+            x = private.unwrapped(x)[0].unflatten(-2, (self._members, self._layout.rows)).movedim(-3, 0)
+            x = x.contiguous().unflatten(0, self._sizes)
             for transform in self._mapped:
-                x = private.batched(x, dim, transform.level)
+                x = private.batched(x, 0, transform.level)
         return x
 
     def _joined(self, x: Tensor, shape: torch.Size) -> Tensor:
