@@ -41,7 +41,7 @@ class Choice:
     def __init__(self, method: str | None, options: Mapping[str, Any] | None, rtol: Any, atol: Any) -> None:
         self.method, self.rtol, self.atol = "dopri5" if method is None else method, rtol, atol
         methods.check_method(self.method)
-        self.is_explicit = method is not None
+        self.is_inherited = False  # whether this is a backward method that the program did not name
         if not isinstance(options, Mapping | None):
             raise TypeError(f"options must be a dict, not {type(options).__name__}")
         self.is_fixed = self.method in methods.FIXED
@@ -55,7 +55,7 @@ class Choice:
         if method not in (None, self.method) and options is None and inherited:
             raise ValueError("adjoint_method differs from method, so options do not carry over. Give adjoint_options.")
         choice = Choice(method or self.method, inherited if options is None else options, rtol, atol)
-        choice.is_explicit = method is not None
+        choice.is_inherited = method is None
         return choice
 
     def times(self, name: str) -> Array:
@@ -180,7 +180,7 @@ class Program:
             times = read_numbers(t, "t")
             knots = wanted[(wanted > times.min()) & (wanted < times.max())]
         # The adjoint jumps at each output, so a last slope that the next step could reuse would often be wasted.
-        lean = cash_karp() if backward and choice.method == "dopri5" and not choice.is_explicit else None
+        lean = cash_karp() if choice.is_inherited and choice.method == "dopri5" else None
         return Stepping(scheme, most, longest, knots, lean_tableau=lean), choice.times("jump_t")
 
     def _control(self, options: dict[str, Any], backward: bool) -> Control:

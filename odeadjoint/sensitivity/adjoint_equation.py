@@ -12,11 +12,14 @@ import torch
 from torch import Tensor
 
 from odeadjoint.core.engine import Dynamics
-from odeadjoint.core.tolerances import Tolerances
+from odeadjoint.core.tolerances import Tolerances, smallest_atol
 from odeadjoint.core.torch_private import joined
+from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.solvers import dense
 from odeadjoint.solvers.attempt import Attempt, Moment, Setting, State
 from odeadjoint.solvers.tableau import Tableau
+
+_ATOL_OVER_RTOL = (0.1, 1.0)  # for an adjoint of unit mean magnitude
 
 
 class Window(NamedTuple):
@@ -57,11 +60,30 @@ class AdjointSystem:
         return dense.interpolate(stages[:, 0], dense.weights(self.tableau, fraction, dt.gather(1, index)))
 
 
+class AdjointTolerances:
+    """Those of `[y, a]`. The adjoint's absolute one follows its size, so the scale of the loss does not matter."""
+
+    def __init__(self, problem: Problem) -> None:
+        y0, for_y = problem.y0, problem.backward_tolerances
+        rtol = torch.full_like(y0, problem.backward_rtol * y0.shape[1] ** 0.5)
+        floor = torch.full_like(y0, smallest_atol(rtol.dtype, problem.timeline.span))
+        halves = zip(for_y, (rtol, floor), strict=True)
+        self._at_zero = Tolerances(*(torch.cat([x.expand_as(y0), own], dim=1) for x, own in halves))
+        # Within a range, it is what the user allows a state of unit size.
+        ratios = for_y.atol / for_y.rtol
+        ratio = ratios.amin().clamp(*_ATOL_OVER_RTOL) if ratios.numel() else 1.0
+        self.share = torch.cat([torch.zeros_like(y0[:1]), rtol[:1] * ratio], dim=1)  # for each unit of mean magnitude
+
+    def given(self, adjoint: Tensor) -> Tolerances:
+        rtol, atol = self._at_zero
+        return Tolerances(rtol, torch.addcmul(atol, self.share, adjoint.abs().mean(dim=1, keepdim=True)))
+
+
 class Jumps(NamedTuple):
     """The outputs that a leg of the backward solve passes, which are its knots."""
 
     cotangents: Tensor  # (knots, width)
-    atol_share: Tensor  # for each unit of the adjoint's mean magnitude
+    atol_share: Tensor  # as in `AdjointTolerances`
 
 
 class AdjointAttempt(Attempt):

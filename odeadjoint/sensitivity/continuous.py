@@ -1,6 +1,6 @@
 """The continuous adjoints: one backward solve, with `y` integrated alongside or read from the forward pass."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,13 +10,11 @@ from torch import Tensor
 from odeadjoint.core.errors import NotFinite, warn_accuracy
 from odeadjoint.core.host import Array, unit_of, upload, where_rows
 from odeadjoint.core.timeline import Leg
-from odeadjoint.core.tolerances import Tolerances, smallest_atol
 from odeadjoint.sensitivity import memory
-from odeadjoint.sensitivity.adjoint_equation import Jumps, Window
+from odeadjoint.sensitivity.adjoint_equation import AdjointTolerances, Jumps, Window
 from odeadjoint.sensitivity.adjoints import Backsolve
 from odeadjoint.sensitivity.discrete import Gradients
-from odeadjoint.sensitivity.problem import Problem
-from odeadjoint.sensitivity.quadrature import ByGauss, ByStages, Integral, Quadrature
+from odeadjoint.sensitivity.quadrature import Quadrature, quadratures, unresolved_parameter
 from odeadjoint.sensitivity.symptoms import may_hide_fast_terms
 from odeadjoint.sensitivity.totals import zero_totals
 from odeadjoint.sensitivity.trajectory import Trajectory
@@ -28,9 +26,7 @@ _KEPT_WINDOW, _RECOMPUTED_WINDOW = 16, 2  # forward steps that the backward solv
 _JUMPS, _MOST_JUMP_BYTES = 7, 2**21  # outputs that one leg may pass, and the largest state for which it pays
 _MAX_DRIFT = 3e-3  # of a backsolved `y`, relative to the stored one
 _MAX_DRIFT_IN_TOLERANCES = 100.0
-_GAUSS_PIECES = (4, 32, 256)  # per backward step, in successive tries
 _FEWEST_STEPS = 8  # where a term may hide: no estimate can show one that lies between the nodes of a step
-_ADJOINT_ATOL = (0.1, 1.0)  # the range of its share of rtol times the adjoint's mean magnitude
 
 
 class Position(NamedTuple):
@@ -56,7 +52,7 @@ def continuous_gradients(
         times = np.take_along_axis(times, order, axis=0)
         cotangent = cotangent.gather(0, upload(order, cotangent)[:, :, None].expand_as(cotangent))
     with problem.engine.reevaluating():
-        for quadrature, effort in _quadratures(problem):
+        for quadrature, effort in quadratures(problem):
             solve = _BackwardSolve(trajectory, problem.timeline.rounded(times), cotangent, unit, failed, quadrature)
             if not solve.run():
                 # As autograd does, so that a gradient scaler can see the overflow and skip the step.
@@ -64,7 +60,7 @@ def continuous_gradients(
                 return Gradients(problem.y0 * torch.nan, lost), ""
             integral = quadrature.read(solve.at.integral)
             note = "; ".join(filter(None, [solve.note(), effort]))
-            if (unresolved := _unresolved_parameter(problem, integral, quadrature.allowed_error(solve.steps))) is None:
+            if (unresolved := unresolved_parameter(problem, integral, quadrature.allowed_error(solve.steps))) is None:
                 break
         if unresolved is not None:
             warn_accuracy(
@@ -72,28 +68,6 @@ def continuous_gradients(
                 "integrated to the tolerance. Declare any jumps in `stops`, or set a small dt."
             )
     return Gradients(solve.at.adjoint / unit, [x / unit.to(x.device) for x in integral.totals]), note
-
-
-def _quadratures(problem: Problem) -> Iterator[tuple[Quadrature, str]]:
-    """Those to try in turn, each with what to say if it was needed."""
-    if ByStages.suits(problem):
-        yield ByStages(problem), ""
-    yield ByGauss(problem, 1), ""
-    for pieces in _GAUSS_PIECES:
-        yield ByGauss(problem, pieces), f"parameter gradients varied so fast that they took {pieces} pieces per step"
-
-
-def _unresolved_parameter(problem: Problem, integral: Integral, allowed: float) -> Tensor | None:
-    """One whose quadrature error is too large."""
-    _, variations, errors, activity = integral
-    if not errors or problem.backward.is_fixed:
-        return None
-    norms = torch.stack([x.to(activity) for x in (*errors, *variations, activity)]).numpy(force=True)
-    error, scale = norms[: len(errors)], norms[len(errors) :]
-    # A gradient that is all rounding error, such as that of a bias before a normalisation, has no scale.
-    noise = 100 * problem.field.gradient_eps * scale.max()
-    excess = np.flatnonzero(error > allowed * scale[:-1] + noise)
-    return problem.field.parameters[excess[0]] if len(excess) else None
 
 
 class _BackwardSolve:
@@ -118,7 +92,7 @@ class _BackwardSolve:
             and self._knots is None
             and quadrature.attempt.scheme.tableau._solution_stage is None
         )
-        self._fixed_tolerances, self._atol_share = self._tolerance_parts()
+        self._tolerances = AdjointTolerances(self._problem)
         self._loop = self._new_loop()
         self._repairs = self.steps = 0
         timeline, y0 = self._problem.timeline, self._problem.y0
@@ -189,9 +163,8 @@ class _BackwardSolve:
         """The observer's state is `y`, the adjoint, and the parameters' gradients by id, at the scale of the loss."""
         assert self._stepping.observer is not None
         y, adjoint = z.chunk(2, dim=1)
-        pairs = zip(
-            self._problem.field.parameters, self._quadrature.read(self._integral(self._loop.state)).totals, strict=True
-        )
+        totals = self._quadrature.read(self._integral(self._loop.state)).totals
+        pairs = zip(self._problem.field.parameters, totals, strict=True)
         gradients = {id(x): total / self._unit.to(x.device) for x, total in pairs}
         return self._stepping.observer(t, (y, adjoint / self._unit, gradients), size)
 
@@ -237,7 +210,7 @@ class _BackwardSolve:
             backward = Leg(leg.origin, -leg.direction, -at.time, -end, leg.earliest, leg.latest)
             z = torch.cat([at.y, at.adjoint], dim=1)
             knots, sums = knots if jumps else self._knots_in(backward), at.integral if quadrature.in_attempt else None
-            self._loop.open(backward, z, self._tolerances(), window, knots, jumps, sums)
+            self._loop.open(backward, z, self._tolerances.given(at.adjoint), window, knots, jumps, sums)
             for step in self._loop.steps(-self._problem.timeline.legs[0].start):
                 self.steps += 1
                 self.at = self.at._replace(integral=quadrature.add(self.at.integral, step, self._loop.setting))
@@ -261,7 +234,7 @@ class _BackwardSolve:
         self.at = self.at._replace(pending=self.at.pending - count)
         order = upload(np.maximum(last - 1 - np.arange(_JUMPS + 1), 0), self._cotangent)
         knots = np.where(np.arange(_JUMPS) < count, -np.resize(times, _JUMPS), np.inf)
-        return knots, Jumps(self._cotangent.flatten(1).index_select(0, order), self._atol_share)
+        return knots, Jumps(self._cotangent.flatten(1).index_select(0, order), self._tolerances.share)
 
     def _knots_in(self, leg: Leg) -> Array | None:
         """On the backward clock, and without those that only rounding separates from an end."""
@@ -285,24 +258,6 @@ class _BackwardSolve:
                 jump = self._cotangent.gather(0, upload(index, self.at.y)[None, :, None].expand(1, *self.at.y.shape))[0]
             adjoint = self.at.adjoint + (jump if due.all() else where_rows(due, jump, 0.0))
             self.at = self.at._replace(adjoint=adjoint, pending=self.at.pending - due)
-
-    def _tolerances(self) -> Tolerances:
-        """The adjoint's absolute tolerance follows its size, so the scale of the loss does not matter."""
-        size = self.at.adjoint.abs().mean(dim=1, keepdim=True)
-        rtol, atol = self._fixed_tolerances
-        return Tolerances(rtol, torch.addcmul(atol, self._atol_share, size))
-
-    def _tolerance_parts(self) -> tuple[Tolerances, Tensor]:
-        """The tolerances for an adjoint of zero, and what each unit of its mean magnitude adds to the absolute one."""
-        y0 = self._problem.y0
-        rtol = torch.full_like(y0, self._problem.backward_rtol * y0.shape[1] ** 0.5)
-        floor = torch.full_like(y0, smallest_atol(rtol.dtype, self._problem.timeline.span))
-        halves = zip(self._problem.backward_tolerances, (rtol, floor), strict=True)
-        fixed = Tolerances(*(torch.cat([for_y.expand_as(y0), own], dim=1) for for_y, own in halves))
-        # Within that range it is what the user allows a state of unit size.
-        ratios = self._problem.backward_tolerances.atol / self._problem.backward_tolerances.rtol
-        share = ratios.amin().clamp(*_ADJOINT_ATOL) if ratios.numel() else 1.0
-        return fixed, torch.cat([torch.zeros_like(y0[:1]), rtol[:1] * share], dim=1)
 
     def _failure(self) -> Exception:
         problem, loop = self._problem, self._loop

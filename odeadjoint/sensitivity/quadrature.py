@@ -5,7 +5,7 @@ So unless the steps are fixed, each rule estimates its own error.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -28,6 +28,7 @@ from odeadjoint.solvers.tableau import Tableau
 Rule = list[tuple[float, float]]  # nodes in [0, 1] and their weights
 
 _SLACK = 10.0
+_GAUSS_PIECES = (4, 32, 256)  # per backward step, in successive tries
 
 
 class Integral(NamedTuple):
@@ -124,6 +125,28 @@ class ByGauss:
         return _lobatto_limit(self._problem.backward_rtol, self.attempt.scheme.tableau)
 
 
+def quadratures(problem: Problem) -> Iterator[tuple[Quadrature, str]]:
+    """Those to try in turn, each with what to say if it was needed."""
+    if ByStages.suits(problem):
+        yield ByStages(problem), ""
+    yield ByGauss(problem, 1), ""
+    for pieces in _GAUSS_PIECES:
+        yield ByGauss(problem, pieces), f"parameter gradients varied so fast that they took {pieces} pieces per step"
+
+
+def unresolved_parameter(problem: Problem, integral: Integral, allowed: float) -> Tensor | None:
+    """One whose quadrature error is too large."""
+    _, variations, errors, activity = integral
+    if not errors or problem.backward.is_fixed:
+        return None
+    norms = torch.stack([x.to(activity) for x in (*errors, *variations, activity)]).numpy(force=True)
+    error, scale = norms[: len(errors)], norms[len(errors) :]
+    # A gradient that is all rounding error, such as that of a bias before a normalisation, has no scale.
+    noise = 100 * problem.field.gradient_eps * scale.max()
+    excess = np.flatnonzero(error > allowed * scale[:-1] + noise)
+    return problem.field.parameters[excess[0]] if len(excess) else None
+
+
 def _node_count(tableau: Tableau, estimate_error: bool) -> int:
     return max((tableau.order + 1) // 2, 2 if estimate_error else 1)
 
@@ -140,6 +163,8 @@ def _weighted_stages(scheme: Scheme) -> frozenset[int]:
 
 
 class _SummingAttempt(AdjointAttempt):
+    """Its tally is the `Integral`, and what the slope that a step inherits has kept."""
+
     def __call__(self, dynamics: Dynamics, setting: Setting, state: State) -> tuple[State, Tensor, Tensor, Any]:
         after, report, stages, (dt, samples) = super().__call__(dynamics, setting, state)
         ((total,), (variation,), (error,), activity), first = state.tally
@@ -156,12 +181,8 @@ class _SummingAttempt(AdjointAttempt):
             activity = activity + _norm((slope * adjoint * weight).where(accepted, zero))
         if tableau._solution_stage:
             first = samples[tableau._solution_stage].where(accepted, first)
-        return (
-            after._replace(tally=(Integral([total + share], [variation], [error], activity), first)),
-            report,
-            stages,
-            None,
-        )
+        integral = Integral([total + share], [variation], [error], activity)
+        return after._replace(tally=(integral, first)), report, stages, None
 
 
 @dataclass(frozen=True)
