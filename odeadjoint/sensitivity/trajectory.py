@@ -11,7 +11,7 @@ from torch import Tensor
 from odeadjoint.core.engine import Body
 from odeadjoint.core.host import Array, upload
 from odeadjoint.sensitivity import memory
-from odeadjoint.sensitivity.adjoints import Backsolve, Checkpoint, Direct, Interpolate, OnePass
+from odeadjoint.sensitivity.adjoints import Backsolve, Checkpoint, Direct, DropInBacksolve, Interpolate, OnePass
 from odeadjoint.sensitivity.checkpoints import Checkpoints
 from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.solvers.attempt import Attempt, Forward, Report, Retake
@@ -24,7 +24,7 @@ Keep = Literal["nothing", "stages", "activations"]
 Plan = tuple[Keep, int | None]  # what to keep of every step, or else how many checkpoints to store
 
 _DEFAULT_CHECKPOINTS = 16
-_SHORTEST_STRETCH = 4  # steps between the checkpoints of a backsolve, which pauses at each
+_SHORTEST_STRETCH = 4  # steps between `odeint_adjoint`'s checkpoints. Closer ones gain accuracy, but each is a pause.
 _WILD_ERROR = 1e12  # a squared error above which a trial step's activations may have overflowed
 
 
@@ -50,8 +50,8 @@ class Trajectory:
         self._retakes: dict[Keep, Body] = {}
         self._keep, count = self._plan = plan or _plan(problem)
         self._keeping = self._keep != "nothing"
-        is_backsolve = isinstance(problem.adjoint, Backsolve) and not problem.forward.is_fixed
-        self.checkpoints = None if count is None else Checkpoints(count, _SHORTEST_STRETCH if is_backsolve else 1)
+        is_sparing = isinstance(problem.adjoint, DropInBacksolve) and not problem.forward.is_fixed
+        self.checkpoints = None if count is None else Checkpoints(count, _SHORTEST_STRETCH if is_sparing else 1)
         activations = len(problem.tableau.b) * problem.engine.activation_bytes if self._keep == "activations" else 0
         self._step_bytes = problem.stage_bytes + activations
         self._budget = 0
