@@ -652,3 +652,35 @@ def test_a_backsolve_through_many_outputs_of_all_sizes(rig, rate, direction):
 def test_tracing_is_refused():
     with pytest.raises(NotImplementedError, match=r"jit\.trace"), warnings.catch_warnings(action="ignore"):
         torch.jit.trace(lambda y0: oa.odeint(decay, y0, torch.tensor([0, 1.0])), torch.ones(2))
+
+
+@pytest.mark.parametrize("options", [None, {"step_size": 0.3}, {"grid_constructor": uneven_grid}])
+def test_a_list_of_times_is_trainable_and_members_keep_their_dtypes(options):
+    def gradients(library, pack):
+        times = torch.tensor([0.5, 1.0], requires_grad=True)
+        y0 = torch.ones(2, dtype=F64), torch.ones(2)
+        ys = library.odeint(
+            lambda t, y: (-y[0], -y[1]), y0, pack([0 * times[0], *times]), method="euler", options=options
+        )
+        return ys, torch.autograd.grad(loss_of(as_vector(ys)), times)[0]
+
+    ys, found = gradients(oa, list)
+    assert [x.dtype for x in ys] == [F64, torch.float32]
+    assert_near(found, gradients(torchdiffeq, torch.stack)[1], 1e-6)
+
+
+def test_a_trainable_interval_of_no_length():
+    t = torch.tensor([0.5, 0.5], requires_grad=True)
+    oa.odeint(decay, torch.ones(()), t, method="rk4", options={"step_size": 0.1})[1].backward()
+    assert_near(t.grad, [1, -1])
+
+
+def test_a_branch_that_the_forward_steps_miss_is_found_or_named():
+    p, y0, t = torch.zeros((), requires_grad=True), torch.ones((), requires_grad=True), torch.tensor([0, 1.0])
+
+    def f(t, y):
+        return p * y * (1 - (10 * t - 5) ** 2) ** 4 if 0.4 < t < 0.6 else 0 * y
+
+    with pytest.raises(oa.FieldChanged, match="`p`"):
+        oa.odeint_adjoint(f, y0, t, rtol=1e-5, atol=1e-7)[1].backward()
+    assert_near(torch.autograd.grad(oa.odeint(f, y0, t, rtol=1e-5, atol=1e-7)[1], p)[0], 25.6 / 315, 1e-3)

@@ -26,14 +26,14 @@ def forward_grid(func: Callable[..., Any], y0: Any, t: Any, options: dict[str, A
         return times.ravel()  # the solve says what is wrong, if anything is
     if step is not None:
         return _even_grid(t, times, step)
-    return t if constructor is None else _constructed(constructor, func, y0, _as_tensor(t))
+    return t if constructor is None else _constructed(constructor, func, y0, as_tensor(t))
 
 
 def backward_grid(func: Callable[..., Any], y0: Any, t: Any, options: dict[str, Any]) -> Array:
     if (constructor := options.get("grid_constructor")) is not None:
         # A backward solve asks for each interval on its own, last time first. Not every constructor expects that.
         with suppress(ValueError):
-            pairs = [torch.stack([later, earlier]) for earlier, later in pairwise(_as_tensor(t).detach())]
+            pairs = [torch.stack([later, earlier]) for earlier, later in pairwise(as_tensor(t).detach())]
             return np.concatenate([read_numbers(_constructed(constructor, func, y0, x), "grid")[::-1] for x in pairs])
     return read_numbers(forward_grid(func, y0, t, options), "the grid")
 
@@ -49,7 +49,7 @@ def _even_grid(t: Any, times: Array, step: Any) -> Any:
     grid = np.append(start + counts[:-1] * real(size), end)
     if not requires_grad([t, step]):
         return grid
-    t = _as_tensor(t)
+    t = as_tensor(t)
     step = torch.as_tensor(step, dtype=t.dtype, device=t.device).reshape(())
     moving = torch.cat([t[0] + t.new_tensor(counts[:-1].tolist()) * step, t[-1:]])
     return t.new_tensor(grid.tolist()) + (moving - moving.detach())
@@ -65,5 +65,9 @@ def _constructed(constructor: Callable[..., Any], func: Callable[..., Any], y0: 
     return grid
 
 
-def _as_tensor(t: Any) -> Tensor:
-    return t if isinstance(t, Tensor) else torch.stack([torch.as_tensor(x) * 1.0 for x in t])
+def as_tensor(t: Any) -> Tensor:
+    """Tensors in a sequence keep their history, and numbers beside them take their dtype and device."""
+    if isinstance(t, Tensor):
+        return t
+    like = next((x for x in t if isinstance(x, Tensor) and x.is_floating_point()), torch.zeros(()))
+    return torch.stack([torch.as_tensor(x, dtype=like.dtype, device=like.device) for x in t])

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from odeadjoint.api.execution import execute
 from odeadjoint.compat import legacy, trainable_grid
+from odeadjoint.compat.grids import as_tensor
 from odeadjoint.compat.open_interval import TrackedEvent, until_event
 from odeadjoint.compat.translation import Choice, Program
 from odeadjoint.core.entry import uncompiled
@@ -124,8 +125,9 @@ def odeint_dense(
 def _solve(program: Program, t: Any, event_fn: Callable[..., Tensor] | None) -> Any:
     if event_fn is not None:
         return until_event(program, t, event_fn)
+    t = as_tensor(t) if requires_grad(t) else t
     grid = program.grid(t)
     can_count = program.layout.time_dtype.itemsize > 2  # half precision cannot hold the index of a step
-    if isinstance(grid, Tensor) and requires_grad(grid) and can_count and not program.backward:
-        return trainable_grid.solve_on(grid, program, t)
+    if requires_grad(grid) and len(grid) > 1 and can_count and not program.backward:
+        return trainable_grid.solve_on(as_tensor(grid), program, t)
     return program.solve(program.request(program.y0, t, grid)).ys

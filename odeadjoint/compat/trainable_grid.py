@@ -70,7 +70,8 @@ def _combined(weights: list[Tensor], states: list[Any]) -> Any:
     """Each weight has one entry for each time."""
 
     def combine(*parts: Tensor) -> Any:
-        return sum(weight.view(-1, *[1] * (x.ndim - 1)) * x for weight, x in zip(weights, parts, strict=True))
+        pairs = zip(weights, parts, strict=True)
+        return sum(weight.view(-1, *[1] * (x.ndim - 1)).to(x.dtype) * x for weight, x in pairs)
 
     return _map(combine, *states)
 

@@ -257,7 +257,8 @@ class Field:
             elif self._closed:
                 raise FieldChanged(
                     f"after the solve, f used {self.sameness.name_of(tensor)}, which it did not use during it, "
-                    f"so that gradient would be lost. {self.sameness.remedy}"
+                    "so that gradient would be lost. If the steps passed over its branch, declare the times at which "
+                    f"that begins and ends. Otherwise: {self.sameness.remedy}"
                 )
             else:
                 self.parameters.append(tensor)

@@ -154,7 +154,7 @@ class _BackwardSolve:
         sums = 4 * self._quadrature.in_attempt * sum(x.numel() * x.element_size() for x in problem.field.parameters)
         burst = memory.steps_in_flight(problem.y0.device, 2 * problem.stage_bytes + sums, bounded=True)
         limits = stepping._replace(max_steps=stepping.max_steps + cuts).limits(problem.timeline.span, burst)
-        if problem.field.parameters and not stepping.is_fixed and may_hide_fast_terms(self._trajectory):
+        if not stepping.is_fixed and may_hide_fast_terms(self._trajectory):
             longest = np.where(problem.timeline.span > 0, problem.timeline.span / _FEWEST_STEPS, 1)
             limits = limits._replace(longest_step=np.minimum(limits.longest_step, longest))
         return Integrator(problem.engine, self._quadrature.attempt, limits, stepping.observer and self._observe)

@@ -157,6 +157,7 @@ class Refinement:
     @np.errstate(all="ignore")
     def _errors(self, found: Gradients, other: Gradients) -> Array:
         values, rough = [found.y0, *found.parameters], [other.y0, *other.parameters]
+        rough += [torch.zeros_like(x) for x in values[len(rough) :]]  # finer steps may have met a new branch of `f`
         problem, unit = self._problem, self._no_strain.unit
         sizes, errors = _norms(values, unit), _norms([a - b for a, b in zip(values, rough, strict=True)], unit)
         eps = problem.field.gradient_eps
