@@ -684,3 +684,10 @@ def test_a_branch_that_the_forward_steps_miss_is_found_or_named():
     with pytest.raises(oa.FieldChanged, match="`p`"):
         oa.odeint_adjoint(f, y0, t, rtol=1e-5, atol=1e-7)[1].backward()
     assert_near(torch.autograd.grad(oa.odeint(f, y0, t, rtol=1e-5, atol=1e-7)[1], p)[0], 25.6 / 315, 1e-3)
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_an_event_has_the_gradient_of_a_start_time_in_a_list(function):
+    t0, y0 = torch.tensor(0.5, requires_grad=True), torch.tensor(1.0, requires_grad=True)
+    time, _ = getattr(oa, function)(decay, y0, [t0, 1.0], event_fn=lambda t, y: y - 0.5)
+    assert_near(as_vector(torch.autograd.grad(time, [t0, y0], materialize_grads=True)), [1, 1])

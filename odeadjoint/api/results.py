@@ -90,9 +90,8 @@ class Results:
             states = readout.mover(times, states)(shifts)
         if self._stop:
             held = (times >= self._stop.crossing.time) & self._stop.crossing.fired.any(axis=1)
-            states = torch.where(
-                self._lifted(held[:, :, None]), self._stop.y.clone(), states.clone()
-            )  # contiguous, for MPS
+            # The copies are contiguous also under vmap, which `where` needs on MPS.
+            states = torch.where(self._lifted(held[:, :, None]), self._stop.y.clone(), states.clone())
         return self._only_in(self._status == 0, states)
 
     def _stopped(self, crossing: Crossing, y: Tensor) -> _Stop:

@@ -123,9 +123,9 @@ def odeint_dense(
 
 
 def _solve(program: Program, t: Any, event_fn: Callable[..., Tensor] | None) -> Any:
+    t = as_tensor(t) if requires_grad(t) else t
     if event_fn is not None:
         return until_event(program, t, event_fn)
-    t = as_tensor(t) if requires_grad(t) else t
     grid = program.grid(t)
     can_count = program.layout.time_dtype.itemsize > 2  # half precision cannot hold the index of a step
     if requires_grad(grid) and len(grid) > 1 and can_count and not program.backward:
