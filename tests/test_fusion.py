@@ -10,9 +10,8 @@ import torch
 from torch.nn import functional
 
 from odeadjoint.core.torch_private import operator_name
-from odeadjoint.engines import selection
+from odeadjoint.engines import elementwise, selection
 from odeadjoint.engines.bundles import Bundle, Dock
-from odeadjoint.engines.fusion import elementwise
 from odeadjoint.engines.fusion.executable import Executable
 from odeadjoint.engines.fusion.products import run_regrouped
 from odeadjoint.engines.fusion.schedule import Call

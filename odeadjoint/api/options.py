@@ -13,7 +13,7 @@ from odeadjoint.solvers.control import PID, Control
 from odeadjoint.solvers.methods import named_method, unknown_name
 from odeadjoint.solvers.tableau import Tableau
 
-_ENGINES = ("auto", "eager", "graph")
+_ENGINES = ("auto", "eager", "graph", "fused")
 
 
 def read_stepping(method: Any, dt: Any, controller: Any, max_steps: Any) -> Stepping:

@@ -13,10 +13,10 @@ from odeadjoint.core.errors import MaxStepsExceeded, warn_accuracy
 from odeadjoint.core.event_function import Event, EventFunction
 from odeadjoint.core.field import Field
 from odeadjoint.core.flat_function import Adapter
-from odeadjoint.core.host import upload
 from odeadjoint.core.timeline import Timeline
 from odeadjoint.core.tolerances import make_tolerances
 from odeadjoint.engines.eager import AutogradEngine
+from odeadjoint.engines.fused.plan import Job
 from odeadjoint.engines.selection import NEEDS_AUTOGRAD, select_engine
 from odeadjoint.sensitivity.adjoints import Adjoint, Backsolve, Direct, DropInBacksolve, Interpolate, OnePass
 from odeadjoint.sensitivity.problem import Problem, Stepping
@@ -49,7 +49,9 @@ def pose(
 ) -> tuple[Problem, str]:
     """The problem, and the reason for its engine."""
     function = field.function
-    make = partial(make_tolerances, layout=function.layout, like=y0, autocast=function.autocast, span=timeline.span)
+    make = partial(
+        make_tolerances, layout=function.layout, like=y0, autocast=function.autocast, span=timeline.columns.span
+    )
     tolerances, rtol = make(request.rtol, request.atol)
     own = _own_backward_tolerances(request)
     backward_tolerances, backward_rtol = make(*own) if own else (tolerances, rtol)
@@ -79,11 +81,24 @@ def _choose_engine(request: Request, field: Field, timeline: Timeline, y0: Tenso
         return AutogradEngine(field), "plain autograd follows the steps"
     direct = isinstance(request.adjoint, Direct)
     obstacle = request.obstacle or (NEEDS_AUTOGRAD if direct and field.collecting else "")
-    chosen = select_engine(request.engine, field, upload(timeline.probe_times, y0), y0, obstacle)
+    job = fused_job(request, timeline, field.collecting)
+    chosen = select_engine(request.engine, field, timeline.probe_times(y0), y0, obstacle, job)
     if direct:
         # Its second run starts from here: after whatever the first call of `f` set up, such as lazy layers.
         field.sameness.scope.refresh()
     return chosen
+
+
+def fused_job(request: Request, timeline: Timeline, needs_gradient: bool) -> Job:
+    stepping = request.forward
+    lacking = {
+        "events": request.event is not None,
+        "dense=True": request.dense,
+        "the continuous adjoints": needs_gradient and isinstance(request.adjoint, Interpolate | Backsolve),
+        "torchdiffeq's step_t": stepping.knots is not None and not stepping.is_fixed,
+    }
+    obstacle = next((f"the kernels lack {name}" for name, is_used in lacking.items() if is_used), "")
+    return Job(stepping.scheme, timeline.longest_span / stepping.longest_step if stepping.is_fixed else None, obstacle)
 
 
 def _own_backward_tolerances(request: Request) -> tuple[Any, Any] | None:
@@ -98,7 +113,7 @@ def _own_backward_tolerances(request: Request) -> tuple[Any, Any] | None:
 def _check_step_count(request: Request, timeline: Timeline) -> None:
     dt, limit = request.forward.longest_step, request.forward.max_steps
     must_finish = request.forward.is_fixed and request.throw and request.event is None
-    if must_finish and (steps := timeline.span.max(initial=0) / dt) > limit + 0.5:
+    if must_finish and (steps := timeline.longest_span / dt) > limit + 0.5:
         raise MaxStepsExceeded(f"dt={dt:g} needs {steps:.3g} steps, but max_steps={limit}. Raise one of them.")
 
 
@@ -109,7 +124,7 @@ def check_time_resolution(problem: Problem) -> None:
     dtype = field.time_dtype
     eps = torch.finfo(dtype).eps
     # Half precision is too coarse for any long interval, not only for one that starts late.
-    coarseness = timeline.coarseness(eps, unit=1.0 if dtype.itemsize == 2 else None)
+    coarseness = timeline.columns.coarseness(eps, unit=1.0 if dtype.itemsize == 2 else None)
     if coarseness > max(10 * rtol, 4 * eps):
         warn_accuracy(
             f"f reads t, which {dtype} resolves only to {coarseness:.0e} of the time scale here. "

@@ -22,6 +22,8 @@ from odeadjoint.sensitivity import time_gradients
 from odeadjoint.sensitivity.adjoints import Direct, OnePass
 from odeadjoint.sensitivity.direct import Frame
 from odeadjoint.sensitivity.readout import PlainReadout, Readout, SweptReadout, field_times, slopes_at
+from odeadjoint.sensitivity.tapes import as_trajectory
+from odeadjoint.sensitivity.trajectory import Trajectory
 from odeadjoint.solvers.events import Crossing
 
 
@@ -42,7 +44,9 @@ class Results:
         note = "; ".join(filter(None, [lowering.note if lowering else "", outcome.note]))
         self._stats = Stats(counts[0], counts[1], 0, 0, problem.engine.name, outcome.engine_reason, note)
         self._readout = self._choose_readout(outcome)
-        self._plain = PlainReadout(outcome.trajectory, self._frame, retake=False) if problem.dense else None
+        self._plain = (
+            PlainReadout(as_trajectory(outcome.trajectory), self._frame, retake=False) if problem.dense else None
+        )
         self._stop: _Stop | None = None
 
     def solution(self, outcome: Outcome) -> Solution:
@@ -63,7 +67,7 @@ class Results:
 
     def _choose_readout(self, outcome: Outcome) -> Readout:
         trajectory, problem = outcome.trajectory, self._problem
-        if not isinstance(problem.adjoint, Direct | OnePass):
+        if not (isinstance(problem.adjoint, Direct | OnePass) and isinstance(trajectory, Trajectory)):
             return SweptReadout(trajectory, self._status != 0, partial(_note_backward, self._stats))
         differentiable = problem.field.collecting and problem.field.differentiable
         return PlainReadout(
@@ -182,9 +186,13 @@ class Results:
     def _lifted(self, array: Array) -> Tensor:
         return self._frame.lift(upload(array, self._problem.y0))
 
-    def _per_row(self, counts: Array) -> int | Tensor:
+    def _per_row(self, counts: Array | Tensor) -> int | Tensor:
         if not self._problem.field.function.layout.per_sample:
             return int(counts[0])
+        if isinstance(counts, Tensor):
+            return counts
+        if not (self._lowering or counts.any()):  # nothing to upload
+            return self._problem.y0.new_zeros(len(counts), dtype=torch.int64)
         return self._lifted(counts[:, None]).reshape((-1,) if self._caller.layout.per_sample else ())
 
 

@@ -15,24 +15,26 @@ from odeadjoint.api.small_state import SmallState
 from odeadjoint.core.engine import Mispredicted
 from odeadjoint.core.errors import NotFinite, Status, warn_accuracy
 from odeadjoint.core.field import Field
-from odeadjoint.core.host import Array, requires_grad, upload
+from odeadjoint.core.host import Array, requires_grad
 from odeadjoint.core.timeline import make_timeline
 from odeadjoint.core.torch_private import saved_tensor_hooks_suspended
+from odeadjoint.engines.fused.engine import FusedEngine
 from odeadjoint.sensitivity import direct, time_gradients
 from odeadjoint.sensitivity.adjoints import Direct, OnePass
+from odeadjoint.sensitivity.fused_tape import FusedTape
 from odeadjoint.sensitivity.readout import field_times
 from odeadjoint.sensitivity.symptoms import is_at_rest
-from odeadjoint.sensitivity.trajectory import Trajectory
+from odeadjoint.sensitivity.tapes import Tape
+from odeadjoint.sensitivity.trajectory import Fate, Trajectory
 from odeadjoint.solvers.diagnosis import Diagnosis
-from odeadjoint.solvers.integrator import Integrator
 
 
 class Outcome(NamedTuple):
-    trajectory: Trajectory
+    trajectory: Tape
     values: Tensor
     status: Array  # with `steps` and `rejected`, for each row
-    steps: Array
-    rejected: Array
+    steps: Array | Tensor
+    rejected: Array | Tensor
     engine_reason: str
     note: str = ""  # on the gradient
 
@@ -53,7 +55,7 @@ class Run:
             # Only `OnePass` has such values, and it cannot refine steps that say nothing of the gradient.
             self._request = replace(self._request, adjoint=Direct())
             outcome = self._integrate_at_its_scale()
-        if not isinstance(self._request.adjoint, Direct):
+        if not (isinstance(self._request.adjoint, Direct) and isinstance(outcome.trajectory, Trajectory)):
             return outcome
         resolved, note = direct.resolve_steps(outcome.trajectory, outcome.status != 0)
         outcome.trajectory.release()
@@ -65,7 +67,7 @@ class Run:
             return self._integrate(request)
         small_state = SmallState(y0)
         first = self._integrate(request)
-        atol = first.trajectory.reports and small_state.better_atol(first.trajectory.problem, first.values)
+        atol = first.trajectory.step_count and small_state.better_atol(first.trajectory.problem, first.values)
         if not atol:
             return first
         second = self._integrate(replace(request, atol=atol, throw=False))
@@ -92,13 +94,14 @@ class Run:
             (y0,) = time_gradients.move(self._field.under_autograd, start, problem.y0[None], shifts[:1], is_start=True)
             problem = replace(problem, y0=y0)
         with nullcontext() if plain else torch.no_grad(), nullcontext() if plain else saved_tensor_hooks_suspended():
-            trajectory = Trajectory(problem)
+            engine = problem.engine
+            trajectory = FusedTape(problem, engine.kernels) if isinstance(engine, FusedEngine) else Trajectory(problem)
             with progress_bar(self._timeline, request.progress) as on_step:
-                values, loop = trajectory.integrate(on_step)
+                values, fate = trajectory.integrate(on_step)
         self._field.end_stepping()
         check_time_resolution(trajectory.problem)
-        status = self._final_status(trajectory, loop, request.throw)
-        return Outcome(trajectory, values, status, loop.accepted, loop.rejected, reason)
+        status = self._final_status(trajectory, fate, request.throw)
+        return Outcome(trajectory, values, status, fate.steps, fate.rejected, reason)
 
     def _replace_lost_rows(self) -> None:
         """Solve a healthy row in place of each one that is not finite from the start.
@@ -119,14 +122,14 @@ class Run:
     @torch.no_grad()
     def _finite_rows(self) -> Tensor:
         y0 = self._caller.y0.detach()
-        t0 = upload(self._timeline.probe_times[0], y0)
+        t0 = self._timeline.probe_times(y0)[0]
         return torch.isfinite(y0 + self._field(t0, y0)).all(dim=1, keepdim=True)
 
-    def _final_status(self, trajectory: Trajectory, loop: Integrator, throw: bool) -> Array:
-        status, stepping, lost = loop.status, self._request.forward, self._lost_rows
+    def _final_status(self, trajectory: Tape, fate: Fate, throw: bool) -> Array:
+        status, stepping, lost = fate.status, self._request.forward, self._lost_rows
         if status.any():
             with torch.no_grad(), saved_tensor_hooks_suspended():
-                diagnosis = Diagnosis(self._field, self._timeline, trajectory.wreck(loop), stepping.is_fixed)
+                diagnosis = Diagnosis(self._field, self._timeline, fate.wreck(), stepping.is_fixed)
                 if throw:
                     raise stepping.reword(diagnosis.error(trajectory.problem.y0.detach(), stepping.max_steps))
             status = diagnosis.status
@@ -135,4 +138,4 @@ class Run:
                 time = self._timeline.absolute(trajectory.problem.timeline.end)[undefined][0]
                 raise NotFinite(f"the event function is NaN before it reaches zero, by t={time:.7g}. Check its domain.")
             lost = lost | undefined
-        return np.where(lost, int(Status.NOT_FINITE), status)
+        return np.where(lost, int(Status.NOT_FINITE), status) if lost.any() else status

@@ -56,7 +56,7 @@ def solve(
         dense: Keep every step, so that the solution can be called with further times.
         max_steps: The most steps to attempt.
         controller: The gains of the step size controller.
-        engine: "eager", "graph" or "auto".
+        engine: "eager", "graph", "fused" or "auto".
         throw: If False, a failed solve or row gives NaN instead of an exception.
         progress: Show a progress bar.
 

@@ -117,8 +117,7 @@ class Lowering:
     def _first_results(self) -> list[Tensor]:
         """They show which transforms reach `f`. Whatever it caches in a first call then belongs to the caller."""
         request, y0 = self._request, self._caller.y0
-        first = make_timeline(_first_member(request.t), None, self._layout).probe_times[0]
-        t0, event = upload(first, y0), self._caller.event
+        t0, event = make_timeline(_first_member(request.t), None, self._layout).probe_times(y0)[0], self._caller.event
         return [self._function(t0, y0), *([event(t0, y0)] if event else [])]
 
     def _lowered(self, x: Tensor) -> Tensor:

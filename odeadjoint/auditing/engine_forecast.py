@@ -2,7 +2,7 @@
 
 from odeadjoint.auditing.libraries import Odeadjoint
 from odeadjoint.auditing.problem import Problem, leaves_of
-from odeadjoint.engines.selection import NEEDS_AUTOGRAD, NEEDS_NVIDIA, require_graphs_allowed
+from odeadjoint.engines.selection import NEEDS_AUTOGRAD, NEEDS_NVIDIA, require_compiling_allowed
 from odeadjoint.engines.tracing.field_trace import CannotReplay, FieldTrace
 from odeadjoint.engines.tracing.obstacles import MOVES_A_TENSOR
 
@@ -19,7 +19,7 @@ def forecast_engine(problem: Problem, target: str, downloads: bool) -> tuple[str
 
 def _require_replayable(problem: Problem, target: str, downloads: bool) -> None:
     direct, state_size = Odeadjoint().chosen(problem) == "direct", sum(x.numel() for x in leaves_of(problem.y0))
-    require_graphs_allowed(problem.options.get("engine", "auto"), NEEDS_AUTOGRAD if direct else "", state_size)
+    require_compiling_allowed(problem.options.get("engine", "auto"), NEEDS_AUTOGRAD if direct else "", state_size)
     if target != "cuda":
         raise CannotReplay(f"{NEEDS_NVIDIA}, and the target is {target}")
     if downloads:  # which a trace on the CPU cannot show

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from odeadjoint.auditing.sites import Place, definition_of
 from odeadjoint.core.discovery import tensors_in
 from odeadjoint.core.field import Field
-from odeadjoint.core.host import fixed_noise, upload, widened
+from odeadjoint.core.host import fixed_noise, widened
 from odeadjoint.core.layout import Layout
 from odeadjoint.core.scope import Scope
 from odeadjoint.core.timeline import make_timeline
@@ -62,7 +62,7 @@ class Problem:
         """`f` on the solver's terms, the start and a later time, and the state matrix."""
         layout = Layout(self.y0, bool(self.options.get("per_sample")))
         y0 = layout.flatten(layout.split(self.y0, "y0")).detach().clone()
-        times = upload(make_timeline(self.t, self.options.get("stops"), layout).probe_times, y0)
+        times = make_timeline(self.t, self.options.get("stops"), layout).probe_times(y0)
         return Field(self.f, self.args, layout, state_requires_grad=True), times, y0
 
     def uses_torchscript(self) -> bool:

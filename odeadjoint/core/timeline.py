@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from odeadjoint.core.host import Array, numpy_dtype, read_numbers, requires_grad
+from odeadjoint.core.host import Array, numpy_dtype, read_numbers, requires_grad, upload
 from odeadjoint.core.layout import Layout
 
 _LARGEST_CACHED_GRID = 2**14
@@ -36,6 +37,7 @@ class Timeline:
 
     def __init__(self, times: Array, stops: Array, dtype: torch.dtype, stop_eps: float) -> None:
         self._real, self._stop_eps = numpy_dtype(dtype), stop_eps
+        self._single: Timeline | None = None
         self.direction = _direction(times)
         self._first, self._last, self._reached = times[0], times[-1], times[-1]
         self.span = self.whole_span = np.abs(self._last - self._first).astype(np.float64)
@@ -45,9 +47,30 @@ class Timeline:
         self.outputs = self._to_local(times)
         self._divide(stops)
         self.end = self.legs[-1].end  # where each row's last step ends
-        # The start, and a time further on, as `f` sees them.
         start, end = self.outputs[[0, -1]]
-        self.probe_times = self.field_times(np.stack([start, 0.6 * start + 0.4 * end]))[:, :, None]
+        self._probes = self.field_times(np.stack([start, 0.6 * start + 0.4 * end]))
+
+    def probe_times(self, like: Tensor) -> Tensor:
+        """The start and a time further on, as `f` sees them, of shape (2, rows, 1)."""
+        return upload(self.columns._probes[:, :, None], like).expand(2, len(self.span), 1).contiguous()
+
+    @property
+    def columns(self) -> "Timeline":
+        """The same with a single row, if all rows were given the same times."""
+        return self._single or self
+
+    @property
+    def longest_span(self) -> float:
+        return float(self.columns.span.max(initial=0))
+
+    def repeated(self, rows: int) -> "Timeline":
+        """This timeline of one row for many, at a cost that does not grow with them."""
+        wide = copy.copy(self)
+        for name, value in vars(self).items():
+            if isinstance(value, np.ndarray):
+                setattr(wide, name, np.broadcast_to(value, (*value.shape[:-1], rows)))
+        wide.legs, wide._single = [Leg(*entries) for entries in wide._table], self
+        return wide
 
     def until(self, event: Array, end: Array) -> "Timeline":
         """This timeline for rows that stop at the local times `event`, within last steps that end at `end`.
@@ -55,6 +78,7 @@ class Timeline:
         Later outputs move back to the event, which is also a new last output.
         """
         shorter = copy.copy(self)
+        shorter._single = None
         shorter.outputs = np.concatenate([np.minimum(self.outputs, event), event[None]])
         shorter.end = self.rounded(end)
         shorter.span = np.minimum(self.span, end - self.legs[0].start.astype(np.float64))
@@ -146,21 +170,28 @@ def check_stops(stops: Any) -> None:
 def make_timeline(t: Any, stops: Any, layout: Layout) -> Timeline:
     check_stops(stops)
     jumps = np.empty(0) if stops is None else np.atleast_1d(read_numbers(stops, "stops"))
-    grids = read_times(read_numbers(t, "t"), "t", layout), read_times(jumps, "stops", layout)
+    times = read_numbers(t, "t")
+    columns = min(layout.rows, 1) if times.ndim == jumps.ndim == 1 else layout.rows
+    grids = read_times(times, "t", layout)[:, :columns], read_times(jumps, "stops", layout)[:, :columns]
     if len(grids[0]) == 0:
         raise ValueError("t is empty: give at least the start time")
     given = stops.dtype if isinstance(stops, torch.Tensor) and stops.is_floating_point() else torch.float64
     stop_eps = max(torch.finfo(given).eps, torch.finfo(layout.time_dtype).eps)
     if max(grid.size for grid in grids) > _LARGEST_CACHED_GRID:
-        return Timeline(*grids, layout.dtype, stop_eps)
-    return _cached_timeline(tuple((x.shape, x.dtype, x.tobytes()) for x in grids), layout.dtype, stop_eps)
+        return _timeline(*grids, layout.dtype, stop_eps, layout.rows)
+    return _cached_timeline(tuple((x.shape, x.dtype, x.tobytes()) for x in grids), layout.dtype, stop_eps, layout.rows)
+
+
+def _timeline(times: Array, stops: Array, dtype: torch.dtype, stop_eps: float, rows: int) -> Timeline:
+    timeline = Timeline(times, stops, dtype, stop_eps)
+    return timeline if times.shape[1] == rows else timeline.repeated(rows)
 
 
 @functools.lru_cache(maxsize=16)
-def _cached_timeline(grids: tuple[Any, ...], dtype: torch.dtype, stop_eps: float) -> Timeline:
+def _cached_timeline(grids: tuple[Any, ...], dtype: torch.dtype, stop_eps: float, rows: int) -> Timeline:
     """Training solves on one grid again and again, and a GPU would wait while it is worked out."""
     times, stops = (np.ndarray(*grid) for grid in grids)
-    return Timeline(times, stops, dtype, stop_eps)
+    return _timeline(times, stops, dtype, stop_eps, rows)
 
 
 def read_times(times: Array, name: str, layout: Layout) -> Array:
@@ -173,7 +204,7 @@ def read_times(times: Array, name: str, layout: Layout) -> Array:
             raise ValueError(f"{name} is too large for {layout.dtype}. Rescale time.")
         place = tuple(np.argwhere(~np.isfinite(times))[0].tolist())
         raise ValueError(f"{name} must be finite, but {name}{list(place)} is {times[place]}")
-    return times if times.ndim == 2 else times[:, None].repeat(layout.rows, axis=1)
+    return times if times.ndim == 2 else np.broadcast_to(times[:, None], (len(times), layout.rows))
 
 
 def _direction(times: Array) -> Array:

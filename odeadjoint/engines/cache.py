@@ -2,41 +2,68 @@
 
 import threading
 import weakref
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from odeadjoint.engines.backend import Backend
-from odeadjoint.engines.bundles import Bundle
-from odeadjoint.engines.graph import CompiledField
+from odeadjoint.core.engine import Engine
+from odeadjoint.core.field import Field
 from odeadjoint.engines.lru import LRU
 from odeadjoint.engines.tracing.field_trace import CannotReplay, FieldTrace
 
 _MAX_FIELDS = 8
 _SOLVES_BEFORE_RECOMPILING = 32  # keeps many alternating shapes from compiling over and over
+_WAITING = "a problem is compiled only once it repeats"
+
+
+class Compiled(Protocol):
+    """What is shared by all solves whose `f` has the same trace."""
+
+    def accepts(self, constants: list[Tensor]) -> bool:
+        """Whether it can safely run on these before a trace has vouched for them."""
+
+    def engine(self, constants: list[Tensor], field: Field, check: Callable[[], None] | None) -> Engine:
+        """`check` raises `Mispredicted` unless this and `constants` are what `f` does now."""
+
+
+class Compiler(Protocol):
+    name: str  # of its engine
+    chosen: str  # the reason, when "auto" chooses it
+    context: Hashable  # all but the trace that the result depends on
+
+    def is_urgent(self, trace: FieldTrace) -> bool:
+        """Whether compiling pays even if the problem never repeats."""
+
+    def compile(self, trace: FieldTrace, other_time: Tensor) -> Compiled:
+        """Raises `CannotReplay` if that is impossible."""
 
 
 class Prediction(NamedTuple):
-    """What a trace is expected to show."""
+    """What a trace is expected to show, and the engine that it leads to."""
 
-    compiled: CompiledField
+    compiled: Compiled
     constants: list[Tensor]
+    context: Hashable
+    reason: str
 
-    def matches(self, compiled: CompiledField | None, constants: list[Tensor]) -> bool:
+    def matches(self, compiled: Compiled | None, constants: list[Tensor]) -> bool:
         return compiled is self.compiled and list(map(id, constants)) == list(map(id, self.constants))
 
 
 class _Habit(NamedTuple):
-    """The last solve from one call site. It keeps nothing alive."""
+    """The last solve from one call site. It keeps no tensor alive."""
 
-    compiled: weakref.ref[CompiledField]
+    compiled: weakref.ref[Compiled]
     constants: list[weakref.ref[Tensor]]
+    context: Hashable
+    reason: str
     repeated: bool
 
     def prediction(self) -> Prediction | None:
         compiled, constants = self.compiled(), [x for ref in self.constants if (x := ref()) is not None]
-        return Prediction(compiled, constants) if compiled and len(constants) == len(self.constants) else None
+        is_alive = len(constants) == len(self.constants)
+        return Prediction(compiled, constants, self.context, self.reason) if compiled and is_alive else None
 
 
 class Cache:
@@ -46,29 +73,26 @@ class Cache:
 
     def clear(self) -> None:
         with self._lock:
-            self.fields: LRU[CompiledField] = LRU(_MAX_FIELDS)
+            self.fields: LRU[Compiled] = LRU(_MAX_FIELDS)
             self._refusals: LRU[str] = LRU(256)
             self._countdowns: LRU[int] = LRU(256)  # eager solves left until "auto" compiles
             self._habits: LRU[_Habit] = LRU(256)
 
-    def find(self, key: Hashable) -> CompiledField | None:
+    def find(self, key: Hashable) -> Compiled | None:
         with self._lock:
             return self.fields.get(key)
 
     def compile(
-        self, key: Hashable, site: Hashable, trace: FieldTrace, other_time: Tensor, backend: Backend, patient: bool
-    ) -> CompiledField:
+        self, key: Hashable, site: Hashable, compiler: Compiler, trace: FieldTrace, other_time: Tensor, patient: bool
+    ) -> Compiled:
         """Raises `CannotReplay` if that is impossible, or if `patient` and the problem has not yet repeated."""
-        self._require_worthwhile(key, site, patient)
+        self._require_worthwhile(key, site, patient and not compiler.is_urgent(trace))
         try:
-            program, literals = trace.verified_program(other_time)
-            with backend.lock:
-                backend.check_capture(lambda: program.run([*trace.inputs, *trace.constants, *literals]))
+            compiled = compiler.compile(trace, other_time)
         except CannotReplay as refusal:
             with self._lock:
                 self._refusals.put((key, site), str(refusal))  # another `f` may start alike, and be fine
             raise
-        compiled = CompiledField(program, Bundle.of(trace.constants).schema, literals, backend)
         with self._lock:
             if (evicted := self.fields.put(key, compiled)) is not None:
                 self._countdowns.put(evicted, _SOLVES_BEFORE_RECOMPILING)
@@ -79,15 +103,14 @@ class Cache:
         with self._lock:
             habit = self._habits.get(site)
         prediction = habit.prediction() if habit and habit.repeated else None
-        fits = prediction and Bundle.of(prediction.constants).schema is prediction.compiled.schema
-        on_device = prediction and all(x.device == prediction.compiled.backend.device for x in prediction.constants)
-        return prediction if fits and on_device else None
+        return prediction if prediction and prediction.compiled.accepts(prediction.constants) else None
 
-    def observe(self, site: Hashable, compiled: CompiledField, constants: list[Tensor]) -> None:
+    def observe(self, site: Hashable, seen: Prediction) -> None:
         with self._lock:
             last = habit.prediction() if (habit := self._habits.get(site)) else None
-            repeated = last is not None and last.matches(compiled, constants)
-            self._habits.put(site, _Habit(weakref.ref(compiled), [weakref.ref(x) for x in constants], repeated))
+            repeated = last is not None and last.matches(seen.compiled, seen.constants)
+            constants = [weakref.ref(x) for x in seen.constants]
+            self._habits.put(site, _Habit(weakref.ref(seen.compiled), constants, seen.context, seen.reason, repeated))
 
     def distrust(self, site: Hashable) -> None:
         with self._lock:
@@ -101,4 +124,4 @@ class Cache:
             countdown = self._countdowns.get(key)
             if patient and countdown != 0:
                 self._countdowns.put(key, (countdown or 1) - 1)
-                raise CannotReplay("graphs are compiled only once a problem repeats")
+                raise CannotReplay(_WAITING)

@@ -11,7 +11,7 @@ import torch
 from cuda.bindings import driver
 
 from odeadjoint.engines.backend import Launch, Streams
-from odeadjoint.engines.nvrtc import Module, checked
+from odeadjoint.engines.nvrtc import Module, checked, compile_to_binary
 from odeadjoint.engines.tracing.field_trace import CannotReplay
 
 _SIDE_STREAMS = 3
@@ -57,7 +57,7 @@ class CudaBackend:
 
     def compile(self, source: str) -> Launch:
         with torch.cuda.device(self.device):
-            return Module(source, self.device)
+            return Module(compile_to_binary(source, torch.cuda.get_device_capability(self.device)), self.device)
 
     def capture(self, work: Callable[[Streams], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()

@@ -21,6 +21,7 @@ from odeadjoint.engines.bundles import Bundle, Dock, Schema
 from odeadjoint.engines.fusion.executable import Executable
 from odeadjoint.engines.fusion.products import run_regrouped
 from odeadjoint.engines.lru import LRU
+from odeadjoint.engines.tracing.field_trace import FieldTrace
 from odeadjoint.engines.tracing.program import Program
 from odeadjoint.engines.tracing.recorder import Recorder, rerecorded
 from odeadjoint.engines.tracing.traced_dynamics import TracedDynamics
@@ -29,8 +30,6 @@ _MAX_GRAPHS = 48  # per field. A solve and its gradient use from four to a dozen
 
 
 class CompiledField:
-    """What is shared by all solves whose `f` has the same trace."""
-
     def __init__(self, program: Program, schema: Schema, literals: list[torch.Tensor], backend: Backend) -> None:
         self.backend, self.schema = backend, schema
         self.constants = Dock(schema, backend.device)
@@ -50,6 +49,37 @@ class CompiledField:
                 tenant.contents = self.constants.buffer.clone()
             self.constants.load(constants)
             self._tenant = weakref.ref(constants)
+
+    def accepts(self, constants: list[torch.Tensor]) -> bool:
+        return Bundle.of(constants).schema is self.schema and all(x.device == self.backend.device for x in constants)
+
+    def engine(self, constants: list[torch.Tensor], field: Field, check: Callable[[], None] | None) -> "GraphEngine":
+        return GraphEngine(self, constants, field, check)
+
+
+class GraphCompiler:
+    name = "graph"
+    chosen = "this problem repeats"
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self.context: Hashable = (backend, _library_settings())
+
+    def is_urgent(self, trace: FieldTrace) -> bool:
+        return False
+
+    def compile(self, trace: FieldTrace, other_time: torch.Tensor) -> CompiledField:
+        program, literals = trace.verified_program(other_time)
+        with self._backend.lock:
+            self._backend.check_capture(lambda: program.run([*trace.inputs, *trace.constants, *literals]))
+        return CompiledField(program, Bundle.of(trace.constants).schema, literals, self._backend)
+
+
+def _library_settings() -> Hashable:
+    """The global switches that decide which kernel an operator runs."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    precisions = matmul.fp32_precision, cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+    return *precisions, cudnn.enabled, cudnn.deterministic, torch.are_deterministic_algorithms_enabled()
 
 
 class _Graph:
@@ -113,7 +143,6 @@ class GraphEngine:
     def __init__(
         self, compiled: CompiledField, constants: list[torch.Tensor], field: Field, check: Callable[[], None] | None
     ) -> None:
-        """`check` raises `Mispredicted` unless `compiled` and `constants` are what `f` does now."""
         self._compiled, self._field, self._check = compiled, field, check
         self._constants = Bundle.of([x.detach() for x in constants])
         self.differentiable = compiled.dynamics.differentiable

@@ -3,7 +3,6 @@
 from collections.abc import Hashable
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,9 +10,11 @@ from torch import Tensor
 from odeadjoint.core.engine import Engine, Mispredicted
 from odeadjoint.core.field import Field
 from odeadjoint.engines.backend import Backend
-from odeadjoint.engines.cache import Cache, Prediction
+from odeadjoint.engines.cache import Cache, Compiler, Prediction
 from odeadjoint.engines.eager import EagerEngine
-from odeadjoint.engines.graph import GraphEngine
+from odeadjoint.engines.fused.engine import FusedCompiler
+from odeadjoint.engines.fused.plan import Job, is_candidate
+from odeadjoint.engines.graph import GraphCompiler
 from odeadjoint.engines.tracing.field_trace import CannotReplay, FieldTrace
 
 NEEDS_NVIDIA = "graphs need an NVIDIA GPU"
@@ -23,29 +24,36 @@ _cache = Cache()
 
 
 def clear_graph_cache() -> None:
-    """Forget every compiled field, and free the buffers of their CUDA graphs."""
+    """Forget every compiled field, and free the buffers of their CUDA graphs. Kernels stay in the cache folder."""
     _cache.clear()
 
 
-def select_engine(name: str, field: Field, times: Tensor, y0: Tensor, obstacle: str) -> tuple[Engine, str]:
+def select_engine(name: str, field: Field, times: Tensor, y0: Tensor, obstacle: str, job: Job) -> tuple[Engine, str]:
     """The engine for a solve and the reason for it. Once it is confirmed, `field` has been probed at the start.
 
     `times` are the start and another time at which `f` may be called. `obstacle` is why only eager will do, if so.
     """
+    refusals: dict[str, str] = {}
     try:
-        require_graphs_allowed(name, obstacle, y0.numel())
-        engine = _graph_engine(field, times, y0, patient=name == "auto")
-        return engine, "this problem repeats" if name == "auto" else 'engine="graph" was requested'
+        require_compiling_allowed(name, obstacle, y0.numel())
+        compilers = _compilers(name, field, job, refusals)
+        if compilers and (chosen := _compiled_engine(compilers, field, times, y0, name == "auto", refusals)):
+            return chosen
+        reason = explain(refusals.get(name) or refusals["graph"], refusals.get("fused"))
     except CannotReplay as refusal:
-        if name == "graph":
-            raise ValueError(f'engine="graph" cannot run this solve: {refusal}. Use engine="eager".') from refusal
         reason = str(refusal)
+    if name not in ("auto", "eager"):
+        raise ValueError(f'engine="{name}" cannot run this solve: {reason}. Use engine="auto".')
     if not field.probed:
         field.prime(times[0], y0)
     return EagerEngine(field), reason
 
 
-def require_graphs_allowed(name: str, obstacle: str, state_size: int) -> None:
+def explain(reason: str, not_fused: str | None) -> str:
+    return reason if not_fused in (None, reason) else f"{reason}. It is not fused, because {not_fused}"
+
+
+def require_compiling_allowed(name: str, obstacle: str, state_size: int) -> None:
     """Raises `CannotReplay` for the reasons that depend on neither `f` nor the device."""
     if name == "eager":
         raise CannotReplay('engine="eager" was requested')
@@ -66,36 +74,54 @@ def find_backend(device: torch.device) -> Backend:
         raise CannotReplay(f"graphs need the package cuda-bindings and a working NVRTC ({error})") from error
 
 
-def _graph_engine(field: Field, times: Tensor, y0: Tensor, patient: bool) -> GraphEngine:
-    backend = find_backend(y0.device)
-    context = (backend, _library_settings())
-    site: Any = (field.function.site, y0.shape, y0.dtype, field.collecting, context)
+def _compilers(name: str, field: Field, job: Job, refusals: dict[str, str]) -> list[Compiler]:
+    """Those that may serve, fastest first."""
+    layout, compilers = field.function.layout, list[Compiler]()
+    if name == "fused" or (name == "auto" and is_candidate(job, layout)):
+        try:
+            compilers.append(FusedCompiler(job, field, is_optional=name == "auto"))
+        except CannotReplay as refusal:
+            refusals["fused"] = str(refusal)
+    if name != "fused":
+        try:
+            compilers.append(GraphCompiler(find_backend(layout.device)))
+        except CannotReplay as refusal:
+            refusals["graph"] = str(refusal)
+    return compilers
+
+
+def _compiled_engine(
+    compilers: list[Compiler], field: Field, times: Tensor, y0: Tensor, patient: bool, refusals: dict[str, str]
+) -> tuple[Engine, str] | None:
+    contexts = tuple([x.context for x in compilers])
+    site = (field.function.site, y0.shape, y0.dtype, field.collecting, contexts, patient, *refusals.values())
     if not field.probed and (prediction := _cache.predict(site)):
         # The GPU starts on what this call site did the last two times, while the host checks that it still does.
-        confirm = partial(_confirm, prediction, site, context, field, times, y0)
-        return GraphEngine(prediction.compiled, prediction.constants, field, confirm)
+        confirm = partial(_confirm, prediction, site, field, times, y0)
+        return prediction.compiled.engine(prediction.constants, field, confirm), prediction.reason
     trace = FieldTrace(field, times[0], y0, torch.ones_like(y0))
-    key: Any = (trace.signature, context)
-    compiled = _cache.find(key)
-    if compiled is None:
-        compiled = _cache.compile(key, site, trace, times[1].clone(), backend, patient)
-    elif trace.uses_host_values:
-        trace.repeated(times[1].clone())
-    _cache.observe(site, compiled, trace.constants)
-    return GraphEngine(compiled, trace.constants, field, None)
+    for compiler in compilers:
+        key = (trace.signature, compiler.context)
+        try:
+            if (compiled := _cache.find(key)) is None:
+                compiled = _cache.compile(key, site, compiler, trace, times[1].clone(), patient)
+            elif trace.uses_host_values:
+                trace.repeated(times[1].clone())
+        except CannotReplay as refusal:
+            refusals[compiler.name] = str(refusal)
+            continue
+        reason = (
+            explain(compiler.chosen, refusals.get("fused")) if patient else f'engine="{compiler.name}" was requested'
+        )
+        _cache.observe(site, Prediction(compiled, trace.constants, compiler.context, reason))
+        return compiled.engine(trace.constants, field, None), reason
+    return None
 
 
-def _confirm(prediction: Prediction, site: Hashable, context: Any, field: Field, times: Tensor, y0: Tensor) -> None:
+def _confirm(prediction: Prediction, site: Hashable, field: Field, times: Tensor, y0: Tensor) -> None:
     with suppress(CannotReplay):
         trace = FieldTrace(field, times[0], y0, torch.ones_like(y0))
-        if prediction.matches(_cache.find((trace.signature, context)), trace.constants):
+        if prediction.matches(_cache.find((trace.signature, prediction.context)), trace.constants):
             return
     _cache.distrust(site)
     raise Mispredicted
-
-
-def _library_settings() -> Hashable:
-    """The global switches that decide which kernel an operator runs."""
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    precisions = matmul.fp32_precision, cudnn.conv.fp32_precision  # type: ignore[attr-defined]
-    return *precisions, cudnn.enabled, cudnn.deterministic, torch.are_deterministic_algorithms_enabled()

@@ -51,9 +51,9 @@ def resolve_steps(trajectory: Trajectory, failed: Array) -> tuple[Trajectory, st
             # The values are still good, and a backward pass will raise the same.
             return original, f"the steps were not checked, because the backward pass of f fails: {error}"
         finally:
-            if refinement.trajectory is not original:
-                refinement.trajectory.release()
-    return refinement.trajectory, refinement.note
+            if refinement.tape is not original:
+                refinement.tape.release()
+    return refinement.tape, refinement.note
 
 
 def retake_under_autograd(trajectory: Trajectory, frame: Frame, y0: Tensor) -> Steps:

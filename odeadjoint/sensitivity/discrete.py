@@ -1,20 +1,23 @@
 """The discrete adjoint: the exact transpose of the accepted steps and of the dense output."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from odeadjoint.core.engine import Dynamics
-from odeadjoint.core.host import constant
+from odeadjoint.core.host import Array, constant, unit_of
 from odeadjoint.sensitivity.totals import accumulate, zero_totals
 from odeadjoint.sensitivity.trajectory import Trajectory
 from odeadjoint.solvers.outputs import Outputs
 from odeadjoint.solvers.runge_kutta import Cotangents, step_transpose
 from odeadjoint.solvers.tableau import Tableau
+
+# What to measure of the strain. "each" step's comes with the gradient of the lower-order method that estimates errors.
+Measure = Literal["nothing", "mean", "each"]
 
 
 class Strain(NamedTuple):
@@ -36,7 +39,8 @@ class Sweep(NamedTuple):
 class Gradients(NamedTuple):
     y0: Tensor
     parameters: list[Tensor]
-    strain: Strain | None = None
+    strain: Tensor | None = None  # the numbers from which the tape works out the mean strain
+    strains: Array | None = None  # of each step
 
 
 @dataclass(frozen=True)
@@ -80,15 +84,10 @@ def reverse_opening(dynamics: Dynamics, sweep: Sweep, activations: Any) -> tuple
     return (Sweep(Cotangents(y + pulled, torch.zeros_like(slope)), totals, sweep.strain),)
 
 
-def discrete_gradients(
-    trajectory: Trajectory,
-    outputs: Outputs,
-    cotangent: Tensor,
-    strain: Strain | None = None,
-    embedded: bool = False,
-    on_step: Callable[[Any], None] | None = None,
-) -> Gradients:
-    """One sweep. It adds to `strain` if there is one, and shows `on_step` the packed `Sweep` after each step."""
+def discrete_gradients(trajectory: Trajectory, outputs: Outputs, cotangent: Tensor, measure: Measure) -> Gradients:
+    """One sweep."""
+    embedded, strains = measure == "each", []
+    strain = None if measure == "nothing" else Strain(unit_of(cotangent), *[cotangent.new_zeros(())] * 2)
     problem, engine, tableau = trajectory.problem, trajectory.problem.engine, trajectory.problem.tableau
     (rows, width), (first, last) = problem.y0.shape, outputs.end_cotangents(cotangent)
     no_seeds = engine.pack(last.new_zeros(()).expand(rows, 1 + len(tableau.b), width))
@@ -102,10 +101,11 @@ def discrete_gradients(
             del kept
             if inherited and index in trajectory.openings:
                 (sweep,) = reverse_first(sweep, trajectory.openings[index])
-            if on_step:
-                on_step(sweep)
+            if embedded:
+                strains.append(engine.unpack(sweep).strain.latest.clone())
     sweep = engine.unpack(sweep)
-    return Gradients(sweep.cotangents.y + first, sweep.totals, sweep.strain)
+    each = torch.stack(strains[::-1]).numpy(force=True) if strains else None
+    return Gradients(sweep.cotangents.y + first, sweep.totals, sweep.strain and sweep.strain.total, each)
 
 
 def _last_first(trajectory: Trajectory) -> Iterator[tuple[int, Any, bool]]:

@@ -20,6 +20,13 @@ def tape_budget(device: torch.device) -> int:
     return free // 4
 
 
+def tape_room(device: torch.device, wanted: int, bound: int | None) -> int:
+    """Bytes for a fused kernel's tape. A user's `bound` counts only from a size that matters."""
+    if bound is not None:
+        return max(bound, 4 * _MIB)
+    return wanted if wanted <= allowance(device) else tape_budget(device)
+
+
 def steps_in_flight(device: torch.device, step_bytes: int, bounded: bool) -> int:
     """How many steps may wait, whole, for the host to look at them."""
     size = max(step_bytes, 1)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from odeadjoint.core.engine import Engine
@@ -74,6 +75,11 @@ class Problem:
     @property
     def stage_bytes(self) -> int:
         return (1 + len(self.tableau.b)) * self.state_bytes
+
+    @property
+    def exact_error(self) -> float:
+        """The squared error, in tolerances, of a step that is exact but for rounding."""
+        return (torch.finfo(self.y0.dtype).eps / self.rtol) ** 2
 
     def knots(self, stepping: Stepping) -> Array | None:
         return None if stepping.knots is None else self.timeline.knots(stepping.knots)

@@ -16,10 +16,11 @@ from odeadjoint.sensitivity import direct, time_gradients
 from odeadjoint.sensitivity.adjoints import Checkpoint, DropInBacksolve
 from odeadjoint.sensitivity.continuous import continuous_gradients
 from odeadjoint.sensitivity.direct import Frame
-from odeadjoint.sensitivity.discrete import Gradients, discrete_gradients
+from odeadjoint.sensitivity.discrete import Gradients
 from odeadjoint.sensitivity.function import AdjointFunction, Derivative
 from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.sensitivity.refinement import Refinement
+from odeadjoint.sensitivity.tapes import Tape, as_trajectory, sweep
 from odeadjoint.sensitivity.trajectory import Trajectory
 from odeadjoint.solvers.outputs import Outputs
 
@@ -83,7 +84,7 @@ class SweptReadout:
         on_backward: Told how many evaluations each backward pass took, and what it had to check or redo.
     """
 
-    def __init__(self, trajectory: Trajectory, failed: Array, on_backward: Callable[[int, str | None], None]) -> None:
+    def __init__(self, trajectory: Tape, failed: Array, on_backward: Callable[[int, str | None], None]) -> None:
         self._trajectory, self._problem, self._field = trajectory, trajectory.problem, trajectory.problem.field
         self._failed, self._on_backward = failed, on_backward
         self._differentiable = torch.is_grad_enabled() and self._field.differentiable
@@ -94,7 +95,7 @@ class SweptReadout:
         self._y0 = y0
 
     def states(self, outputs: Outputs, values: Tensor | None) -> Tensor:
-        known = outputs.gather(self._trajectory.steps) if values is None else values
+        known = outputs.gather(as_trajectory(self._trajectory).steps) if values is None else values
         if not self._differentiable:
             return known
         derivative = Derivative(partial(self._sweep, outputs), partial(self._replay_states, outputs))
@@ -112,14 +113,14 @@ class SweptReadout:
             report(field.usage.evaluations - before, None)
             return -found if is_start else found
 
-        def sweep(cotangent: Tensor, last: bool) -> list[Tensor | None]:
+        def by_slopes(cotangent: Tensor, last: bool) -> list[Tensor | None]:
             return [cotangent, (cotangent * rates()).sum(dim=2, keepdim=True), *[None] * len(field.parameters)]
 
         def replay(states: Tensor, shifts: Tensor) -> Tensor:
             return time_gradients.move(field.under_autograd, field_times(problem, times), states, shifts, is_start)
 
         def move(shifts: Tensor) -> Tensor:
-            derivative = Derivative(sweep, partial(_differentiate, problem, replay, [states, shifts]))
+            derivative = Derivative(by_slopes, partial(_differentiate, problem, replay, [states, shifts]))
             return AdjointFunction.apply(states.clone, derivative, states, shifts, *field.parameters)
 
         return move
@@ -138,9 +139,9 @@ class SweptReadout:
     def _gradients(self, outputs: Outputs, cotangent: Tensor) -> tuple[Gradients, str]:
         trajectory, problem = self._trajectory, self._problem
         if not isinstance(problem.adjoint, Checkpoint):
-            return continuous_gradients(trajectory, outputs.times, cotangent, self._failed)
+            return continuous_gradients(as_trajectory(trajectory), outputs.times, cotangent, self._failed)
         if not (problem.adjoint.refine and trajectory.can_be_refined(self._failed) and cotangent.numel()):
-            return discrete_gradients(trajectory, outputs, cotangent), ""
+            return sweep(trajectory, outputs, cotangent), ""
         self._field.retain_activations |= not self._field.is_compiled
         refinement = Refinement(trajectory, outputs, cotangent, self._failed, problem.engine.reevaluating)
         return refinement.run(), refinement.note
@@ -154,7 +155,7 @@ class SweptReadout:
             )
 
         def replay(y0: Tensor) -> Tensor:
-            self._resolved = self._resolved or direct.resolve_steps(self._trajectory, self._failed)
+            self._resolved = self._resolved or direct.resolve_steps(as_trajectory(self._trajectory), self._failed)
             readout = PlainReadout(self._resolved[0], Frame(self._field.under_autograd), retake=True)
             readout.start(y0)
             return readout.states(outputs, None)

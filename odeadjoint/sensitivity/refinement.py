@@ -5,11 +5,10 @@ of its Jacobian, and a parameter at zero nothing of what it multiplies. So there
 dearer and rarer than the last: look for a symptom, estimate the error, and split steps until it is small.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from typing import Generic, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -17,10 +16,9 @@ from torch import Tensor
 
 from odeadjoint.core.errors import warn_accuracy
 from odeadjoint.core.host import Array, unit_of
-from odeadjoint.sensitivity.discrete import Gradients, Strain, discrete_gradients
+from odeadjoint.sensitivity.discrete import Gradients
 from odeadjoint.sensitivity.symptoms import AT_REST, find_symptom, may_hide_fast_terms, resolved_strain
-from odeadjoint.sensitivity.trajectory import Trajectory
-from odeadjoint.solvers.attempt import Report
+from odeadjoint.sensitivity.tapes import T, sweep
 from odeadjoint.solvers.outputs import Outputs
 
 # Errors are counted in tolerances per step, of which the solution is allowed one. Refinement aims at a good
@@ -42,7 +40,7 @@ class _Estimate(NamedTuple):
     finite: bool
 
 
-class Refinement:
+class Refinement(Generic[T]):
     """The discrete gradient for one cotangent, on steps that resolve it.
 
     Args:
@@ -52,24 +50,22 @@ class Refinement:
 
     def __init__(
         self,
-        trajectory: Trajectory,
+        tape: T,
         outputs: Outputs,
         cotangent: Tensor,
         failed: Array,
         retaking: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        self.trajectory = trajectory
+        self.tape = tape
         self.note = ""  # what was done beyond one sweep, and why
-        self._original, self._problem = trajectory, trajectory.problem
+        self._original, self._problem = tape, tape.problem
         self._outputs, self._cotangent, self._failed, self._retaking = outputs, cotangent, failed, retaking
         self._may_alias = False
-        zero = cotangent.new_zeros(())
-        self._no_strain = Strain(unit_of(cotangent), zero, zero)
 
     def run(self) -> Gradients:
         found = self._sweep()
         assert found.strain is not None
-        if not (symptom := find_symptom(self.trajectory, found.strain.total, found.parameters, self._failed)):
+        if not (symptom := find_symptom(self.tape, found.strain, found.parameters, self._failed)):
             return found
         coarser = None
         self._may_alias = self._problem.field.reads_time or (symptom != AT_REST and may_hide_fast_terms(self._original))
@@ -87,7 +83,7 @@ class Refinement:
     def _conclude(self, symptom: str, estimate: _Estimate) -> None:
         field, index = self._problem.field, estimate.culprit
         name = field.sameness.name_of(field.parameters[index - 1]) if index else "y0"
-        steps, before = len(self.trajectory.reports), len(self._original.reports)
+        steps, before = self.tape.step_count, self._original.step_count
         if estimate.error > _BAD:
             cause = symptom if estimate.finite else f"{symptom}, and it overflows on these: f is stiff or very fast"
             self.note = f"the gradient of {name} is inaccurate: it needs far smaller steps, because {cause}"
@@ -104,10 +100,10 @@ class Refinement:
     def _shares(self) -> Array:
         """Each step's largest share of a row's interval."""
         spans = np.where(self._failed | (self._problem.timeline.span == 0), np.inf, self._problem.timeline.span)
-        return np.array([(Report(*report).size / spans).max() for report in self.trajectory.reports])
+        return np.max([(sizes / spans[rows]).max(axis=1) for rows, sizes in self.tape.sizes()], axis=0)
 
     def _refine(self, found: Gradients, estimate: _Estimate) -> tuple[Gradients, _Estimate]:
-        steps = len(self._original.reports)
+        steps = self._original.step_count
         room = min(max(_MOST_STEPS, _MOST_GROWTH * steps), steps + self._problem.forward.max_steps)
         for _ in range(_MOST_ROUNDS):
             pieces, before = _pieces(estimate.strains), estimate.error
@@ -121,26 +117,19 @@ class Refinement:
         return found, estimate
 
     def _sweep(self) -> Gradients:
-        return discrete_gradients(self.trajectory, self._outputs, self._cotangent, self._no_strain)
+        return sweep(self.tape, self._outputs, self._cotangent, "mean")
 
     def _subdivide(self, pieces: Array) -> None:
         with self._retaking():
-            self.trajectory = self.trajectory.subdivided(pieces, self._failed)
+            self.tape = cast(T, self.tape.subdivided(pieces, self._failed))
 
     def _estimate(self, found: Gradients, coarser: Gradients | None) -> _Estimate:
         """Compare with the gradient of the method's lower-order partner on the same stages, and with the last one."""
-        engine, latest = self._problem.engine, []
         if not self._problem.field.retain_activations:
-            self._subdivide(np.ones(len(self.trajectory.reports), dtype=int))  # the first sweep used them up
-        rough = discrete_gradients(
-            self.trajectory,
-            self._outputs,
-            self._cotangent,
-            self._no_strain,
-            embedded=True,
-            on_step=lambda sweep: latest.append(engine.unpack(sweep).strain.latest.clone()),
-        )
-        strains = torch.stack(latest[::-1]).numpy(force=True) / resolved_strain(self._problem)
+            self._subdivide(np.ones(self.tape.step_count, dtype=int))  # the first sweep used them up
+        rough = sweep(self.tape, self._outputs, self._cotangent, "each")
+        assert rough.strains is not None
+        strains = rough.strains / resolved_strain(self._problem)
         # Once the sweep has overflowed, it shows nothing of earlier steps. They get the last rate that it did show.
         shares, seen = self._shares(), np.isfinite(strains)
         rate = (strains[seen] / shares[seen].clip(min=1e-30))[:2].max(initial=0)
@@ -158,7 +147,7 @@ class Refinement:
     def _errors(self, found: Gradients, other: Gradients) -> Array:
         values, rough = [found.y0, *found.parameters], [other.y0, *other.parameters]
         rough += [torch.zeros_like(x) for x in values[len(rough) :]]  # finer steps may have met a new branch of `f`
-        problem, unit = self._problem, self._no_strain.unit
+        problem, unit = self._problem, unit_of(self._cotangent)
         sizes, errors = _norms(values, unit), _norms([a - b for a, b in zip(values, rough, strict=True)], unit)
         eps = problem.field.gradient_eps
         noise = min(100 * eps, 1e-3)
@@ -173,7 +162,7 @@ class Refinement:
 
     def _long_steps(self) -> float:
         """How many times the longest step fits in the interval. A state at rest has many steps, but few that matter."""
-        longest = functools.reduce(np.maximum, (Report(*report).size for report in self.trajectory.reports))
+        longest = np.concatenate([sizes.max(axis=0) for _, sizes in self.tape.sizes()])
         moved = (longest > 0) & ~self._failed
         return float(np.median(self._problem.timeline.span[moved] / longest[moved]))
 

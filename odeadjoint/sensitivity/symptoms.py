@@ -7,8 +7,7 @@ from torch import Tensor
 from odeadjoint.core.host import Array, upload
 from odeadjoint.core.torch_private import largest_magnitudes
 from odeadjoint.sensitivity.problem import Problem
-from odeadjoint.sensitivity.trajectory import Trajectory
-from odeadjoint.solvers.attempt import Report
+from odeadjoint.sensitivity.tapes import Tape
 
 AT_REST = "the state is at rest"
 
@@ -24,22 +23,23 @@ def resolved_strain(problem: Problem) -> float:
     return (problem.rtol / tableau._error_constant) ** (1 / tableau._error_power)
 
 
-def find_symptom(trajectory: Trajectory, total_strain: Tensor, gradients: list[Tensor], failed: Array) -> str:
+def find_symptom(tape: Tape, strain: Tensor, gradients: list[Tensor], failed: Array) -> str:
     """A reason to doubt the gradient, or nothing."""
-    problem = trajectory.problem
+    problem = tape.problem
     parameters = [x for x in problem.field.parameters if x.numel() and x.layout == torch.strided]
     measured = [*(x.detach() for x in parameters), *(x for x in gradients if x.numel() and x.layout == torch.strided)]
-    signs = [total_strain, _least_motion(trajectory, failed), *largest_magnitudes(measured)]
-    if may_hide_fast_terms(trajectory):  # which a single zero can do
-        signs += [_smallest_component(trajectory), *(x.detach().abs().amin() for x in parameters)]
-    numbers = torch.stack([x.to(total_strain) for x in signs]).numpy(force=True)
-    (strain, motion), largest, found, smallest = np.split(numbers, [2, 2 + len(parameters), 2 + len(measured)])
-    mean_strain = (strain / len(trajectory.reports)) ** (1 / problem.tableau._error_power)
+    signs = [*strain.flatten(), _least_motion(tape, failed), *largest_magnitudes(measured)]
+    if may_hide_fast_terms(tape):  # which a single zero can do
+        signs += [_smallest_component(tape), *(x.detach().abs().amin() for x in parameters)]
+    numbers = torch.stack([x.to(strain) for x in signs]).numpy(force=True)
+    sums, (motion,), largest, found, smallest = np.split(
+        numbers, strain.numel() + np.array([0, 1, 1 + len(parameters), 1 + len(measured)])
+    )
     if not np.isfinite(found).all():
         return "a first sweep was not finite"
     if motion <= _STILL:
         return AT_REST
-    if not mean_strain <= _STRAIN_SLACK * resolved_strain(problem):
+    if not tape.mean_strain(*sums.tolist()) <= _STRAIN_SLACK * resolved_strain(problem):
         return "the gradient changes faster than the solution"
     for index, parameter in enumerate(parameters):
         if largest[index] <= _DORMANT or (len(smallest) and smallest[1 + index] == 0):
@@ -47,36 +47,31 @@ def find_symptom(trajectory: Trajectory, total_strain: Tensor, gradients: list[T
     return "a part of the state rests at zero" if len(smallest) and smallest[0] <= 1 else ""
 
 
-def may_hide_fast_terms(trajectory: Trajectory) -> bool:
+def may_hide_fast_terms(tape: Tape) -> bool:
     """Whether a term that is multiplied by zero could vary much within a step.
 
     One that depends on `y` alone moves only as fast as the state does, which the steps follow unless they are exact.
     """
-    problem = trajectory.problem
-    if problem.field.reads_time or len(trajectory.reports) > _FEW_STEPS:
-        return problem.field.reads_time
-    report = Report(*np.stack(trajectory.reports, axis=1)) if trajectory.reports else None
-    rounding = (torch.finfo(problem.y0.dtype).eps / problem.rtol) ** 2
-    return report is not None and bool(((report.error <= rounding) & (report.size > problem.timeline.span / 4)).any())
+    return tape.problem.field.reads_time or (tape.step_count <= _FEW_STEPS and tape.has_exact_step())
 
 
-def is_at_rest(trajectory: Trajectory, failed: Array) -> bool:
+def is_at_rest(tape: Tape, failed: Array) -> bool:
     with torch.no_grad():
-        return trajectory.can_be_refined(failed) and bool(_least_motion(trajectory, failed) <= _STILL)
+        return tape.can_be_refined(failed) and bool(_least_motion(tape, failed) <= _STILL)
 
 
-def _least_motion(trajectory: Trajectory, failed: Array) -> Tensor:
+def _least_motion(tape: Tape, failed: Array) -> Tensor:
     """How far the row that moved least has moved, in tolerances."""
-    problem = trajectory.problem
+    problem = tape.problem
     (rtol, atol), y0 = problem.tolerances, problem.y0
-    motion = torch.linalg.vector_norm((trajectory.final_state - y0) / torch.addcmul(atol, rtol, y0.abs()), dim=1)
-    if (idle := failed | (problem.timeline.span == 0)).any():
+    motion = torch.linalg.vector_norm((tape.final_state - y0) / torch.addcmul(atol, rtol, y0.abs()), dim=1)
+    if (idle := failed | (problem.timeline.columns.span == 0)).any():
         motion = motion.masked_fill(upload(idle, y0), torch.inf)
     return motion.amin()
 
 
-def _smallest_component(trajectory: Trajectory) -> Tensor:
+def _smallest_component(tape: Tape) -> Tensor:
     """The least that any component measures at both ends, in absolute tolerances."""
-    problem = trajectory.problem
-    ends = problem.y0.abs() + trajectory.final_state.abs()
+    problem = tape.problem
+    ends = problem.y0.abs() + tape.final_state.abs()
     return (ends / problem.tolerances.atol).nan_to_num(nan=torch.inf).amin() * problem.y0.shape[1] ** 0.5

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -26,6 +27,15 @@ Plan = tuple[Keep, int | None]  # what to keep of every step, or else how many c
 _DEFAULT_CHECKPOINTS = 16
 _SHORTEST_STRETCH = 4  # steps between `odeint_adjoint`'s checkpoints. Closer ones gain accuracy, but each is a pause.
 _WILD_ERROR = 1e12  # a squared error above which a trial step's activations may have overflowed
+
+
+class Fate(NamedTuple):
+    """How a solve went for each row."""
+
+    status: Array
+    steps: Array | Tensor
+    rejected: Array | Tensor
+    wreck: Callable[[], Wreck]  # if any failed
 
 
 class Trajectory:
@@ -71,13 +81,29 @@ class Trajectory:
         """For a dense solve that is not going to be retaken."""
         return Steps(self.reports, self._dense_stages, self.problem.y0, self.final_state)
 
+    @property
+    def step_count(self) -> int:
+        return len(self.reports)
+
+    def sizes(self) -> Iterator[tuple[slice, Array]]:
+        """All rows, with the sizes of their steps."""
+        yield slice(None), np.stack([Report(*report).size for report in self.reports])
+
+    def has_exact_step(self) -> bool:
+        """Whether a long step had no error but rounding."""
+        reports, problem = (Report(*report) for report in self.reports), self.problem
+        return any(((x.error <= problem.exact_error) & (x.size > problem.timeline.span / 4)).any() for x in reports)
+
+    def mean_strain(self, total: float) -> float:
+        return (total / self.step_count) ** (1 / self.problem.tableau._error_power)
+
     def can_be_refined(self, failed: Array) -> bool:
         """Fixed steps are the user's own choice."""
         moved = any(Report(*report).size[~failed].any() for report in self.reports)
         return not self.problem.forward.is_fixed and moved and self.problem.y0.numel() > 0
 
-    def integrate(self, on_step: Callable[[Array], None] | None) -> tuple[Tensor, Integrator]:
-        """Run the solve. Returns the states at the output times, and the loop with each row's fate."""
+    def integrate(self, on_step: Callable[[Array], None] | None) -> tuple[Tensor, Fate]:
+        """Run the solve. Returns the states at the output times."""
         problem, outputs, stepping = self.problem, self.outputs, self.problem.forward
         values = outputs.blank()
         search = problem.event and EventSearch(problem.event, problem.output_tableau, problem.timeline, problem.y0)
@@ -107,7 +133,7 @@ class Trajectory:
             values = self._stop_at(search.conclude(self.final_state), reached, values)
         if isinstance(problem.adjoint, Backsolve) and len(problem.y0) == 1 and not stepping.is_fixed:
             self._find_landmarks(values)
-        return values, loop
+        return values, Fate(loop.status, loop.accepted, loop.rejected, partial(self._wreck, loop))
 
     def _find_landmarks(self, values: Tensor) -> None:
         """A backsolve pauses at outputs anyway, so checking `y` there saves it a step for each checkpoint."""
@@ -143,7 +169,7 @@ class Trajectory:
         """Free all that a backward sweep would need."""
         self.kept, self.openings = [], {}
 
-    def wreck(self, loop: Integrator) -> Wreck:
+    def _wreck(self, loop: Integrator) -> Wreck:
         report = Report(*loop.failures)
         reached = np.where(loop.status != 0, report.end_high, self.problem.timeline.end)
         return Wreck(loop.status, report, reached, self.final_state, loop.attempts)

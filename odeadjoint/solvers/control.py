@@ -12,7 +12,7 @@ from odeadjoint.core.tolerances import Tolerances
 from odeadjoint.solvers.runge_kutta import add_weighted
 from odeadjoint.solvers.tableau import Tableau
 
-_FIRST_ERROR = 0.1  # what the first step aims at, in tolerances
+FIRST_ERROR = 0.1  # what the first step aims at, in tolerances
 _TINY, HUGE = 1e-30, 1e30
 
 
@@ -31,6 +31,11 @@ class PID:
     def __post_init__(self) -> None:
         if not (all(map(math.isfinite, (self.p, self.i, self.d))) and self.i > 0):
             raise ValueError(f"the gains must be finite and i must be positive, but they are {self}")
+
+    @property
+    def _weights(self) -> tuple[float, float, float]:
+        """Those of the last three errors' logarithms, latest first."""
+        return self.p + self.i + self.d, -self.p - 2 * self.d, self.d
 
 
 def _squared_norm(x: Tensor) -> Tensor:
@@ -91,7 +96,7 @@ def propose(rule: Control, power: int, memory: Proposal, size: Tensor, error: Te
     gains, last, earlier = rule.gains, memory.last_error, memory.earlier_error
     if (gains.p, gains.i, gains.d) != (0, 1, 0):
         log_error = error.log()
-        weights = (gains.p + gains.i + gains.d, -gains.p - 2 * gains.d, gains.d)
+        weights = gains._weights
         filtered = scale * (weights[0] * log_error + weights[1] * last + weights[2] * earlier)
         # The history says nothing about a rejected step, which must simply shrink.
         factor = torch.where(accepted, filtered.exp(), factor)
@@ -119,7 +124,7 @@ def first_step(
     curvature = _squared_norm((slope_after(guess) - slope) / scale).sqrt() / guess
     # If each derivative is `pace` times the last, the error is `constant * rate / pace * (pace * h) ** power`.
     pace = torch.maximum(curvature / rate.clamp(min=_TINY), 1 / span)
-    accurate = (_FIRST_ERROR / tableau._error_constant * pace / rate.clamp(min=_TINY)).pow(
+    accurate = (FIRST_ERROR / tableau._error_constant * pace / rate.clamp(min=_TINY)).pow(
         1 / tableau._error_power
     ) / pace
     chosen = torch.minimum(torch.minimum(100 * guess, accurate), span)

@@ -16,7 +16,7 @@ from odeadjoint.core.tolerances import Tolerances
 from odeadjoint.solvers.attempt import RUNNING, Attempt, Course, Open, Report, Setting, State
 from odeadjoint.solvers.control import HUGE
 
-_CHECK_EVERY = 1000  # attempts between two forecasts of whether the solve can finish
+CHECK_EVERY = 1000  # attempts between two forecasts of whether the solve can finish
 
 
 class Step(NamedTuple):
@@ -170,13 +170,13 @@ class Integrator:
         if (failed := running & (report.status > 0)).any():
             self._fail(failed, np.where(report.error < HUGE, report.status, Status.NOT_FINITE)[failed])
         self._running = running & (report.status == RUNNING)
-        if self.attempts % _CHECK_EVERY == 0:
+        if self.attempts % CHECK_EVERY == 0:
             self._give_up(self._running & self._hopeless(report.end_high, goal))
         return bool(accepted.any())
 
     def _hopeless(self, now: Array, goal: Array) -> Array:
         """The rows that are not speeding up, and at their pace would need many times `max_steps`."""
-        pace, earlier_pace = (now - self._mark) / _CHECK_EVERY, self._pace
+        pace, earlier_pace = (now - self._mark) / CHECK_EVERY, self._pace
         self._mark, self._pace = now, pace
         return (pace <= 1.5 * earlier_pace) & (goal - now > 2 * pace * self._limits.max_steps)
 

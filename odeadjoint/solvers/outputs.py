@@ -1,6 +1,7 @@
 """The states at the output times. Steps never aim at them: many are interpolated in one operation."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -40,17 +41,30 @@ class Outputs:
 
     def __init__(self, tableau: Tableau, times: Array, timeline: Timeline, y0: Tensor) -> None:
         self.times = times
-        self._tableau, self._direction, self._y0 = tableau, timeline.direction, y0
-        # The first and last states are known as they are. Only the times between them are interpolated.
-        self._rounded = timeline.rounded(times)
-        self._at_start = self._rounded <= timeline.legs[0].start
-        self._at_end = (self._rounded >= timeline.legs[-1].end) & ~self._at_start
-        self._between = ~(self._at_start | self._at_end)
+        self._tableau, self._timeline, self._direction, self._y0 = tableau, timeline, timeline.direction, y0
         self._stage_shape = (len(y0), 1 + len(tableau.b), y0.shape[1])
         # Temporaries stay in the cache on a CPU. On a GPU, the number of launches matters more.
         elements = 2**19 if y0.device.type == "cpu" else 2**24
         self._batch_size = max(1, elements // max(1, self._stage_shape[1] * self._stage_shape[2]))
         self._planned: tuple[Array, int, list[_Batch]] | None = None
+
+    # These are worked out on demand, because kernels that find the outputs themselves never ask.
+    @cached_property
+    def _rounded(self) -> Array:
+        return self._timeline.rounded(self.times)
+
+    @cached_property
+    def _at_start(self) -> Array:
+        return self._rounded <= self._timeline.legs[0].start
+
+    @cached_property
+    def _at_end(self) -> Array:
+        return (self._rounded >= self._timeline.legs[-1].end) & ~self._at_start
+
+    @cached_property
+    def _between(self) -> Array:
+        """The first and last states are known as they are. Only the times between them are interpolated."""
+        return ~(self._at_start | self._at_end)
 
     def blank(self) -> Tensor:
         """Room for the result. Times that no step covers, such as the start, keep the initial state."""

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from odeadjoint.core.torch_private import named_arguments, operator_name
+from odeadjoint.engines.elementwise import template
 from odeadjoint.engines.fusion.access import Access
-from odeadjoint.engines.fusion.elementwise import template
 from odeadjoint.engines.tracing.program import Meta, Op, Ref
 
 C_TYPES = {torch.float32: "float", torch.float64: "double", torch.bool: "bool"}

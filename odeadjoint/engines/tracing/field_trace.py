@@ -10,13 +10,14 @@ from odeadjoint.core.effects import host_generator_states
 from odeadjoint.core.field import Field
 from odeadjoint.core.host import fixed_noise
 from odeadjoint.core.isolation import isolated
+from odeadjoint.core.sameness import Witness
 from odeadjoint.engines.tracing.obstacles import EscapeWatcher
 from odeadjoint.engines.tracing.program import Program
 from odeadjoint.engines.tracing.recorder import Recorder, rerecorded
 
 
 class CannotReplay(Exception):
-    """The graph engine cannot run this solve. The message says why."""
+    """An engine that compiles `f` cannot run this solve. The message says why."""
 
 
 class FieldTrace:
@@ -31,7 +32,10 @@ class FieldTrace:
         self._field = field
         self.inputs = [t, y, cotangent]
         self._recorder, slope, activations = field.probe(t, y, partial(Recorder, self.inputs, y.device))
+        field.sameness.witnesses = [Witness(t, y, slope)] if field.collecting else []
         self.outputs: list[Tensor | None] = [slope]
+        self.length = len(self._recorder.calls)
+        self._verdict: tuple[Program, list[Tensor]] | str | None = None
         self._activations = activations if field.differentiable else None
         self._whole = (field.custom_backward or self._recorder.uploads > 0) if whole is None else whole
         if self._whole:
@@ -76,7 +80,7 @@ class FieldTrace:
             raise CannotReplay("f draws random numbers on the host")
         if second.signature != self.signature:
             raise self._unlike(second)
-        if not _agree(second.constants, self.constants, 0.0):
+        if not agree(second.constants, self.constants, 0.0):
             raise CannotReplay("f does not do the same in every call: it reads tensors with other values")
         return second
 
@@ -88,6 +92,16 @@ class FieldTrace:
 
         Also returns the literals in PyTorch's derivative formulas, which are its last inputs.
         """
+        if self._verdict is None:  # a second engine may ask
+            try:
+                self._verdict = self._verify(other_time)
+            except CannotReplay as refusal:
+                self._verdict = str(refusal)
+        if isinstance(self._verdict, str):
+            raise CannotReplay(self._verdict)
+        return self._verdict
+
+    def _verify(self, other_time: Tensor) -> tuple[Program, list[Tensor]]:
         second = self.repeated(other_time)
         uploads = self._recorder.uploads
         for trace in (self, second):
@@ -105,7 +119,7 @@ class FieldTrace:
             replayed = program.run(inputs)
         except RuntimeError as error:
             raise CannotReplay(f"the trace of f cannot be run: {error}") from error
-        if not _agree(replayed, second.outputs, self._field.function.eps**0.5):
+        if not agree(replayed, second.outputs, self._field.function.eps**0.5):
             raise CannotReplay("f computes something that PyTorch's operators do not show")
         return program, literals
 
@@ -117,7 +131,7 @@ def _without_mutation(program: Program, inputs: Sequence[Tensor]) -> Program:
     return result
 
 
-def _agree(found: Sequence[Tensor | None], expected: Sequence[Tensor | None], tolerance: float) -> bool:
+def agree(found: Sequence[Tensor | None], expected: Sequence[Tensor | None], tolerance: float) -> bool:
     for a, b in zip(found, expected, strict=True):
         if a is None or b is None or a.numel() == 0 or a.data_ptr() == b.data_ptr():
             continue

@@ -1,7 +1,7 @@
 """C expressions for elementwise operators.
 
-A template names the operator's arguments, which arrive cast to the working type `{T}`. NaN must
-propagate as it does in PyTorch, because step control relies on it.
+A template names the operator's arguments, which arrive cast to the working type `{T}`. That may be a SIMD vector, so
+each condition is a comparison. NaN must propagate as it does in PyTorch, because step control relies on it.
 """
 
 from typing import Any
@@ -18,15 +18,28 @@ def _smaller(a: str, b: str) -> str:
 _SIGMOID = "(1 / (1 + exp(-{self})))"
 _GAUSSIAN_CDF = "((1 + erf({self} * {T}(0.7071067811865476{f}))) / 2)"
 _GAUSSIAN_PDF = "(exp(-{self} * {self} / 2) * {T}(0.3989422804014327{f}))"
-_FUNCTIONS = ("sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf")
+_GELU_TANH = "tanh({T}(0.7978845608028654{f}) * {self} * (1 + {T}(0.044715{f}) * {self} * {self}))"
+_GELU_TANH_RATE = "({T}(0.7978845608028654{f}) * (1 + {T}(0.134145{f}) * {self} * {self}))"
+_MISH_TANH = "tanh(log1p(exp({self})))"
+_HARD_SIGMOID = "({self} <= -3 ? {T}(0) : {self} >= 3 ? {T}(1) : ({self} + 3) / 6)"
+FUNCTIONS = (
+    *("sqrt", "exp", "expm1", "log", "log1p", "erf", "floor", "ceil"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"),
+)
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _POWERS = {
     0: "1",
     1: "{self}",
     2: "{self} * {self}",
     3: "{self} * {self} * {self}",
+    4: "({self} * {self}) * ({self} * {self})",
     0.5: "sqrt({self})",
     -1: "1 / {self}",
+    -2: "1 / ({self} * {self})",
+}
+_APPROXIMATIONS = {
+    "gelu": "{self} * (1 + " + _GELU_TANH + ") / 2",
+    "gelu_backward": f"{{grad_output}} * (1 + {_GELU_TANH}) * (1 + {{self}} * (1 - {_GELU_TANH}) * {_GELU_TANH_RATE}) / 2",
 }
 
 # These also hold when every tensor is boolean.
@@ -34,27 +47,29 @@ LOGICAL = {
     **dict.fromkeys(("clone", "_to_copy"), "{self}"),
     **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero"), "0"),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), "1"),
-    **dict.fromkeys(("bitwise_and", "logical_and"), "{self} && {other}"),
-    **dict.fromkeys(("bitwise_or", "logical_or"), "{self} || {other}"),
-    **dict.fromkeys(("bitwise_not", "logical_not"), "!{self}"),
+    **dict.fromkeys(("bitwise_and", "logical_and"), "{self} != 0 && {other} != 0"),
+    **dict.fromkeys(("bitwise_or", "logical_or"), "{self} != 0 || {other} != 0"),
+    **dict.fromkeys(("bitwise_not", "logical_not"), "{self} == 0"),
     "copy": "{src}",
-    "where": "{condition} ? {self} : {other}",
+    "where": "{condition} != 0 ? {self} : {other}",
 }
 
 ARITHMETIC = {
-    **{name: name + "({self})" for name in _FUNCTIONS},
+    **{name: name + "({self})" for name in FUNCTIONS},
     **{name: f"{{self}} {sign} {{other}}" for name, sign in _COMPARISONS.items()},
     **dict.fromkeys(("full", "full_like", "new_full"), "{fill_value}"),
-    **dict.fromkeys(("sgn", "sign"), "({self} > 0) - ({self} < 0)"),
+    **dict.fromkeys(("sgn", "sign"), "{T}({self} > 0) - {T}({self} < 0)"),
     "scalar_tensor": "{s}",
     "fill": "{value}",
-    "masked_fill": "{mask} ? {value} : {self}",
+    "masked_fill": "{mask} != 0 ? {value} : {self}",
     "add": "{self} + {alpha} * {other}",
     "sub": "{self} - {alpha} * {other}",
     "rsub": "{other} - {alpha} * {self}",
     "mul": "{self} * {other}",
     "div": "{self} / {other}",
     "addcmul": "{self} + {value} * {tensor1} * {tensor2}",
+    "addcdiv": "{self} + {value} * {tensor1} / {tensor2}",
+    "atan2": "atan2({self}, {other})",
     "neg": "-{self}",
     "abs": "fabs({self})",
     "reciprocal": "1 / {self}",
@@ -74,8 +89,18 @@ ARITHMETIC = {
     "softplus": "{self} * {beta} > {threshold} ? {self} : log1p(exp({self} * {beta})) / {beta}",
     "softplus_backward": "{self} * {beta} > {threshold} ? {grad_output} : {grad_output} / (1 + exp(-{self} * {beta}))",
     "elu": "({self} > 0 ? {self} : {alpha} * expm1({self} * {input_scale})) * {scale}",
-    "elu_backward": "{grad_output} * {scale} * ({self_or_result} > 0 ? {T}(1) : {input_scale} * ({is_result} ? "
+    "elu_backward": "{grad_output} * {scale} * ({self_or_result} > 0 ? {T}(1) : {input_scale} * ({is_result} != 0 ? "
+    ""
     "{self_or_result} / {scale} + {alpha} : {alpha} * exp({self_or_result} * {input_scale})))",
+    "celu": "{self} > 0 ? {self} : {alpha} * expm1({self} / {alpha})",
+    "hardtanh": "{self} < {min_val} ? {min_val} : {self} > {max_val} ? {max_val} : {self}",
+    "hardtanh_backward": "{self} <= {min_val} || {self} >= {max_val} ? {T}(0) : {grad_output}",
+    "hardsigmoid": _HARD_SIGMOID,
+    "hardswish": "{self} * " + _HARD_SIGMOID,
+    "hardswish_backward": "{self} <= -3 ? {T}(0) : {self} < 3 ? {grad_output} * (2 * {self} + 3) / 6 : {grad_output}",
+    "hardsigmoid_backward": "{self} > -3 && {self} < 3 ? {grad_output} / 6 : {T}(0)",
+    "mish": "{self} * " + _MISH_TANH,
+    "mish_backward": f"{{grad_output}} * ({_MISH_TANH} + {{self}} * {_SIGMOID} * (1 - {_MISH_TANH} * {_MISH_TANH}))",
     "gelu": "{self} * " + _GAUSSIAN_CDF,
     "gelu_backward": "{grad_output} * (" + _GAUSSIAN_CDF + " + {self} * " + _GAUSSIAN_PDF + ")",
 }
@@ -85,8 +110,10 @@ def template(name: str, arguments: dict[str, Any], boolean: bool) -> str | None:
     """The expression for one call, or None if the operator must run as it is."""
     if name in LOGICAL or boolean:
         return LOGICAL.get(name)
-    if arguments.get("rounding_mode") is not None or arguments.get("approximate", "none") != "none":
+    if arguments.get("rounding_mode") is not None:
         return None
+    if arguments.get("approximate") == "tanh":
+        return _APPROXIMATIONS.get(name)
     if name in ("clamp", "clamp_min", "clamp_max"):
         raised = "{self}" if arguments.get("min") is None else _larger("{self}", "{min}")
         return raised if arguments.get("max") is None else _smaller(raised, "{max}")

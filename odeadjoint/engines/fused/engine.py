@@ -1,0 +1,85 @@
+"""The fused engine, and how a trace is compiled for it."""
+
+from collections.abc import Callable, Hashable
+
+import torch
+from torch import Tensor
+
+from odeadjoint.core.field import Field
+from odeadjoint.engines.eager import EagerEngine
+from odeadjoint.engines.fused import plan
+from odeadjoint.engines.fused.compiled import BoundKernels, FusedField
+from odeadjoint.engines.fused.target import Target
+from odeadjoint.engines.tracing.field_trace import CannotReplay, FieldTrace
+
+NEEDS_CPU_OR_NVIDIA = "the kernels need a CPU or an NVIDIA GPU"
+
+
+class FusedEngine(EagerEngine):
+    """Its kernels take all steps. What else needs `f`, such as the gradient of a time, calls it eagerly."""
+
+    name = "fused"
+
+    def __init__(
+        self, compiled: "Compiled", constants: list[Tensor], field: Field, check: Callable[[], None] | None
+    ) -> None:
+        self._field, self._check = field, check
+        self.differentiable, self.activation_bytes = bool(compiled.field.program.backward), compiled.activation_bytes
+        self.kernels = BoundKernels(compiled.field, constants)
+
+    def confirm(self) -> None:
+        check, self._check = self._check, None
+        if check:
+            check()
+
+
+class Compiled:
+    def __init__(self, field: FusedField, constants: list[Tensor], activation_bytes: int) -> None:
+        self.field, self.activation_bytes, self._kinds = field, activation_bytes, _kinds(constants)
+
+    def accepts(self, constants: list[Tensor]) -> bool:
+        return _kinds(constants) == self._kinds
+
+    def engine(self, constants: list[Tensor], field: Field, check: Callable[[], None] | None) -> FusedEngine:
+        return FusedEngine(self, constants, field, check)
+
+
+def _kinds(tensors: list[Tensor]) -> Hashable:
+    return tuple([(x.dtype, x.shape, x.device) for x in tensors])
+
+
+class FusedCompiler:
+    """Raises `CannotReplay` if the job or the device rules it out."""
+
+    name = "fused"
+    chosen = "this problem repeats, or is large enough to pay for compiling"
+
+    def __init__(self, job: plan.Job, field: Field, is_optional: bool) -> None:
+        plan.require_plain(job, field)
+        self._job, self._field, self._is_optional, layout = job, field, is_optional, field.function.layout
+        self._target = find_target(layout.device, layout.dtype)
+        self.context: Hashable = (self._target, job.scheme, layout.per_sample, is_optional)
+
+    def is_urgent(self, trace: FieldTrace) -> bool:
+        return plan.pays_at_once(self._job, trace, self._field)
+
+    def compile(self, trace: FieldTrace, other_time: Tensor) -> Compiled:
+        program, literals = plan.plan(self._job, trace, self._field, other_time)
+        if self._is_optional:
+            plan.require_worthwhile(program, other_time.device.type)
+        fused = FusedField(program, literals, self._job.scheme, self._target, trace.inputs[1])
+        return Compiled(fused, trace.constants, self._field.activation_bytes)
+
+
+def find_target(device: torch.device, dtype: torch.dtype) -> Target:
+    if device.type == "cpu":
+        from odeadjoint.engines.fused.cpu import cpu_target
+
+        return cpu_target(dtype)
+    if device.type != "cuda" or torch.version.hip:
+        raise CannotReplay(f"{NEEDS_CPU_OR_NVIDIA}, and y0 is on {device}")
+    try:
+        from odeadjoint.engines.fused.cuda import cuda_target
+    except ImportError as error:
+        raise CannotReplay(f"the kernels need the package cuda-bindings ({error})") from error
+    return cuda_target(device)

@@ -1,0 +1,85 @@
+// Choosing step sizes, by the rules of solvers/control.py and solvers/attempt.py.
+
+constexpr scalar TINY = 1e-30f;
+
+struct SolveMemory : StepMemory<1> {
+  real rtol[WIDTH], atol[WIDTH];
+};
+
+struct Proposal { real size, last_error, earlier_error; };  // the errors are logarithms
+
+INLINE real root(real x, int degree) { return exp(log(x) / scalar(degree)); }
+
+INLINE void load_tolerances(SolveMemory& m, const Arguments& a, const Rows& rows) {
+  EACH(i, WIDTH) EACH_LANE {
+    const Index where = a.tolerances_vary ? place(a.rows, rows.row[lane], i) : 0;
+    put(m.rtol[i], lane, a.rtol[where]), put(m.atol[i], lane, a.atol[where]);
+  }
+}
+
+template <class Entry> INLINE real squared_norm(SolveMemory& m, Entry entry) {
+  EACH(i, WIDTH) {
+    const real x = entry(i);
+    m.terms[i] = x * x;
+  }
+  return total(m.terms);
+}
+
+INLINE real first_step(SolveMemory& m, const Arguments& a, const Course& course, real span) {
+  const auto scale = [&](int i) { return m.atol[i] + m.rtol[i] * fabs(m.y[i]); };
+  const real size = sqrt(squared_norm(m, [&](int i) { return m.y[i] / scale(i); }));
+  const real rate = sqrt(squared_norm(m, [&](int i) { return m.slopes[0][i] / scale(i); }));
+  const real cautious = span * 1e-6f, safe_rate = larger(rate, number(TINY));
+  const real guess = smaller(larger(size > 1 && rate > TINY ? 0.01f * size / rate : cautious, cautious * 1e-6f), span);
+  EACH(i, WIDTH) m.frames[0][i] = m.y[i] + guess * course.direction * m.slopes[0][i];
+  slope_at(m, a, course, course.start + guess, m.frames[0], m.next);
+  const real curvature = sqrt(squared_norm(m, [&](int i) { return (m.next[i] - m.slopes[0][i]) / scale(i); })) / guess;
+  const real pace = larger(curvature / safe_rate, 1 / span);
+  const real accurate = root(FIRST_ERROR * pace / safe_rate, ERROR_POWER) / pace;
+  const real chosen = smaller(smaller(100 * guess, accurate), span);
+  return chosen > cautious * 1e-6f ? chosen : guess;
+}
+
+// The step that leaves no sliver of what remains, and whether it takes all of that.
+INLINE real fit(const Course& course, real size, real longest, real remaining, mask& lands) {
+  if (ADAPTIVE) {
+    lands = remaining <= smaller(size * 1.01f, longest * (1 + 4 * EPSILON));
+    size = smaller(size, longest);
+    size = smaller(size, remaining > size + size ? remaining / 3 : remaining / 2);
+  } else {
+    lands = remaining <= size + smaller((fabs(course.start) + fabs(course.end)) * (2 * EPSILON), size / 2);
+  }
+  return lands ? remaining : size;
+}
+
+// In tolerances, or WILD if the step is not finite.
+INLINE real squared_error(SolveMemory& m, real dt) {
+  const auto estimate = [&](const scalar* weights) {
+    return squared_norm(m, [&](int i) {
+      // Even a weight of zero lets a slope that is not finite show.
+      const real sum = weighted(m, weights, STAGES, i), poison = m.next[i] - m.next[i];
+      if (!ADAPTIVE) return sum + poison;
+      return dt / (m.atol[i] + m.rtol[i] * larger(fabs(m.y[i]), fabs(m.next[i]))) * sum + poison;
+    });
+  };
+  real error = estimate(ESTIMATES[0]);
+  if (ESTIMATE_COUNT > 1) error *= error / (error + 0.01f * estimate(ESTIMATES[ESTIMATE_COUNT - 1]) + TINY);
+  return error < WILD ? error : number(WILD);
+}
+
+INLINE Proposal propose(Proposal memory, real size, real error, mask accepted) {
+  const real log_error = log(larger(error, number(scalar(1e-20f))));
+  const real filtered = GAINS[0] * log_error + GAINS[1] * memory.last_error + GAINS[2] * memory.earlier_error;
+  // The history says nothing about a rejected step, which must simply shrink.
+  const real factor = SAFETY * exp((accepted ? filtered : log_error) / scalar(-2 * ERROR_POWER));
+  return {
+    size * smaller(larger(factor, number(LEAST_FACTOR)), number(MOST_FACTOR)),
+    accepted ? larger(log_error, number(-18)) : memory.last_error,
+    accepted ? memory.last_error : memory.earlier_error,
+  };
+}
+
+INLINE Clock after(Clock clock, real size) {
+  const real increment = clock.low + size, high = clock.high + increment, absorbed = high - clock.high;
+  return {high, (clock.high - (high - absorbed)) + (increment - absorbed)};  // Knuth's two-sum
+}

@@ -1,0 +1,72 @@
+// The target for NVIDIA GPUs. A team of TEAM threads follows one trajectory: a single thread, or a whole block.
+
+#define INLINE __device__ __forceinline__
+#define FIELD INLINE
+#define METHOD INLINE
+#define TABLE __device__ const
+#define UNROLL _Pragma("unroll")
+
+typedef scalar real;
+typedef bool mask;
+
+#if TEAM == 1
+// Every index must be a constant, or the arrays leave the registers.
+#define EACH_STAGE UNROLL
+#define MEMBER 0
+#define WORKER (blockIdx.x * blockDim.x + threadIdx.x)
+#define TEAM_MEMORY
+INLINE void meet() {}
+#else
+#define EACH_STAGE _Pragma("unroll 1")
+#define MEMBER int(threadIdx.x % TEAM)
+#define WORKER blockIdx.x
+#define TEAM_MEMORY __shared__
+INLINE void meet() { __syncthreads(); }
+#endif
+
+#define EACH(i, n) UNROLL for (int i##_0 = 0; i##_0 < (n); i##_0 += TEAM) if (const int i = i##_0 + MEMBER; i < (n))
+#define EACH_TERM(j, n) _Pragma("unroll 16") for (int j = 0; j < (n); ++j)
+
+#define KERNEL(name, Memory) \
+  extern "C" __global__ void __launch_bounds__(THREADS) name(const Arguments a) { \
+    TEAM_MEMORY Memory m; \
+    Products products; \
+    if (WORKER < a.workers) work(a, m, products, WORKER); \
+  }
+
+template <class T> INLINE real number(T x) { return real(x); }
+INLINE real infinite() { return __int_as_float(0x7f800000); }
+INLINE real rounded(real x) { return x; }  // the compiler is told to contract nothing
+INLINE bool any(mask x) { return x; }
+template <class T> INLINE T get(T x, int) { return x; }
+INLINE void put(real& x, int, scalar value) { x = value; }
+
+template <int N, int K, int M>
+INLINE void linear(real* out, const real* x, const scalar* __restrict__ weights) {
+  EACH(i, N * M) {
+    real sums[4] = {};  // four chains hide the latency of each other
+    _Pragma("unroll 64") for (int k = 0; k < K; ++k) {
+      sums[k % 4] = fma(x[i / M * K + k], __ldg(weights + k * M + i % M), sums[k % 4]);
+    }
+    out[i] = K == 1 ? sums[0] : K == 2 ? sums[0] + sums[1] : (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  }
+}
+
+// Each thread keeps its own share of the entries, in registers if they are few.
+template <int K, int N, int M> struct Outer {
+  static constexpr int SHARE = (N * M + TEAM - 1) / TEAM, AT_ONCE = SHARE <= 128 ? SHARE : 8;
+  scalar entries[SHARE];
+
+  template <class Visit> INLINE void each(Visit visit) {
+    #pragma unroll AT_ONCE
+    for (int slot = 0; slot < SHARE; ++slot) {
+      if (const int i = slot * TEAM + MEMBER; i < N * M) visit(entries[slot], i);
+    }
+  }
+
+  INLINE void add(const real* left, const real* right, mask active) {
+    if (active) each([&](scalar& entry, unsigned i) {
+      EACH_TERM(k, K) entry = fma(left[k * N + i / M], right[k * M + i % M], entry);
+    });
+  }
+};

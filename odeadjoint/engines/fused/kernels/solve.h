@@ -1,0 +1,150 @@
+// The forward pass. Without `values` it only writes the tape, and takes the very same steps again.
+
+// What a lane knows of its row beside the numbers in `Motion`.
+struct Book {
+  int status, steps, attempts, exact;
+  Inside outputs;  // those that are still to come
+  scalar mark, pace;
+};
+
+struct Motion {
+  Course course;
+  Clock clock;
+  Proposal proposal;
+  real span, longest, running;
+};
+
+INLINE void hold(const SolveMemory& m, const Arguments& a, Index row, int lane, int first, int stop) {
+  for (int output = first; output < stop; ++output) EACH(i, WIDTH) a.values[output_place(a, output, row, i)] = get(m.y[i], lane);
+}
+
+INLINE void interpolate(const SolveMemory& m, const Arguments& a, Index row, int lane, Index output, const scalar* weights) {
+  EACH(i, WIDTH) {
+    const scalar first = get(m.slopes[0][i], lane);
+    scalar bend = 0;
+    UNROLL for (int j = 1; j < STAGES; ++j) bend += weights[j] * (get(m.slopes[j][i], lane) - first);
+    a.values[output_place(a, output, row, i)] = get(m.y[i], lane) + (bend + weights[0] * first);
+  }
+}
+
+// Record an accepted step, and write the outputs in it.
+INLINE void keep_step(
+    const SolveMemory& m, const Arguments& a, Index row, int lane, Book& book, const Motion& now, Clock end, real size,
+    int leg) {
+  if (book.steps < a.capacity) write_record(record_at(a.tape, a, book.steps, row), lane, m.y, now.clock, size, leg);
+  ++book.steps;
+  for (int& output = book.outputs.first; output < book.outputs.stop; ++output) {
+    if (time_until(a, output, row, end, lane) > 0) break;
+    scalar weights[STAGES];
+    dense_weights(weights, time_until(a, output, row, now.clock, lane), get(size, lane), get(now.course.direction, lane));
+    interpolate(m, a, row, lane, output, weights);
+  }
+}
+
+// Whether the row is not speeding up, and at its pace would need many times the steps that it is allowed.
+INLINE bool is_hopeless(const Arguments& a, Index row, Book& book, scalar now) {
+  const scalar pace = (now - book.mark) / CHECK_EVERY, earlier = book.pace;
+  book.mark = now, book.pace = pace;
+  const scalar goal = time_entry(a, a.outputs, 2 * (a.output_count - 1), row);
+  return pace <= 1.5f * earlier && goal - now > 2 * pace * scalar(a.max_steps);
+}
+
+INLINE void open_leg(SolveMemory& m, const Arguments& a, const Rows& rows, Book* books, Motion& now, int leg) {
+  EACH_LANE load_leg(now.course, lane, a, leg, rows.row[lane]);
+  EACH(i, WIDTH) m.frames[0][i] = m.y[i];
+  slope_at(m, a, now.course, now.course.start, m.frames[0], m.slopes[0]);
+  if (ADAPTIVE && leg == 0) now.proposal.size = first_step(m, a, now.course, now.longest);
+  const real poison = squared_norm(m, [&](int i) { return (m.y[i] - m.y[i]) + (m.slopes[0][i] - m.slopes[0][i]); });
+  EACH_LANE {
+    Book& book = books[lane];
+    bool runs = rows.exists[lane] && book.status == SUCCESS && get(now.course.end > now.course.start, lane);
+    if (runs) put(now.clock.high, lane, get(now.course.start, lane)), put(now.clock.low, lane, 0);
+    if (runs && (get(poison != 0, lane) || book.attempts >= a.max_steps)) {
+      book.status = get(poison != 0, lane) ? NOT_FINITE : MAX_STEPS, runs = false;
+    }
+    put(now.running, lane, runs);
+  }
+}
+
+INLINE void attempt(SolveMemory& m, const Arguments& a, const Rows& rows, Book* books, Motion& now, int leg) {
+  const mask running = now.running != 0;
+  const real remaining = larger((now.course.end - now.clock.high) - now.clock.low, number(0));
+  mask lands;
+  const real aim = fit(now.course, now.proposal.size, now.longest, remaining, lands), size = running ? aim : number(0);
+  take_step(m, a, now.course, now.clock, size, REUSES_SLOPE);
+  const real error = squared_error(m, size * now.course.direction);
+  const mask accepted = running && error <= 1, landed = accepted && lands;
+  const Clock moved = after(now.clock, accepted ? size : number(0));
+  const Clock end = {landed ? now.course.end : moved.high, landed ? number(0) : moved.low};
+
+  mask stuck = !accepted;
+  if (ADAPTIVE) {
+    const real before = now.proposal.size;
+    now.proposal = propose(now.proposal, size, error, accepted);
+    // A step cut short by the end of its leg says little about the size that the next one can take.
+    now.proposal.size = !running || (landed && now.proposal.size < before) ? before : now.proposal.size;
+    stuck = !(now.proposal.size >= larger(fabs(now.clock.high) * (1e-4f * EPSILON), number(scalar(1e-32f))));
+  }
+  const mask is_exact = error <= a.exact_error && size > now.span / 4;
+  for (int lane = 0; lane < LANES; ++lane) {
+    if (!get(running, lane)) continue;
+    Book& book = books[lane];
+    ++book.attempts;
+    if (get(accepted, lane) && get(size, lane) > 0) {
+      keep_step(m, a, rows.row[lane], lane, book, now, end, size, leg);
+      book.exact |= get(is_exact, lane);
+    }
+    if (get(landed, lane)) {
+    } else if (get(stuck, lane)) {
+      book.status = get(error, lane) < WILD ? STEP_UNDERFLOW : NOT_FINITE;
+    } else if (book.attempts >= a.max_steps) {
+      book.status = MAX_STEPS;
+    } else if (book.attempts % CHECK_EVERY == 0 && is_hopeless(a, rows.row[lane], book, get(end.high, lane))) {
+      book.status = MAX_STEPS;
+    }
+    if (get(landed, lane) || book.status != SUCCESS) put(now.running, lane, 0);
+  }
+  now.clock = end;
+  EACH(i, WIDTH) {
+    m.y[i] = accepted ? m.next[i] : m.y[i];
+    if (REUSES_SLOPE) m.slopes[0][i] = accepted ? m.slopes[REUSES_SLOPE * SOLUTION_STAGE][i] : m.slopes[0][i];
+  }
+}
+
+INLINE void report(const SolveMemory& m, const Arguments& a, Index row, int lane, const Book& book, const Motion& now) {
+  hold(m, a, row, lane, book.outputs.first, a.output_count);
+  EACH(i, WIDTH) a.final_state[place(a.rows, row, i)] = get(m.y[i], lane);
+  if (MEMBER > 0) return;
+  const int recorded = book.status == SUCCESS ? book.steps : 0;
+  const int tallies[] = {book.status, book.steps, book.attempts - book.steps, book.attempts, recorded, book.exact};
+  UNROLL for (int e = 0; e < 6; ++e) a.tallies[e * a.rows + row] = tallies[e];
+  a.last_steps[row] = get(now.clock.high, lane), a.last_steps[a.rows + row] = get(now.proposal.size, lane);
+}
+
+INLINE void work(const Arguments& a, SolveMemory& m, Products&, Index worker) {
+  for (Index first = worker * LANES; first < a.row_count; first += a.workers * LANES) {
+    const Rows rows = rows_from(a, first);
+    Book books[LANES];
+    Motion now = {};
+    load_own(m, a, rows), load_state(m.y, a.y0, a, rows);
+    if (ADAPTIVE) load_tolerances(m, a, rows);
+    for (int lane = 0; lane < LANES; ++lane) {
+      const Index row = rows.row[lane];
+      const scalar start = time_entry(a, a.legs, START, row);
+      books[lane] = {SUCCESS, 0, 0, 0, a.values ? inside_outputs(a, row) : Inside{0, 0}, start, -1};
+      if (rows.exists[lane]) hold(m, a, row, lane, 0, books[lane].outputs.first);
+      put(now.span, lane, time_entry(a, a.spans, 0, row)), put(now.clock.high, lane, start);
+    }
+    now.longest = smaller((now.span > 0 ? now.span : number(1)) * (ADAPTIVE ? 1 : 2), number(a.longest_step));
+    now.proposal.size = now.longest;
+    for (int leg = 0; leg < a.leg_count; ++leg) {
+      open_leg(m, a, rows, books, now, leg);
+      while (any(now.running != 0)) attempt(m, a, rows, books, now, leg);
+    }
+    for (int lane = 0; lane < LANES; ++lane) {
+      if (a.values && rows.exists[lane]) report(m, a, rows.row[lane], lane, books[lane], now);
+    }
+  }
+}
+
+KERNEL(solve, SolveMemory)

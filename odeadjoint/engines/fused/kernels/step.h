@@ -1,0 +1,142 @@
+// One Runge-Kutta step, for the trajectories that a worker has in hand. Numbers that steer it are `real`s, of which
+// every member of a team holds the same copy. Entry i of a state belongs to the member that EACH gives it to.
+
+#define EACH_LANE UNROLL for (int lane = 0; lane < LANES; ++lane)
+typedef long long Index;
+
+enum { ORIGIN, DIRECTION, START, END, EARLIEST, LATEST, LEG_ENTRIES };
+enum { HIGH, LOW, SIZE, LEG, CLOCK_ENTRIES, RECORD = CLOCK_ENTRIES + WIDTH };
+
+// As in PyTorch, NaN wins.
+INLINE real larger(real a, real b) { return a != a || a > b ? a : b; }
+INLINE real smaller(real a, real b) { return a != a || a < b ? a : b; }
+
+struct Rows {
+  Index row[LANES];  // lanes past the last row repeat it
+  bool exists[LANES];
+};
+
+struct Course { real origin, direction, start, end, earliest, latest; };
+
+// Local time as a sum of two floats, so that a step far below the spacing of `high` still counts.
+struct Clock { real high, low; };
+
+template <int FRAMES> struct StepMemory {
+  real frames[FRAMES][FRAME];  // each stage's state, its time, and the activations that a pull needs
+  real y[WIDTH], next[WIDTH], slopes[STAGES][WIDTH], terms[WIDTH], own[OWN], scratch[SCRATCH];
+};
+
+INLINE Rows rows_from(const Arguments& a, Index first) {
+  Rows rows;
+  EACH_LANE {
+    rows.exists[lane] = first + lane < a.row_count;
+    rows.row[lane] = a.first_row + (rows.exists[lane] ? first + lane : a.row_count - 1);
+  }
+  return rows;
+}
+
+// An entry of a table of times, which has one column or one for each row.
+INLINE scalar time_entry(const Arguments& a, const scalar* table, Index entry, Index row) {
+  return table[entry * a.columns + (a.columns > 1 ? row : 0)];
+}
+
+INLINE void load_leg(Course& course, int lane, const Arguments& a, Index leg, Index row) {
+  real* const entries[] = {
+    &course.origin, &course.direction, &course.start, &course.end, &course.earliest, &course.latest};
+  UNROLL for (int e = 0; e < LEG_ENTRIES; ++e) put(*entries[e], lane, time_entry(a, a.legs, leg * LEG_ENTRIES + e, row));
+}
+
+INLINE void load_state(real* y, const scalar* matrix, const Arguments& a, const Rows& rows) {
+  EACH(i, WIDTH) EACH_LANE put(y[i], lane, matrix[place(a.rows, rows.row[lane], i)]);
+}
+
+INLINE scalar* record_at(scalar* tape, const Arguments& a, Index step, Index row) {
+  return tape + (step * a.row_count + (row - a.first_row)) * RECORD;
+}
+
+INLINE void write_record(scalar* record, int lane, const real* y, Clock clock, real size, scalar leg) {
+  if (MEMBER == 0) {
+    record[HIGH] = get(clock.high, lane), record[LOW] = get(clock.low, lane);
+    record[SIZE] = get(size, lane), record[LEG] = leg;
+  }
+  EACH(i, WIDTH) record[CLOCK_ENTRIES + i] = get(y[i], lane);
+}
+
+template <class Memory> INLINE void load_own(Memory& m, const Arguments& a, const Rows& rows) {
+  EACH(i, OWN_USED) EACH_LANE put(m.own[i], lane, a.data[a.own_places[2 * i] + a.own_places[2 * i + 1] * rows.row[lane]]);
+}
+
+// The sum of `terms`, for every member.
+INLINE real total(const real* terms) {
+  real sum = number(0);
+  meet();
+  EACH_TERM(i, WIDTH) sum += terms[i];
+  meet();
+  return sum;
+}
+
+template <class Memory>
+INLINE void slope_at(Memory& m, const Arguments& a, const Course& course, real time, real* frame, real* slope) {
+  const real t = rounded(course.origin + course.direction * time);
+  if (MEMBER == 0) frame[WIDTH] = smaller(larger(t, course.earliest), course.latest);
+  meet();
+  evaluate(frame, slope, m.own, m.scratch, a.shared);
+  meet();
+}
+
+template <class Memory> INLINE real weighted(const Memory& m, const scalar* weights, int count, int i) {
+  real sum = number(0);
+  EACH_STAGE for (int j = 0; j < count; ++j) sum = fma(number(weights[j]), m.slopes[j][i], sum);
+  return sum;
+}
+
+// From `y` to `next`. The slopes before stage `first` are known.
+template <int FRAMES>
+INLINE void take_step(StepMemory<FRAMES>& m, const Arguments& a, const Course& course, Clock clock, real size, int first) {
+  const real dt = size * course.direction;
+  EACH_STAGE for (int stage = first; stage < STAGES; ++stage) {
+    real* frame = m.frames[stage % FRAMES];
+    EACH(i, WIDTH) {
+      frame[i] = fma(dt, weighted(m, A[stage], stage, i), m.y[i]);
+      if (stage == SOLUTION_STAGE) m.next[i] = frame[i];
+    }
+    slope_at(m, a, course, clock.high + (clock.low + C[stage] * size), frame, m.slopes[stage]);
+  }
+  if (!REUSES_SLOPE) EACH(i, WIDTH) m.next[i] = fma(dt, weighted(m, B, STAGES, i), m.y[i]);
+}
+
+// How long after `clock` an output comes. Its time is a sum of two floats as well.
+INLINE scalar time_until(const Arguments& a, Index output, Index row, Clock clock, int lane) {
+  const scalar high = time_entry(a, a.outputs, 2 * output, row), low = time_entry(a, a.outputs, 2 * output + 1, row);
+  return (high - get(clock.high, lane)) + (low - get(clock.low, lane));
+}
+
+// The weights of the dense output: first that of the first slope, then those of each other's difference from it.
+INLINE void dense_weights(scalar* weights, scalar elapsed, scalar size, scalar direction) {
+  const scalar share = elapsed / size, s = share < 0 ? 0 : share > 1 ? 1 : share, dt = size * direction;
+  scalar basis[DEGREE], power = dt;
+  UNROLL for (int d = 0; d < DEGREE; ++d) basis[d] = power *= s;
+  power = 1;
+  UNROLL for (int d = DEGREE - 1; d >= 0; --d) basis[d] *= power, power *= 1 - s;
+  weights[0] = s * dt;
+  UNROLL for (int j = 1; j < STAGES; ++j) {
+    weights[j] = 0;
+    UNROLL for (int d = 0; d < DEGREE; ++d) weights[j] += basis[d] * CONTROL_POINTS[d][j];
+  }
+}
+
+// The outputs from `first` up to `stop` lie inside the interval. Those at its ends are known without interpolation.
+struct Inside { int first, stop; };
+
+INLINE Inside inside_outputs(const Arguments& a, Index row) {
+  const scalar start = time_entry(a, a.legs, START, row);
+  const scalar end = time_entry(a, a.legs, (a.leg_count - 1) * LEG_ENTRIES + END, row);
+  Inside inside = {0, int(a.output_count)};
+  while (inside.first < inside.stop && time_entry(a, a.outputs, 2 * inside.first, row) <= start) ++inside.first;
+  while (inside.stop > inside.first && time_entry(a, a.outputs, 2 * (inside.stop - 1), row) >= end) --inside.stop;
+  return inside;
+}
+
+INLINE Index output_place(const Arguments& a, Index output, Index row, int i) {
+  return output * a.rows * WIDTH + place(a.rows, row, i);
+}

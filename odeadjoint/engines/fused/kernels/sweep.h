@@ -1,0 +1,194 @@
+// The discrete adjoint: the exact transpose of the recorded steps and of the dense output. Each step's stages are
+// recomputed. A lane whose row has fewer steps than its neighbours' waits, and is kept out of every total.
+
+struct SweepMemory : StepMemory<STAGES> {
+  real after[WIDTH], carried[WIDTH];  // the cotangents of the state and of the slope that a step hands on
+  real before[WIDTH], seeds[STAGES][WIDTH], pulled[WIDTH], pushed_size[WIDTH], pulled_size[WIDTH];
+  real own_totals[OWN_TOTALS], shared_totals[SHARED_TOTALS];
+};
+
+struct Step {
+  Course course;
+  Clock clock;
+  real size, leg;
+};
+
+// The step size times the rate at which the cotangent changes, and the cotangent's size, summed over a row's steps.
+struct Strain { real powers, weight; };
+
+// A lane that has no such step gets one of size zero.
+INLINE Step read_step(real* y, const Arguments& a, const Rows& rows, const int* counts, int index) {
+  Step step = {};
+  for (int lane = 0; lane < LANES; ++lane) {
+    const scalar* record = record_at(a.tape, a, index, rows.row[lane]);
+    const bool exists = index < counts[lane];
+    load_leg(step.course, lane, a, exists ? Index(record[LEG]) : 0, rows.row[lane]);
+    if (!exists) continue;
+    put(step.clock.high, lane, record[HIGH]), put(step.clock.low, lane, record[LOW]);
+    put(step.size, lane, record[SIZE]), put(step.leg, lane, record[LEG]);
+    if (y) EACH(i, WIDTH) put(y[i], lane, record[CLOCK_ENTRIES + i]);
+  }
+  return step;
+}
+
+INLINE int read_counts(int* counts, const Arguments& a, const Rows& rows) {
+  int most = 0;
+  for (int lane = 0; lane < LANES; ++lane) {
+    counts[lane] = rows.exists[lane] ? a.counts[rows.row[lane]] : 0;
+    most = counts[lane] > most ? counts[lane] : most;
+  }
+  return most;
+}
+
+INLINE void add_cotangents(real* sums, const Arguments& a, Index row, int lane, int first, int stop) {
+  for (int output = first; output < stop; ++output) {
+    EACH(i, WIDTH) put(sums[i], lane, get(sums[i], lane) + a.cotangent[output_place(a, output, row, i)]);
+  }
+}
+
+// What the outputs within a step send to its first state and to its slopes.
+INLINE void seed(SweepMemory& m, const Arguments& a, Index row, int lane, const Step& step, Inside& left, bool is_first) {
+  for (; left.stop > left.first; --left.stop) {
+    const scalar elapsed = time_until(a, left.stop - 1, row, step.clock, lane);
+    if (elapsed <= 0 && !is_first) break;
+    scalar weights[STAGES];
+    dense_weights(weights, elapsed, get(step.size, lane), get(step.course.direction, lane));
+    UNROLL for (int j = 1; j < STAGES; ++j) weights[0] -= weights[j];
+    EACH(i, WIDTH) {
+      const scalar v = a.cotangent[output_place(a, left.stop - 1, row, i)];
+      put(m.before[i], lane, get(m.before[i], lane) + v);
+      UNROLL for (int j = 0; j < STAGES; ++j) put(m.seeds[j][i], lane, get(m.seeds[j][i], lane) + weights[j] * v);
+    }
+  }
+}
+
+INLINE void reverse_step(SweepMemory& m, Products& products, const Arguments& a, const Step& step) {
+  const real dt = step.size * step.course.direction;
+  const mask active = step.size > 0, opens = step.clock.high == step.course.start && step.clock.low == 0;
+  // A first slope that came from the step before is pulled there.
+  const mask pulls_first = REUSES_SLOPE ? active && opens : active;
+  EACH(i, WIDTH) {
+    m.pushed_size[i] = m.pulled_size[i] = number(0);
+    EACH_STAGE for (int j = 0; j < STAGES; ++j) {
+      // The lower-order partner has no interpolant, but the outputs within the step count for it too.
+      if (a.embedded) m.seeds[j][i] -= ESTIMATES[0][j] * (dt * (m.after[i] + m.before[i]));
+      if (j == SOLUTION_STAGE) m.seeds[j][i] += m.carried[i];
+      if (!REUSES_SLOPE) m.seeds[j][i] += B[j] * dt * m.after[i];
+    }
+    if (!REUSES_SLOPE) m.before[i] += m.after[i];
+  }
+  EACH_STAGE for (int stage = STAGES - 1; stage >= 0; --stage) {
+    const mask pulls = stage ? active : pulls_first;
+    if (!any(pulls)) continue;
+    meet();
+    pull(m.frames[stage], m.seeds[stage], m.pulled, m.own, m.scratch, a.shared, m.own_totals, m.shared_totals, products, pulls);
+    meet();
+    EACH(i, WIDTH) {
+      real v = pulls ? m.pulled[i] : number(0);
+      m.pushed_size[i] += pulls ? fabs(m.seeds[stage][i]) : number(0), m.pulled_size[i] += fabs(v);
+      if (stage == SOLUTION_STAGE) v += m.after[i];
+      m.before[i] += v;
+      EACH_STAGE for (int j = 0; j < stage; ++j) m.seeds[j][i] = fma(number(A[stage][j]), dt * v, m.seeds[j][i]);
+    }
+  }
+  EACH(i, WIDTH) {
+    m.after[i] = active ? m.before[i] : m.after[i];
+    m.carried[i] = active && !pulls_first ? m.seeds[0][i] : number(0);
+  }
+}
+
+INLINE void measure(SweepMemory& m, const Arguments& a, const Rows& rows, const Step& step, int index, Strain& strain) {
+  const real pushed = total(m.pushed_size), pulled = step.size * total(m.pulled_size);
+  const real ratio = pushed > 0 ? pulled / pushed : number(0);
+  real power = ratio;
+  UNROLL for (int k = 1; k < ERROR_POWER; ++k) power *= ratio;
+  strain.powers += power, strain.weight += pushed;
+  for (int lane = 0; a.strains && MEMBER == 0 && lane < LANES; ++lane) {
+    scalar* pair = a.strains + (index * a.row_count + (rows.row[lane] - a.first_row)) * 2;
+    if (get(step.size, lane) > 0) pair[0] = get(pushed, lane), pair[1] = get(pulled, lane);
+  }
+}
+
+INLINE scalar over_lanes(real x) {
+  scalar sum = 0;
+  EACH_LANE sum += get(x, lane);
+  return sum;
+}
+
+// Each worker has sums of its own, so the gradient does not depend on which finishes first.
+INLINE void hand_in(SweepMemory& m, Products& products, scalar* sums, bool is_first, Strain strain, real steps) {
+  const auto add = [&](Index i, scalar x) { sums[i] = is_first ? x : sums[i] + x; };
+  const real mean = steps > 0 ? root(strain.powers / steps, ERROR_POWER) : number(0);
+  if (MEMBER == 0) add(0, over_lanes(mean * strain.weight)), add(1, over_lanes(strain.weight));
+  EACH(i, SHARED_TOTALS_USED) add(2 + i, over_lanes(m.shared_totals[i]));
+  products.each([&](scalar& entry, Index i) { add(2 + SHARED_TOTALS_USED + i, entry); });
+}
+
+INLINE void work(const Arguments& a, SweepMemory& m, Products& products, Index worker) {
+  for (Index first = worker * LANES; first < a.row_count; first += a.workers * LANES) {
+    const Rows rows = rows_from(a, first);
+    int counts[LANES];
+    Inside left[LANES];
+    Strain strain = {};
+    real steps = {};
+    load_own(m, a, rows), load_state(m.y, a.y0, a, rows);
+    EACH(i, WIDTH) m.after[i] = m.carried[i] = number(0);
+    EACH(i, OWN_TOTALS) m.own_totals[i] = number(0);
+    EACH(i, SHARED_TOTALS) m.shared_totals[i] = number(0);
+    products.each([](scalar& entry, Index) { entry = 0; });
+    const int most = read_counts(counts, a, rows);
+    for (int lane = 0; lane < LANES; ++lane) {
+      left[lane] = inside_outputs(a, rows.row[lane]), put(steps, lane, counts[lane]);
+      add_cotangents(m.after, a, rows.row[lane], lane, left[lane].stop, a.output_count);
+    }
+    for (int index = most - 1; index >= 0; --index) {
+      const Step step = read_step(m.y, a, rows, counts, index);
+      take_step(m, a, step.course, step.clock, step.size, 0);
+      EACH(i, WIDTH) {
+        m.before[i] = number(0);
+        EACH_STAGE for (int j = 0; j < STAGES; ++j) m.seeds[j][i] = number(0);
+      }
+      for (int lane = 0; lane < LANES; ++lane) {
+        if (index < counts[lane]) seed(m, a, rows.row[lane], lane, step, left[lane], index == 0);
+      }
+      reverse_step(m, products, a, step);
+      if (ADAPTIVE) measure(m, a, rows, step, index, strain);
+    }
+    meet();
+    for (int lane = 0; lane < LANES && rows.exists[lane]; ++lane) {
+      const Index row = rows.row[lane];
+      add_cotangents(m.after, a, row, lane, 0, left[lane].stop);
+      EACH(i, WIDTH) a.y0_gradient[place(a.rows, row, i)] = get(m.after[i], lane);
+      EACH(i, OWN_TOTALS_USED) a.own_totals[row * OWN_TOTALS_USED + i] = get(m.own_totals[i], lane);
+    }
+    hand_in(m, products, a.sums + worker * SUM_COUNT, first == worker * LANES, strain, steps);
+  }
+}
+
+KERNEL(sweep, SweepMemory)
+
+// Takes the recorded steps again in pieces, and records those on a finer tape.
+struct DivideMemory : StepMemory<1> {};
+
+INLINE void work(const Arguments& a, DivideMemory& m, Products&, Index worker) {
+  for (Index first = worker * LANES; first < a.row_count; first += a.workers * LANES) {
+    const Rows rows = rows_from(a, first);
+    int counts[LANES];
+    load_own(m, a, rows), load_state(m.y, a.y0, a, rows);
+    for (int index = 0, most = read_counts(counts, a, rows); index < most; ++index) {
+      const Step step = read_step(nullptr, a, rows, counts, index);
+      for (Index piece = a.first_pieces[index]; piece < a.first_pieces[index + 1]; ++piece) {
+        const Clock clock = after(step.clock, a.pieces[2 * piece] * step.size);
+        const real size = a.pieces[2 * piece + 1] * step.size;
+        for (int lane = 0; lane < LANES; ++lane) {
+          scalar* record = record_at(a.finer_tape, a, piece, rows.row[lane]);
+          if (index < counts[lane]) write_record(record, lane, m.y, clock, size, get(step.leg, lane));
+        }
+        take_step(m, a, step.course, clock, size, 0);
+        EACH(i, WIDTH) m.y[i] = m.next[i];
+      }
+    }
+  }
+}
+
+KERNEL(divide, DivideMemory)

@@ -1,0 +1,134 @@
+"""The whole source of one problem's kernels: constants, a target, the field and the driver."""
+
+import functools
+import struct
+from collections.abc import Iterator, Sequence
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+import torch
+
+from odeadjoint.core.errors import Status
+from odeadjoint.core.kernels import Arguments
+from odeadjoint.engines.fused.field_source import FieldSource, Storage, literal
+from odeadjoint.engines.fused.instructions import RowProgram
+from odeadjoint.solvers import control
+from odeadjoint.solvers.attempt import Scheme
+from odeadjoint.solvers.integrator import CHECK_EVERY
+
+_LN2_REMAINDER = -2.1219444005469058e-4  # ln(2) - 355 / 512
+_MOST_FOR_A_THREAD = 128  # operations in an evaluation
+_WARP, _LARGEST_TEAM = 32, 256
+_INDICES = ("tallies", "counts", "first_pieces", "own_places")
+_NUMBERS = [name for name, kind in Arguments.__annotations__.items() if kind is float]
+_COUNTS = [
+    *(name for name, kind in Arguments.__annotations__.items() if kind is int),
+    *("rows", "workers", "columns", "leg_count", "output_count", "capacity", "tolerances_vary"),
+]
+_POINTERS = [
+    *(name for name in Arguments._fields if name not in (*_NUMBERS, *_COUNTS)),
+    *("data", "shared", "own_places", "own_totals", "sums"),
+]
+
+
+class Shape(NamedTuple):
+    """How trajectories are laid over the hardware."""
+
+    headers: tuple[str, ...]
+    lanes: int  # trajectories in a SIMD vector
+    team: int  # threads for a trajectory
+    threads: int  # in a block
+
+
+def packed(arguments: dict[str, Any], dtype: torch.dtype) -> bytes:
+    """The kernels' `Arguments` structure."""
+    pointers = [0 if (x := arguments.get(name)) is None else x.data_ptr() for name in _POINTERS]
+    numbers = [min(arguments[name], torch.finfo(dtype).max) for name in _NUMBERS]
+    layout = f"{len(_POINTERS)}P{len(_COUNTS)}q{len(_NUMBERS)}{'d' if dtype == torch.float64 else 'f'}0q"
+    return struct.pack(layout, *pointers, *(arguments[name] for name in _COUNTS), *numbers)
+
+
+def sum_count(storage: Storage) -> int:
+    """The length of a worker's sums: two for the strain, and then the gradients that rows share."""
+    return 2 + storage.sizes["shared_totals"] + storage.sizes["products"]
+
+
+def trajectory_bytes(program: RowProgram, storage: Storage, scheme: Scheme, dtype: torch.dtype) -> int:
+    """An upper bound on the memory of a team, or of one lane, in the kernel that needs most."""
+    stages, width, sizes = len(scheme.tableau.b), program.geometry.width, storage.sizes
+    frames = stages if program.backward else 1
+    once = sum(sizes[name] + 1 for name in ("own", "scratch", "own_totals", "shared_totals"))
+    return (frames * sizes["frame"] + (stages + frames + 9) * width + once) * dtype.itemsize
+
+
+def kernel_source(program: RowProgram, storage: Storage, scheme: Scheme, dtype: torch.dtype, shape: Shape) -> str:
+    driver = ["step.h", "control.h", "solve.h", *(["sweep.h"] if program.backward else [])]
+    return "\n".join(
+        [
+            *_precision(dtype),
+            *_structure(),
+            *_sizes(program, storage, shape),
+            *map(_header, shape.headers),
+            *_method(scheme, dtype),
+            FieldSource(program, storage, dtype, shape.team).text(),
+            *map(_header, driver),
+        ]
+    )
+
+
+@functools.cache
+def _header(name: str) -> str:
+    return (files("odeadjoint.engines.fused") / "kernels" / name).read_text(encoding="utf-8")
+
+
+def _precision(dtype: torch.dtype) -> Iterator[str]:
+    is_wide = dtype == torch.float64
+    yield f"typedef {'double' if is_wide else 'float'} scalar;"
+    yield f"#define C_FUNCTION(name) __builtin_##name{'' if is_wide else '##f'}"
+    numbers = {"EPSILON": torch.finfo(dtype).eps, "WILD": control.HUGE, "LN2_REMAINDER": _LN2_REMAINDER}
+    yield from (f"constexpr scalar {name} = {literal(x, dtype)};" for name, x in numbers.items())
+
+
+def _structure() -> Iterator[str]:
+    yield "struct Arguments {"
+    yield from (f"  {'long long' if name in _INDICES else 'scalar'}* {name};" for name in _POINTERS)
+    yield f"  long long {', '.join(_COUNTS)};\n  scalar {', '.join(_NUMBERS)};\n}};"
+
+
+def _sizes(program: RowProgram, storage: Storage, shape: Shape) -> Iterator[str]:
+    yield f"#define TEAM {shape.team}"
+    counts = {"LANES": shape.lanes, "THREADS": shape.threads, "WIDTH": program.geometry.width}
+    counts |= {"SUM_COUNT": sum_count(storage), "CHECK_EVERY": CHECK_EVERY} | {x.name: x.value for x in Status}
+    for name in ("frame", "scratch", "own", "own_totals", "shared_totals"):
+        counts |= {name.upper(): max(storage.sizes[name], 1), f"{name.upper()}_USED": storage.sizes[name]}
+    yield from (f"constexpr int {name} = {count};" for name, count in counts.items())
+
+
+def _method(scheme: Scheme, dtype: torch.dtype) -> Iterator[str]:
+    tableau, rule = scheme.tableau, scheme.control or control.Control()
+    stages, reused = len(tableau.b), tableau._solution_stage
+    estimates = tableau._estimates if scheme.control else [[0.0] * stages]
+    counts = {"STAGES": stages, "REUSES_SLOPE": reused is not None, "SOLUTION_STAGE": -1 if reused is None else reused}
+    counts |= {"ADAPTIVE": scheme.control is not None, "ESTIMATE_COUNT": len(estimates)}
+    counts |= {"ERROR_POWER": tableau._error_power, "DEGREE": len(tableau._control_points)}
+    yield from (f"constexpr int {name} = {int(count)};" for name, count in counts.items())
+    numbers = {"SAFETY": rule.safety, "LEAST_FACTOR": rule.least_factor, "MOST_FACTOR": rule.most_factor}
+    numbers["FIRST_ERROR"] = control.FIRST_ERROR / tableau._error_constant
+    yield from (f"constexpr scalar {name} = {literal(x, dtype)};" for name, x in numbers.items())
+
+    def row(values: Sequence[float]) -> str:
+        return "{" + ", ".join(literal(x, dtype) for x in values) + "}"
+
+    for name, vector in {"B": tableau.b, "C": tableau.c, "GAINS": rule.gains._weights}.items():
+        yield f"TABLE scalar {name}[] = {row(vector)};"
+    for name, matrix in {"A": tableau.a, "ESTIMATES": estimates, "CONTROL_POINTS": tableau._control_points}.items():
+        yield f"TABLE scalar {name}[][STAGES] = {{{', '.join(map(row, matrix))}}};"
+
+
+def cuda_shape(program: RowProgram) -> Shape:
+    """A thread for each trajectory while its numbers fit in registers, and else a block as wide as its widest layer."""
+    if sum(x.work for x in program.forward if x.expression != "{0}") + 4 * program.geometry.width <= _MOST_FOR_A_THREAD:
+        return Shape(("cuda.h",), lanes=1, team=1, threads=64)
+    widest = max(x.results for x in program.forward)
+    team = min(_LARGEST_TEAM, -(widest // -_WARP) * _WARP)
+    return Shape(("cuda.h",), lanes=1, team=team, threads=team)
