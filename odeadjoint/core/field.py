@@ -11,7 +11,7 @@ from odeadjoint.core.cpu_kernels import OneDnnKernels, onednn_pays
 from odeadjoint.core.discovery import Edge, Watcher, owner, walk_graph
 from odeadjoint.core.engine import Usage
 from odeadjoint.core.errors import FieldChanged
-from odeadjoint.core.flat_function import Adapter, FlatFunction, autocast_off
+from odeadjoint.core.flat_function import Adapter, FlatFunction, Mode, autocast_off
 from odeadjoint.core.host import unit_of, widened
 from odeadjoint.core.interrupts import allow_interrupt
 from odeadjoint.core.isolation import isolated
@@ -92,6 +92,23 @@ class Field:
         """Probe at the start. The solve's first evaluation is the same, so it will not call `f` again."""
         _, slope, activations = self.probe(t, y, Watcher)
         self._first = self._result(t, y, slope), activations
+
+    def rehearse(self, t: Tensor, y: Tensor, mode: Mode) -> list[Tensor]:
+        """Call `f` as `probe` would, but learn nothing from it."""
+        self.usage.slopes += 1
+        leaves = [x.detach().requires_grad_(self.collecting) for x in self.function.layout.leaves_of(y)]
+        with torch.set_grad_enabled(self.collecting):
+            return self.function.on_leaves(t, leaves, mode)
+
+    def assume(
+        self, parameters: list[Tensor], captured: list[Tensor], time_dtype: torch.dtype | None, witness: Witness
+    ) -> None:
+        """Take what the probe of an earlier solve found, in place of probing. `time_dtype` is None unless `f` reads it."""
+        self.parameters, self.probed = parameters, True
+        self.reads_time, self.time_dtype = time_dtype is not None, time_dtype or self.time_dtype
+        self._has_computed_parameter = not all(x.is_leaf for x in parameters)
+        self.sameness.note(captured)
+        self.sameness.witnesses = [witness] if self.collecting else []
 
     def end_stepping(self) -> None:
         self._first = None
@@ -254,6 +271,8 @@ class Field:
             if id(tensor) in watcher.made:
                 # `f` makes leaves of its own. They look like new parameters unless every call is watched.
                 self._watch_next_call = True
+            elif any(tensor is x for x in self.parameters):
+                self._edges.add(edge)
             elif self._closed:
                 raise FieldChanged(
                     f"after the solve, f used {self.sameness.name_of(tensor)}, which it did not use during it, "

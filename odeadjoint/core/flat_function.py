@@ -1,7 +1,7 @@
 """Calls the user's `f` with a state matrix, and checks what it returns."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -27,6 +27,8 @@ def autocast_off(device: torch.device) -> Any:
 
 # Makes what is called in place of `f`, while `f` itself stays the subject of every inspection.
 Adapter = Callable[[Callable[..., Any]], Callable[..., Any]]
+# Makes a context for `f` alone, from the time and the leaves that it is about to get.
+Mode = Callable[[list[Tensor]], AbstractContextManager[Any]]
 
 
 class FlatFunction:
@@ -46,13 +48,15 @@ class FlatFunction:
     def __call__(self, t: Tensor, y: Tensor) -> Tensor:
         return self.layout.flatten(self.on_leaves(t, self.layout.leaves_of(y)))
 
-    def on_leaves(self, t: Tensor, leaves: list[Tensor]) -> list[Tensor]:
+    def on_leaves(self, t: Tensor, leaves: list[Tensor], mode: Mode = nullcontext) -> list[Tensor]:
         """The slope of each leaf of the state."""
         self.last_time = self.layout.time_of(t)
         writes = sum(map(version, (t, *leaves)))
         same_draws = self.draws.repeated() if self.draws else nullcontext()
         with self._precision(), same_draws, torch.inference_mode() if self.inference else nullcontext():
-            result = interruptible(self._f, self.last_time, self.layout.assemble(leaves), *self._args)
+            state = self.layout.assemble(leaves)
+            with mode([self.last_time, *leaves]):
+                result = interruptible(self._f, self.last_time, state, *self._args)
         if sum(map(version, (t, *leaves))) != writes:
             raise ValueError("f must not change t or y in place. Work on a clone.")
         return self.checked(result)

@@ -4,7 +4,7 @@ Python raises `KeyboardInterrupt` anywhere, also within `__exit__` or just befor
 mode off, the user's hooks suspended or a CUDA capture open, for the rest of the process.
 """
 
-import signal
+import _signal as signal  # type: ignore[import-not-found]  # the public wrappers take longer than a launch
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -17,6 +17,8 @@ class Tallies(NamedTuple):
     attempts: int
     recorded: int  # the steps of a row that succeeded, or else zero
     exact: int  # whether a long step had no error but rounding
+    at_rest: int  # whether it has not moved
+    has_zero: int  # whether a part of it is within `atol` of zero at both ends
 
 
 class Arguments(NamedTuple):
@@ -31,6 +33,7 @@ class Arguments(NamedTuple):
     max_steps: int
     longest_step: float
     exact_error: float  # the squared error that rounding alone causes
+    stillness: float  # the tolerances within which a row has not moved
     first_row: int
     row_count: int
     tape: Tensor | None = None  # (steps, row_count, record). Steps beyond it are taken, but not recorded.

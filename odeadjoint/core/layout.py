@@ -61,7 +61,7 @@ class Layout:
     def flatten(self, tensors: Sequence[Tensor]) -> Tensor:
         """The leaves as one contiguous (rows, width) matrix."""
         if self._is_plain and tensors[0].dtype == self.dtype:
-            return tensors[0].reshape(self.rows, self.leaves[0].width).contiguous()
+            return _reshaped(tensors[0], (self.rows, self.leaves[0].width))
         blocks = []
         for leaf, tensor in zip(self.leaves, tensors, strict=True):
             if leaf.dtype.is_complex:
@@ -80,9 +80,9 @@ class Layout:
 
     def leaves_of(self, matrix: Tensor) -> list[Tensor]:
         """The inverse of `flatten`."""
-        if self._is_plain and matrix.ndim == 2 and matrix.dtype == self.dtype:
-            return [matrix.reshape(*self.leaves[0].shape).contiguous()]
         leading = matrix.shape[:-2]
+        if self._is_plain and matrix.dtype == self.dtype:
+            return [_reshaped(matrix, leading + self.leaves[0].shape)]
         blocks = [matrix] if len(self.leaves) == 1 else matrix.split([leaf.width for leaf in self.leaves], dim=-1)
         tensors = []
         for leaf, block in zip(self.leaves, blocks, strict=True):
@@ -92,6 +92,10 @@ class Layout:
             # The tensor is contiguous so that `f` may call `view` on it.
             tensors.append((tensor if tensor.dtype == leaf.dtype else tensor.to(leaf.dtype)).contiguous())
         return tensors
+
+
+def _reshaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return (x if x.shape == shape else x.reshape(*shape)).contiguous()
 
 
 def _named_leaves(structure: Any, tree: Any, path: str, name: str) -> Iterator[tuple[str, Any]]:

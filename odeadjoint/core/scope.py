@@ -10,7 +10,7 @@ import itertools
 import types
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -42,9 +42,10 @@ class Scope:
             value, path, depth = self._pending.popleft()
             if id(value) not in visited:
                 visited[id(value)] = value
-                # An object that resists inspection, such as a dead weak proxy, is left to the other checks.
-                with suppress(Exception):
+                try:
                     self._visit(value, path, depth)
+                except Exception:
+                    continue  # an object that resists inspection, such as a dead weak proxy, is left to other checks
 
     def first_change(self) -> str | None:
         """The name of a variable that has changed since the snapshot, if any has."""
@@ -79,7 +80,8 @@ class Scope:
         """Give every variable its value from the snapshot for the duration of the block, and its present one after."""
         later = [(variable, _get(variable)) for variable, _, _ in self._variables]
         later_arrays = [(array, array.copy()) for array, _, _ in self._arrays]
-        self.rewind()
+        if later_arrays or any(now is not entry[2] for (_, now), entry in zip(later, self._variables, strict=True)):
+            self.rewind()
         try:
             yield
         finally:
@@ -140,9 +142,9 @@ class Scope:
             if isinstance(module, types.ModuleType) and module.__name__.split(".")[0] not in _LIBRARIES:
                 for attribute in filter(vars(module).__contains__, used):
                     self._watch(vars(module), attribute, f"{name}.{attribute}", depth)
-        defaults = function.__defaults__ or ()
-        names = function.__code__.co_varnames[: function.__code__.co_argcount]
-        self._visit_container(dict(zip(names[::-1], defaults[::-1], strict=False)), "", depth)
+        if defaults := function.__defaults__:
+            names = function.__code__.co_varnames[: function.__code__.co_argcount]
+            self._visit_container(dict(zip(names[::-1], defaults[::-1], strict=False)), "", depth)
         self._visit_container(vars(function), function.__name__, depth)
 
     def _visit_container(self, container: Any, path: str, depth: int) -> None:

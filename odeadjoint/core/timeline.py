@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from odeadjoint.core.host import Array, numpy_dtype, read_numbers, requires_grad, upload
+from odeadjoint.core.host import Array, constant, numpy_dtype, read_numbers, requires_grad, upload
 from odeadjoint.core.layout import Layout
 
 _LARGEST_CACHED_GRID = 2**14
@@ -27,6 +27,14 @@ class Leg(NamedTuple):
     end: Array
     earliest: Array  # with `latest`, the range of absolute times at which `f` may be called
     latest: Array
+
+
+class Rows(NamedTuple):
+    """As much of a `Layout` as times depend on."""
+
+    rows: int
+    per_sample: bool
+    dtype: torch.dtype
 
 
 class Timeline:
@@ -52,7 +60,10 @@ class Timeline:
 
     def probe_times(self, like: Tensor) -> Tensor:
         """The start and a time further on, as `f` sees them, of shape (2, rows, 1)."""
-        return upload(self.columns._probes[:, :, None], like).expand(2, len(self.span), 1).contiguous()
+        probes = self.columns._probes[:, :, None]
+        if probes.shape[1] != 1:
+            return upload(probes, like)
+        return constant(tuple(((x,),) for x in probes.ravel().tolist()), like).expand(2, len(self.span), 1).clone()
 
     @property
     def columns(self) -> "Timeline":
@@ -169,32 +180,32 @@ def check_stops(stops: Any) -> None:
 
 def make_timeline(t: Any, stops: Any, layout: Layout) -> Timeline:
     check_stops(stops)
-    jumps = np.empty(0) if stops is None else np.atleast_1d(read_numbers(stops, "stops"))
-    times = read_numbers(t, "t")
-    columns = min(layout.rows, 1) if times.ndim == jumps.ndim == 1 else layout.rows
-    grids = read_times(times, "t", layout)[:, :columns], read_times(jumps, "stops", layout)[:, :columns]
-    if len(grids[0]) == 0:
-        raise ValueError("t is empty: give at least the start time")
+    grids = read_numbers(t, "t"), np.empty(0) if stops is None else np.atleast_1d(read_numbers(stops, "stops"))
     given = stops.dtype if isinstance(stops, torch.Tensor) and stops.is_floating_point() else torch.float64
     stop_eps = max(torch.finfo(given).eps, torch.finfo(layout.time_dtype).eps)
-    if max(grid.size for grid in grids) > _LARGEST_CACHED_GRID:
-        return _timeline(*grids, layout.dtype, stop_eps, layout.rows)
-    return _cached_timeline(tuple((x.shape, x.dtype, x.tobytes()) for x in grids), layout.dtype, stop_eps, layout.rows)
+    rows = Rows(layout.rows, layout.per_sample, layout.dtype)
+    if sum(grid.size for grid in grids) * (layout.rows if grids[0].ndim != grids[1].ndim else 1) > _LARGEST_CACHED_GRID:
+        return _timeline(*grids, rows, stop_eps)
+    return _cached_timeline(tuple([(x.shape, x.dtype, x.tobytes()) for x in grids]), rows, stop_eps)
 
 
-def _timeline(times: Array, stops: Array, dtype: torch.dtype, stop_eps: float, rows: int) -> Timeline:
-    timeline = Timeline(times, stops, dtype, stop_eps)
-    return timeline if times.shape[1] == rows else timeline.repeated(rows)
+def _timeline(t: Array, stops: Array, layout: Rows, stop_eps: float) -> Timeline:
+    columns = min(layout.rows, 1) if t.ndim == stops.ndim == 1 else layout.rows
+    times, jumps = read_times(t, "t", layout)[:, :columns], read_times(stops, "stops", layout)[:, :columns]
+    if len(times) == 0:
+        raise ValueError("t is empty: give at least the start time")
+    timeline = Timeline(times, jumps, layout.dtype, stop_eps)
+    return timeline if columns == layout.rows else timeline.repeated(layout.rows)
 
 
 @functools.lru_cache(maxsize=16)
-def _cached_timeline(grids: tuple[Any, ...], dtype: torch.dtype, stop_eps: float, rows: int) -> Timeline:
+def _cached_timeline(grids: tuple[Any, ...], layout: Rows, stop_eps: float) -> Timeline:
     """Training solves on one grid again and again, and a GPU would wait while it is worked out."""
-    times, stops = (np.ndarray(*grid) for grid in grids)
-    return _timeline(times, stops, dtype, stop_eps, rows)
+    t, stops = (np.ndarray(*grid) for grid in grids)
+    return _timeline(t, stops, layout, stop_eps)
 
 
-def read_times(times: Array, name: str, layout: Layout) -> Array:
+def read_times(times: Array, name: str, layout: Layout | Rows) -> Array:
     """A caller's list of times, checked and shaped (count, rows)."""
     if not (times.ndim == 1 or (layout.per_sample and times.ndim == 2 and times.shape[1] == layout.rows)):
         expected = f"(T,) or (T, {layout.rows})" if layout.per_sample else "(T,), or (T, B) with per_sample=True"

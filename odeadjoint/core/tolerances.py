@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from odeadjoint.core.errors import warn_accuracy
-from odeadjoint.core.host import Array, read_numbers, upload
+from odeadjoint.core.host import Array, constant, read_numbers, upload
 from odeadjoint.core.layout import Layout, Leaf
 
 
@@ -56,10 +56,11 @@ def make_tolerances(
         weighted, leaf_rtol, warning = resolve(given[0], given[1], leaf, dtype, like.dtype)
         if warning:
             warn_accuracy(warning, "tolerance")
-        blocks.append(upload(np.stack([weighted[0], np.maximum(weighted[1], floor)]), like))
         tightest = min(tightest, leaf_rtol)
-    if len(blocks) == 1 and blocks[0].ndim == 1:
-        return Tolerances(*blocks[0].view(2, 1, 1)), tightest
+        if len(layout.leaves) == 1 and weighted.ndim == 1:
+            relative, absolute = weighted.tolist()
+            return Tolerances(constant(((relative,),), like), constant(((max(absolute, floor),),), like)), tightest
+        blocks.append(upload(np.stack([weighted[0], np.maximum(weighted[1], floor)]), like))
     spread = [_spread(block, leaf, layout.rows) for block, leaf in zip(blocks, layout.leaves, strict=True)]
     return Tolerances(*torch.cat(spread, dim=2)), tightest
 

@@ -54,6 +54,16 @@ def is_compiled_node(node: Any) -> bool:
     return node.name() == "CompiledFunctionBackward"
 
 
+def is_inside_compiled_code() -> bool:
+    """Whether a function that `torch.compile` wrapped is running, even if it was not compiled."""
+    return torch._C._dynamo.eval_frame.get_eval_frame_callback() not in (None, False)  # type: ignore[attr-defined]
+
+
+def current_stream_handle(device: torch.device) -> int:
+    """`torch.cuda.current_stream(device).cuda_stream`, in a tenth of the time."""
+    return torch._C._cuda_getCurrentRawStream(device.index)
+
+
 def version(tensor: Tensor) -> int:
     """A count of the in-place writes to `tensor`. Inference tensors keep none."""
     return 0 if tensor.is_inference() else tensor._version

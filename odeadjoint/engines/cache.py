@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -11,6 +12,7 @@ from odeadjoint.core.engine import Engine
 from odeadjoint.core.field import Field
 from odeadjoint.engines.lru import LRU
 from odeadjoint.engines.tracing.field_trace import CannotReplay, FieldTrace
+from odeadjoint.engines.tracing.transcript import Voucher
 
 _MAX_FIELDS = 8
 _SOLVES_BEFORE_RECOMPILING = 32  # keeps many alternating shapes from compiling over and over
@@ -39,6 +41,14 @@ class Compiler(Protocol):
         """Raises `CannotReplay` if that is impossible."""
 
 
+@dataclass
+class Shortcut:
+    """How a call site's next solve may be confirmed without a trace."""
+
+    voucher: Voucher | None = None
+    is_worth_trying: bool | None = None  # unknown until a trace has been asked
+
+
 class Prediction(NamedTuple):
     """What a trace is expected to show, and the engine that it leads to."""
 
@@ -46,6 +56,7 @@ class Prediction(NamedTuple):
     constants: list[Tensor]
     context: Hashable
     reason: str
+    shortcut: Shortcut
 
     def matches(self, compiled: Compiled | None, constants: list[Tensor]) -> bool:
         return compiled is self.compiled and list(map(id, constants)) == list(map(id, self.constants))
@@ -58,12 +69,15 @@ class _Habit(NamedTuple):
     constants: list[weakref.ref[Tensor]]
     context: Hashable
     reason: str
+    shortcut: Shortcut
     repeated: bool
 
     def prediction(self) -> Prediction | None:
         compiled, constants = self.compiled(), [x for ref in self.constants if (x := ref()) is not None]
         is_alive = len(constants) == len(self.constants)
-        return Prediction(compiled, constants, self.context, self.reason) if compiled and is_alive else None
+        return (
+            Prediction(compiled, constants, self.context, self.reason, self.shortcut) if compiled and is_alive else None
+        )
 
 
 class Cache:
@@ -110,7 +124,7 @@ class Cache:
             last = habit.prediction() if (habit := self._habits.get(site)) else None
             repeated = last is not None and last.matches(seen.compiled, seen.constants)
             constants = [weakref.ref(x) for x in seen.constants]
-            self._habits.put(site, _Habit(weakref.ref(seen.compiled), constants, seen.context, seen.reason, repeated))
+            self._habits.put(site, _Habit(weakref.ref(seen.compiled), constants, *seen[2:], repeated))
 
     def distrust(self, site: Hashable) -> None:
         with self._lock:

@@ -11,6 +11,8 @@ import torch
 from cuda.bindings import driver, nvrtc
 from torch import Tensor
 
+from odeadjoint.core.torch_private import current_stream_handle
+
 
 def checked(result: tuple[Any, ...]) -> Any:
     """The value of a call that returns `(status, value)`."""
@@ -68,7 +70,7 @@ class Module:
     def _launch(self, name: str, blocks: int, threads: int, addresses: int) -> None:
         if name not in self._functions:
             self._functions[name] = checked(driver.cuModuleGetFunction(self._handle, name.encode()))
-        stream = driver.CUstream(torch.cuda.current_stream(self._device).cuda_stream)
+        stream = driver.CUstream(current_stream_handle(self._device))
         checked(driver.cuLaunchKernel(self._functions[name], blocks, 1, 1, threads, 1, 1, 0, stream, addresses, 0))
 
 

@@ -9,13 +9,15 @@ from torch import Tensor
 
 from odeadjoint.core.engine import Engine, Mispredicted
 from odeadjoint.core.field import Field
+from odeadjoint.core.torch_private import current_stream_handle
 from odeadjoint.engines.backend import Backend
-from odeadjoint.engines.cache import Cache, Compiler, Prediction
+from odeadjoint.engines.cache import Cache, Compiler, Prediction, Shortcut
 from odeadjoint.engines.eager import EagerEngine
 from odeadjoint.engines.fused.engine import FusedCompiler
 from odeadjoint.engines.fused.plan import Job, is_candidate
 from odeadjoint.engines.graph import GraphCompiler
 from odeadjoint.engines.tracing.field_trace import CannotReplay, FieldTrace
+from odeadjoint.engines.tracing.transcript import Transcript, Voucher
 
 NEEDS_NVIDIA = "graphs need an NVIDIA GPU"
 NEEDS_AUTOGRAD = 'adjoint="direct" needs autograd to see every step'
@@ -69,7 +71,7 @@ def find_backend(device: torch.device) -> Backend:
     try:
         from odeadjoint.engines.cuda import backend_for
 
-        return backend_for(device, torch.cuda.current_stream(device).cuda_stream)
+        return backend_for(device, current_stream_handle(device))
     except (ImportError, RuntimeError) as error:
         raise CannotReplay(f"graphs need the package cuda-bindings and a working NVRTC ({error})") from error
 
@@ -113,15 +115,27 @@ def _compiled_engine(
         reason = (
             explain(compiler.chosen, refusals.get("fused")) if patient else f'engine="{compiler.name}" was requested'
         )
-        _cache.observe(site, Prediction(compiled, trace.constants, compiler.context, reason))
+        _cache.observe(site, Prediction(compiled, trace.constants, compiler.context, reason, Shortcut()))
         return compiled.engine(trace.constants, field, None), reason
     return None
 
 
 def _confirm(prediction: Prediction, site: Hashable, field: Field, times: Tensor, y0: Tensor) -> None:
+    shortcut, voucher, t = prediction.shortcut, prediction.shortcut.voucher, times[0]
+    transcript = Transcript(field, t, y0) if shortcut.is_worth_trying else None
+    if transcript and voucher and voucher.covers(transcript):
+        return voucher.inform(field, prediction.constants, transcript.witness)
     with suppress(CannotReplay):
-        trace = FieldTrace(field, times[0], y0, torch.ones_like(y0))
+        trace = FieldTrace(field, t, y0, torch.ones_like(y0))
         if prediction.matches(_cache.find((trace.signature, prediction.context)), trace.constants):
+            if transcript:
+                # A voucher that fails although the trace is the same would fail again.
+                shortcut.voucher, shortcut.is_worth_trying = (
+                    Voucher(transcript, field, trace.constants),
+                    voucher is None,
+                )
+            elif shortcut.is_worth_trying is None:
+                shortcut.is_worth_trying = trace.allows_transcripts(times[1].clone())
             return
     _cache.distrust(site)
     raise Mispredicted

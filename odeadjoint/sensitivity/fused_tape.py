@@ -19,8 +19,8 @@ from odeadjoint.core.kernels import CLOCK_ENTRIES, Arguments, Kernels, Tallies
 from odeadjoint.core.timeline import Timeline
 from odeadjoint.sensitivity import memory
 from odeadjoint.sensitivity.discrete import Gradients, Measure
-from odeadjoint.sensitivity.problem import Problem
-from odeadjoint.sensitivity.trajectory import Fate
+from odeadjoint.sensitivity.problem import STILL, Problem
+from odeadjoint.sensitivity.trajectory import Fate, Rest
 from odeadjoint.solvers.attempt import Report
 from odeadjoint.solvers.diagnosis import Wreck
 
@@ -44,8 +44,9 @@ class FusedTape:
             *_time_tables(problem.timeline.columns, problem.y0),
             *(x.contiguous() for x in problem.tolerances),
             max_steps=min(problem.forward.max_steps, 2**31 - 2),
-            longest_step=problem.forward.longest_step,
+            longest_step=min(problem.forward.longest_step, torch.finfo(problem.y0.dtype).max),
             exact_error=problem.exact_error,
+            stillness=STILL,
             first_row=0,
             row_count=kernels.rows,
         )
@@ -56,6 +57,9 @@ class FusedTape:
 
     def has_exact_step(self) -> bool:
         return bool(self._most.exact)
+
+    def rest(self, failed: Array, of_parts: bool) -> Rest:
+        return Rest(bool(self._most.at_rest), bool(self._most.has_zero))
 
     def can_be_refined(self, failed: Array) -> bool:
         return not self.problem.forward.is_fixed and self.step_count > 0
@@ -99,8 +103,7 @@ class FusedTape:
         pulls = self.step_count * (len(problem.tableau.b) - (problem.tableau._solution_stage is not None))
         problem.field.usage.pulls += pulls + len(problem.timeline.legs)
         pairs = zip(found, problem.field.parameters, strict=True)
-        # Copies, because two parameters may have the same total.
-        parameters = [torch.zeros_like(x) if grad is None else grad.clone() for grad, x in pairs]
+        parameters = [torch.zeros_like(x) if grad is None else grad for grad, x in pairs]
         gradients = Gradients(y0_gradient, parameters, strain)
         if not peaks:
             return gradients

@@ -22,6 +22,8 @@ from odeadjoint.solvers.integrator import Limits, Observer
 from odeadjoint.solvers.outputs import Outputs
 from odeadjoint.solvers.tableau import Tableau
 
+STILL = 10.0  # tolerances within which a state has not moved
+
 
 class Stepping(NamedTuple):
     """How one direction of a solve steps."""

@@ -14,7 +14,7 @@ from odeadjoint.core.host import Array, upload
 from odeadjoint.sensitivity import memory
 from odeadjoint.sensitivity.adjoints import Backsolve, Checkpoint, Direct, DropInBacksolve, Interpolate, OnePass
 from odeadjoint.sensitivity.checkpoints import Checkpoints
-from odeadjoint.sensitivity.problem import Problem
+from odeadjoint.sensitivity.problem import STILL, Problem
 from odeadjoint.solvers.attempt import Attempt, Forward, Report, Retake
 from odeadjoint.solvers.diagnosis import Wreck
 from odeadjoint.solvers.events import Crossing, EventSearch
@@ -36,6 +36,13 @@ class Fate(NamedTuple):
     steps: Array | Tensor
     rejected: Array | Tensor
     wreck: Callable[[], Wreck]  # if any failed
+
+
+class Rest(NamedTuple):
+    """Truth values, which may still be on the device."""
+
+    whole: bool | Tensor  # whether some row has not moved
+    part: bool | Tensor  # whether some entry is within `atol` of zero at both ends
 
 
 class Trajectory:
@@ -93,6 +100,15 @@ class Trajectory:
         """Whether a long step had no error but rounding."""
         reports, problem = (Report(*report) for report in self.reports), self.problem
         return any(((x.error <= problem.exact_error) & (x.size > problem.timeline.span / 4)).any() for x in reports)
+
+    def rest(self, failed: Array, of_parts: bool) -> Rest:
+        problem = self.problem
+        (rtol, atol), y0 = problem.tolerances, problem.y0
+        motion = torch.linalg.vector_norm((self.final_state - y0) / torch.addcmul(atol, rtol, y0.abs()), dim=1)
+        if (idle := failed | (problem.timeline.columns.span == 0)).any():
+            motion = motion.masked_fill(upload(idle, y0), torch.inf)
+        part = of_parts and ((y0.abs() + self.final_state.abs()) * y0.shape[1] ** 0.5 <= atol).any()
+        return Rest(motion.amin() <= STILL, part)
 
     def mean_strain(self, total: float) -> float:
         return (total / self.step_count) ** (1 / self.problem.tableau._error_power)

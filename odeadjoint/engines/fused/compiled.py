@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
@@ -12,12 +12,14 @@ from odeadjoint.core.interrupts import allow_interrupt
 from odeadjoint.core.kernels import Arguments
 from odeadjoint.core.torch_private import joined
 from odeadjoint.engines.fused import source
+from odeadjoint.engines.fused.epilogue import Epilogue
 from odeadjoint.engines.fused.field_source import Storage
-from odeadjoint.engines.fused.instructions import RowProgram, Space, Total
+from odeadjoint.engines.fused.instructions import RowProgram
 from odeadjoint.engines.fused.target import Target
 from odeadjoint.solvers.attempt import Scheme
 
 _MOST_SUMS = 2**24  # in all workers together
+_WORTH_SORTING = 256  # operations in an evaluation
 
 
 class FusedField:
@@ -28,9 +30,10 @@ class FusedField:
     ) -> None:
         self.program, self.literals, self.storage = program, literals, Storage(program)
         self.expected_steps, self.like = 0, like.new_empty(0)
+        self.epilogue = Epilogue(program, self.storage)
         self.sum_count = source.sum_count(self.storage)
         shape = target.shape(program)
-        self._lanes = shape.lanes
+        self.lanes, self.work = shape.lanes, program.work
         self._most_workers = max(1, min(target.most_workers(shape), _MOST_SUMS // self.sum_count))
         self.launch = target.load(source.kernel_source(program, self.storage, scheme, like.dtype, shape), shape)
         shared, own = (self._places(array) for array in ("shared", "own"))
@@ -38,7 +41,7 @@ class FusedField:
         self.own_places = torch.from_numpy(own).to(like.device)
 
     def workers(self, rows: int) -> int:
-        return min(-(rows // -self._lanes), self._most_workers)
+        return min(-(rows // -self.lanes), self._most_workers)
 
     def _places(self, array: str) -> np.ndarray:
         """For each entry of `array`, where its first row lies in the joined sources, and the stride of its rows."""
@@ -61,9 +64,8 @@ class BoundKernels:
         self._kept = [x.detach() for x in results[program.source_count :]]
         sources = [x if x.dtype == like.dtype else x.to(like.dtype) for x in results[: program.source_count]]
         data = joined(sources) if len(sources) > 1 else sources[0].flatten().clone() if sources else like
-        self._fixed: dict[str, Any] = {"rows": self.rows, "data": data, "own_places": field.own_places}
-        if len(field.shared_places):
-            self._fixed["shared"] = data.index_select(0, field.shared_places)
+        shared = data.index_select(0, field.shared_places) if field.storage.sizes["shared"] else like
+        self._inputs = data, shared, field.own_places
 
     @property
     def expected_steps(self) -> int:
@@ -76,32 +78,25 @@ class BoundKernels:
     def launch(self, name: Literal["solve", "divide", "sweep"], arguments: Arguments, **results: Tensor) -> None:
         allow_interrupt()
         workers = self._field.workers(arguments.row_count)
-        sizes = {
-            "workers": workers,
-            "columns": arguments.legs.shape[2],
-            "leg_count": arguments.legs.shape[0],
-            "output_count": arguments.outputs.shape[0],
-            "capacity": 0 if arguments.tape is None else arguments.tape.shape[0],
-            "tolerances_vary": arguments.rtol.numel() > 1,
-        }
-        everything = arguments._asdict() | sizes | self._fixed | results
-        self._field.launch(name, source.packed(everything, self._like.dtype), workers)
+        legs, _, columns = arguments.legs.shape
+        capacity = 0 if arguments.tape is None else arguments.tape.shape[0]
+        sizes = columns, legs, arguments.outputs.shape[0], capacity, arguments.rtol.numel() > 1
+        binding = source.Binding(self.rows, workers, *sizes, *self._inputs, **results)
+        self._field.launch(name, source.packed(arguments, binding), workers)
 
     def sweep(self, launches: Iterable[Arguments]) -> tuple[list[Tensor | None], Tensor]:
         field, total = self._field, None
         own_totals = self._like.new_empty(self.rows, field.storage.sizes["own_totals"])
         for arguments in launches:
             sums = self._like.new_empty(field.workers(arguments.row_count), field.sum_count)
-            self.launch("sweep", arguments, own_totals=own_totals, sums=sums)
+            self.launch("sweep", arguments, own_totals=own_totals, sums=sums, **self._order(arguments))
             total = sums.sum(0) if total is None else total + sums.sum(0)
         assert total is not None
-        totals = [self._tensor(x, own_totals, total) for x in field.program.totals]
-        return field.program.epilogue.run([*totals, *self._kept]), total[:2]
+        return field.epilogue.run(total, own_totals, self._kept), total[:2]
 
-    def _tensor(self, total: Total, own_totals: Tensor, sums: Tensor) -> Tensor:
-        (block, shape, axis), storage = total, self._field.storage
-        start, size = storage.places[block][1], math.prod(shape)
-        if axis is None:
-            is_outer = self._field.program.blocks[block].space == Space.OUTER_TOTAL
-            return sums.narrow(0, 2 + start + is_outer * storage.sizes["shared_totals"], size).view(shape)
-        return own_totals.narrow(1, start, size).view(self.rows, *shape).movedim(0, axis).flatten(axis, axis + 1)
+    def _order(self, arguments: Arguments) -> dict[str, Tensor]:
+        """Lanes wait for the one with most steps, so rows that are dear to evaluate go together with their like."""
+        if self._field.lanes == 1 or self._field.work < _WORTH_SORTING or arguments.counts is None:
+            return {}
+        counts = arguments.counts.narrow(0, arguments.first_row, arguments.row_count)
+        return {"order": counts.argsort(descending=True, stable=True)}

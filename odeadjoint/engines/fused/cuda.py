@@ -1,6 +1,7 @@
 """The CUDA target: NVRTC, and a thread or a block for each trajectory."""
 
 import functools
+from contextlib import nullcontext
 
 import torch
 
@@ -36,7 +37,9 @@ class CudaTarget:
             raise CannotReplay(f"its kernels cannot be built ({str(error).splitlines()[0]})") from error
 
         def launch(name: str, arguments: bytes, workers: int) -> None:
-            with torch.cuda.device(self._device):
+            with (
+                nullcontext() if torch.cuda.current_device() == self._device.index else torch.cuda.device(self._device)
+            ):
                 module.launch_with(name, -(workers * shape.team // -shape.threads), shape.threads, arguments)
 
         return launch

@@ -4,12 +4,13 @@ import functools
 import struct
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from odeadjoint.core.errors import Status
-from odeadjoint.core.kernels import Arguments
+from odeadjoint.core.kernels import Arguments, Tallies
 from odeadjoint.engines.fused.field_source import FieldSource, Storage, literal
 from odeadjoint.engines.fused.instructions import RowProgram
 from odeadjoint.solvers import control
@@ -18,17 +19,9 @@ from odeadjoint.solvers.integrator import CHECK_EVERY
 
 _LN2_REMAINDER = -2.1219444005469058e-4  # ln(2) - 355 / 512
 _MOST_FOR_A_THREAD = 128  # operations in an evaluation
+_MOST_TO_UNROLL = 28  # slopes' entries in a step, for a CPU. It then compiles twice as long.
 _WARP, _LARGEST_TEAM = 32, 256
-_INDICES = ("tallies", "counts", "first_pieces", "own_places")
-_NUMBERS = [name for name, kind in Arguments.__annotations__.items() if kind is float]
-_COUNTS = [
-    *(name for name, kind in Arguments.__annotations__.items() if kind is int),
-    *("rows", "workers", "columns", "leg_count", "output_count", "capacity", "tolerances_vary"),
-]
-_POINTERS = [
-    *(name for name in Arguments._fields if name not in (*_NUMBERS, *_COUNTS)),
-    *("data", "shared", "own_places", "own_totals", "sums"),
-]
+_INDICES = ("tallies", "counts", "first_pieces", "own_places", "order")
 
 
 class Shape(NamedTuple):
@@ -40,12 +33,33 @@ class Shape(NamedTuple):
     threads: int  # in a block
 
 
-def packed(arguments: dict[str, Any], dtype: torch.dtype) -> bytes:
-    """The kernels' `Arguments` structure."""
-    pointers = [0 if (x := arguments.get(name)) is None else x.data_ptr() for name in _POINTERS]
-    numbers = [min(arguments[name], torch.finfo(dtype).max) for name in _NUMBERS]
-    layout = f"{len(_POINTERS)}P{len(_COUNTS)}q{len(_NUMBERS)}{'d' if dtype == torch.float64 else 'f'}0q"
-    return struct.pack(layout, *pointers, *(arguments[name] for name in _COUNTS), *numbers)
+class Binding(NamedTuple):
+    """The rest of the kernels' `Arguments`, which the engine knows itself."""
+
+    rows: int
+    workers: int
+    columns: int
+    leg_count: int
+    output_count: int
+    capacity: int
+    tolerances_vary: int
+    data: Tensor  # the sources, joined
+    shared: Tensor
+    own_places: Tensor
+    own_totals: Tensor | None = None
+    sums: Tensor | None = None
+    order: Tensor | None = None  # in which rows are taken
+
+
+_FIELDS = Arguments.__annotations__ | Binding.__annotations__
+_FORMATS = [
+    struct.Struct("".join({int: "q", float: real}.get(x, "P") for x in _FIELDS.values()) + "0q") for real in "fd"
+]
+
+
+def packed(arguments: Arguments, binding: Binding) -> bytes:
+    numbers = [0 if x is None else x if type(x) in (int, float, bool) else x.data_ptr() for x in arguments + binding]  # type: ignore[union-attr]
+    return _FORMATS[arguments.y0.dtype == torch.float64].pack(*numbers)
 
 
 def sum_count(storage: Storage) -> int:
@@ -67,7 +81,7 @@ def kernel_source(program: RowProgram, storage: Storage, scheme: Scheme, dtype: 
         [
             *_precision(dtype),
             *_structure(),
-            *_sizes(program, storage, shape),
+            *_sizes(program, storage, len(scheme.tableau.b), shape),
             *map(_header, shape.headers),
             *_method(scheme, dtype),
             FieldSource(program, storage, dtype, shape.team).text(),
@@ -91,14 +105,18 @@ def _precision(dtype: torch.dtype) -> Iterator[str]:
 
 def _structure() -> Iterator[str]:
     yield "struct Arguments {"
-    yield from (f"  {'long long' if name in _INDICES else 'scalar'}* {name};" for name in _POINTERS)
-    yield f"  long long {', '.join(_COUNTS)};\n  scalar {', '.join(_NUMBERS)};\n}};"
+    for name, kind in _FIELDS.items():
+        pointer = "long long*" if name in _INDICES else "scalar*"
+        yield f"  {'long long' if kind is int else 'scalar' if kind is float else pointer} {name};"
+    yield "};"
 
 
-def _sizes(program: RowProgram, storage: Storage, shape: Shape) -> Iterator[str]:
+def _sizes(program: RowProgram, storage: Storage, stages: int, shape: Shape) -> Iterator[str]:
     yield f"#define TEAM {shape.team}"
+    yield f"#define IS_TINY {int(program.geometry.width * stages <= _MOST_TO_UNROLL and program.work <= _MOST_FOR_A_THREAD)}"
     counts = {"LANES": shape.lanes, "THREADS": shape.threads, "WIDTH": program.geometry.width}
-    counts |= {"SUM_COUNT": sum_count(storage), "CHECK_EVERY": CHECK_EVERY} | {x.name: x.value for x in Status}
+    counts |= {"SUM_COUNT": sum_count(storage), "CHECK_EVERY": CHECK_EVERY, "TALLIES": len(Tallies._fields)}
+    counts |= {x.name: x.value for x in Status}
     for name in ("frame", "scratch", "own", "own_totals", "shared_totals"):
         counts |= {name.upper(): max(storage.sizes[name], 1), f"{name.upper()}_USED": storage.sizes[name]}
     yield from (f"constexpr int {name} = {count};" for name, count in counts.items())

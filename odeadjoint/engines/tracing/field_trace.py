@@ -34,6 +34,7 @@ class FieldTrace:
         self._recorder, slope, activations = field.probe(t, y, partial(Recorder, self.inputs, y.device))
         field.sameness.witnesses = [Witness(t, y, slope)] if field.collecting else []
         self.outputs: list[Tensor | None] = [slope]
+        self._met_compiler = False
         self.length = len(self._recorder.calls)
         self._verdict: tuple[Program, list[Tensor]] | str | None = None
         self._activations = activations if field.differentiable else None
@@ -74,6 +75,7 @@ class FieldTrace:
         with EscapeWatcher(y.device) as escapes:
             # Hooks are counted for the whole process, so another thread could make the two traces choose differently.
             second = FieldTrace(self._field, other_time, y * (0.99 + 0.01 * noise), noise, self._whole)
+        self._met_compiler = escapes.met_compiler
         if escapes.obstacle:
             raise CannotReplay(f"f {escapes.obstacle}")
         if host_generator_states() != generators:
@@ -83,6 +85,13 @@ class FieldTrace:
         if not agree(second.constants, self.constants, 0.0):
             raise CannotReplay("f does not do the same in every call: it reads tensors with other values")
         return second
+
+    def allows_transcripts(self, other_time: Tensor) -> bool:
+        """Whether a `Transcript` would show all that `f` does, and would not be compiled along with it."""
+        if self._whole or self._recorder.mutates:
+            return False
+        self.repeated(other_time)
+        return not self._met_compiler
 
     def _unlike(self, other: "FieldTrace") -> CannotReplay:
         return CannotReplay(f"f does not do the same in every call: {self._recorder.difference(other._recorder)}")

@@ -10,7 +10,13 @@ from torch.overrides import TorchFunctionMode
 
 from odeadjoint.core.discovery import Call, tensors_in
 from odeadjoint.core.effects import is_random, may_have_effects, updated_statistics
-from odeadjoint.core.torch_private import Operator, named_arguments, operator_name, writes_in_place
+from odeadjoint.core.torch_private import (
+    Operator,
+    is_inside_compiled_code,
+    named_arguments,
+    operator_name,
+    writes_in_place,
+)
 
 Check = Callable[[dict[str, Any]], bool]
 
@@ -74,9 +80,11 @@ class EscapeWatcher(TorchFunctionMode):
         super().__init__()
         self._device = device
         self.obstacle: str | None = None
+        self.met_compiler = False
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
+        self.met_compiler |= is_inside_compiled_code()
         if name in self._EXITS and isinstance(args[0], Tensor) and args[0].device == self._device:
             self.obstacle = f"uses a tensor outside PyTorch's operators ({name})"
         if name in self._CONSTRUCTORS and tensors_in(x for x in args if not isinstance(x, Tensor)):

@@ -11,14 +11,14 @@ struct Proposal { real size, last_error, earlier_error; };  // the errors are lo
 INLINE real root(real x, int degree) { return exp(log(x) / scalar(degree)); }
 
 INLINE void load_tolerances(SolveMemory& m, const Arguments& a, const Rows& rows) {
-  EACH(i, WIDTH) EACH_LANE {
+  EACH_ENTRY(i) EACH_LANE {
     const Index where = a.tolerances_vary ? place(a.rows, rows.row[lane], i) : 0;
     put(m.rtol[i], lane, a.rtol[where]), put(m.atol[i], lane, a.atol[where]);
   }
 }
 
 template <class Entry> INLINE real squared_norm(SolveMemory& m, Entry entry) {
-  EACH(i, WIDTH) {
+  EACH_ENTRY(i) {
     const real x = entry(i);
     m.terms[i] = x * x;
   }
@@ -31,7 +31,7 @@ INLINE real first_step(SolveMemory& m, const Arguments& a, const Course& course,
   const real rate = sqrt(squared_norm(m, [&](int i) { return m.slopes[0][i] / scale(i); }));
   const real cautious = span * 1e-6f, safe_rate = larger(rate, number(TINY));
   const real guess = smaller(larger(size > 1 && rate > TINY ? 0.01f * size / rate : cautious, cautious * 1e-6f), span);
-  EACH(i, WIDTH) m.frames[0][i] = m.y[i] + guess * course.direction * m.slopes[0][i];
+  EACH_ENTRY(i) m.frames[0][i] = m.y[i] + guess * course.direction * m.slopes[0][i];
   slope_at(m, a, course, course.start + guess, m.frames[0], m.next);
   const real curvature = sqrt(squared_norm(m, [&](int i) { return (m.next[i] - m.slopes[0][i]) / scale(i); })) / guess;
   const real pace = larger(curvature / safe_rate, 1 / span);

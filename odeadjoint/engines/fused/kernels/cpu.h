@@ -6,10 +6,21 @@
 #define METHOD
 #define TABLE static const
 #define UNROLL _Pragma("GCC unroll 16")
+#if IS_TINY
+#define EACH_STAGE UNROLL
+#define EACH_ENTRY(i) UNROLL EACH(i, WIDTH)
+#else
 #define EACH_STAGE
+#define EACH_ENTRY(i) EACH(i, WIDTH)
+#endif
 #define MEMBER 0
 #define EACH(i, n) for (int i = 0; i < (n); ++i)
 #define EACH_TERM EACH
+
+// A worker's rows are neighbours, which share lines of the cache.
+#define EACH_GROUP(first) \
+  for (Index groups = (a.row_count + LANES - 1) / LANES, first = worker * groups / a.workers * LANES; \
+       first < (worker + 1) * groups / a.workers * LANES; first += LANES)
 
 typedef scalar real __attribute__((vector_size(LANES * sizeof(scalar))));
 typedef decltype(real{} < real{}) mask;

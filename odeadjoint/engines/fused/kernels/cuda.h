@@ -25,6 +25,8 @@ INLINE void meet() { __syncthreads(); }
 #endif
 
 #define EACH(i, n) UNROLL for (int i##_0 = 0; i##_0 < (n); i##_0 += TEAM) if (const int i = i##_0 + MEMBER; i < (n))
+#define EACH_ENTRY(i) EACH(i, WIDTH)
+#define EACH_GROUP(first) for (Index first = worker; first < a.row_count; first += a.workers)
 #define EACH_TERM(j, n) _Pragma("unroll 16") for (int j = 0; j < (n); ++j)
 
 #define KERNEL(name, Memory) \

@@ -15,11 +15,11 @@ struct Motion {
 };
 
 INLINE void hold(const SolveMemory& m, const Arguments& a, Index row, int lane, int first, int stop) {
-  for (int output = first; output < stop; ++output) EACH(i, WIDTH) a.values[output_place(a, output, row, i)] = get(m.y[i], lane);
+  for (int output = first; output < stop; ++output) EACH_ENTRY(i) a.values[output_place(a, output, row, i)] = get(m.y[i], lane);
 }
 
 INLINE void interpolate(const SolveMemory& m, const Arguments& a, Index row, int lane, Index output, const scalar* weights) {
-  EACH(i, WIDTH) {
+  EACH_ENTRY(i) {
     const scalar first = get(m.slopes[0][i], lane);
     scalar bend = 0;
     UNROLL for (int j = 1; j < STAGES; ++j) bend += weights[j] * (get(m.slopes[j][i], lane) - first);
@@ -51,7 +51,7 @@ INLINE bool is_hopeless(const Arguments& a, Index row, Book& book, scalar now) {
 
 INLINE void open_leg(SolveMemory& m, const Arguments& a, const Rows& rows, Book* books, Motion& now, int leg) {
   EACH_LANE load_leg(now.course, lane, a, leg, rows.row[lane]);
-  EACH(i, WIDTH) m.frames[0][i] = m.y[i];
+  EACH_ENTRY(i) m.frames[0][i] = m.y[i];
   slope_at(m, a, now.course, now.course.start, m.frames[0], m.slopes[0]);
   if (ADAPTIVE && leg == 0) now.proposal.size = first_step(m, a, now.course, now.longest);
   const real poison = squared_norm(m, [&](int i) { return (m.y[i] - m.y[i]) + (m.slopes[0][i] - m.slopes[0][i]); });
@@ -105,24 +105,38 @@ INLINE void attempt(SolveMemory& m, const Arguments& a, const Rows& rows, Book* 
     if (get(landed, lane) || book.status != SUCCESS) put(now.running, lane, 0);
   }
   now.clock = end;
-  EACH(i, WIDTH) {
+  EACH_ENTRY(i) {
     m.y[i] = accepted ? m.next[i] : m.y[i];
     if (REUSES_SLOPE) m.slopes[0][i] = accepted ? m.slopes[REUSES_SLOPE * SOLUTION_STAGE][i] : m.slopes[0][i];
   }
 }
 
-INLINE void report(const SolveMemory& m, const Arguments& a, Index row, int lane, const Book& book, const Motion& now) {
+// Two signs that the steps say little of the gradient, as in sensitivity/symptoms.py.
+struct Rest { mask whole, part; };
+
+INLINE Rest find_rest(SolveMemory& m, const Arguments& a, const Rows& rows) {
+  load_state(m.next, a.y0, a, rows);
+  const real motion = squared_norm(m, [&](int i) { return (m.y[i] - m.next[i]) / (m.atol[i] + m.rtol[i] * fabs(m.next[i])); });
+  const real root = sqrt(number(WIDTH));
+  const real zeros = squared_norm(m, [&](int i) { return number((fabs(m.y[i]) + fabs(m.next[i])) * root <= m.atol[i]); });
+  return {motion <= a.stillness * a.stillness, zeros > 0};
+}
+
+INLINE void report(
+    const SolveMemory& m, const Arguments& a, Index row, int lane, const Book& book, const Motion& now, Rest rest) {
   hold(m, a, row, lane, book.outputs.first, a.output_count);
-  EACH(i, WIDTH) a.final_state[place(a.rows, row, i)] = get(m.y[i], lane);
+  EACH_ENTRY(i) a.final_state[place(a.rows, row, i)] = get(m.y[i], lane);
   if (MEMBER > 0) return;
   const int recorded = book.status == SUCCESS ? book.steps : 0;
-  const int tallies[] = {book.status, book.steps, book.attempts - book.steps, book.attempts, recorded, book.exact};
-  UNROLL for (int e = 0; e < 6; ++e) a.tallies[e * a.rows + row] = tallies[e];
+  const int tallies[TALLIES] = {
+    book.status, book.steps, book.attempts - book.steps, book.attempts, recorded, book.exact,
+    recorded && get(rest.whole, lane), recorded && get(rest.part, lane)};
+  UNROLL for (int e = 0; e < TALLIES; ++e) a.tallies[e * a.rows + row] = tallies[e];
   a.last_steps[row] = get(now.clock.high, lane), a.last_steps[a.rows + row] = get(now.proposal.size, lane);
 }
 
 INLINE void work(const Arguments& a, SolveMemory& m, Products&, Index worker) {
-  for (Index first = worker * LANES; first < a.row_count; first += a.workers * LANES) {
+  EACH_GROUP(first) {
     const Rows rows = rows_from(a, first);
     Book books[LANES];
     Motion now = {};
@@ -141,8 +155,9 @@ INLINE void work(const Arguments& a, SolveMemory& m, Products&, Index worker) {
       open_leg(m, a, rows, books, now, leg);
       while (any(now.running != 0)) attempt(m, a, rows, books, now, leg);
     }
+    const Rest rest = ADAPTIVE ? find_rest(m, a, rows) : Rest{};
     for (int lane = 0; lane < LANES; ++lane) {
-      if (a.values && rows.exists[lane]) report(m, a, rows.row[lane], lane, books[lane], now);
+      if (a.values && rows.exists[lane]) report(m, a, rows.row[lane], lane, books[lane], now, rest);
     }
   }
 }

@@ -30,7 +30,8 @@ INLINE Rows rows_from(const Arguments& a, Index first) {
   Rows rows;
   EACH_LANE {
     rows.exists[lane] = first + lane < a.row_count;
-    rows.row[lane] = a.first_row + (rows.exists[lane] ? first + lane : a.row_count - 1);
+    const Index position = rows.exists[lane] ? first + lane : a.row_count - 1;
+    rows.row[lane] = a.first_row + (a.order ? a.order[position] : position);
   }
   return rows;
 }
@@ -47,7 +48,7 @@ INLINE void load_leg(Course& course, int lane, const Arguments& a, Index leg, In
 }
 
 INLINE void load_state(real* y, const scalar* matrix, const Arguments& a, const Rows& rows) {
-  EACH(i, WIDTH) EACH_LANE put(y[i], lane, matrix[place(a.rows, rows.row[lane], i)]);
+  EACH_ENTRY(i) EACH_LANE put(y[i], lane, matrix[place(a.rows, rows.row[lane], i)]);
 }
 
 INLINE scalar* record_at(scalar* tape, const Arguments& a, Index step, Index row) {
@@ -59,7 +60,7 @@ INLINE void write_record(scalar* record, int lane, const real* y, Clock clock, r
     record[HIGH] = get(clock.high, lane), record[LOW] = get(clock.low, lane);
     record[SIZE] = get(size, lane), record[LEG] = leg;
   }
-  EACH(i, WIDTH) record[CLOCK_ENTRIES + i] = get(y[i], lane);
+  EACH_ENTRY(i) record[CLOCK_ENTRIES + i] = get(y[i], lane);
 }
 
 template <class Memory> INLINE void load_own(Memory& m, const Arguments& a, const Rows& rows) {
@@ -96,13 +97,13 @@ INLINE void take_step(StepMemory<FRAMES>& m, const Arguments& a, const Course& c
   const real dt = size * course.direction;
   EACH_STAGE for (int stage = first; stage < STAGES; ++stage) {
     real* frame = m.frames[stage % FRAMES];
-    EACH(i, WIDTH) {
+    EACH_ENTRY(i) {
       frame[i] = fma(dt, weighted(m, A[stage], stage, i), m.y[i]);
       if (stage == SOLUTION_STAGE) m.next[i] = frame[i];
     }
     slope_at(m, a, course, clock.high + (clock.low + C[stage] * size), frame, m.slopes[stage]);
   }
-  if (!REUSES_SLOPE) EACH(i, WIDTH) m.next[i] = fma(dt, weighted(m, B, STAGES, i), m.y[i]);
+  if (!REUSES_SLOPE) EACH_ENTRY(i) m.next[i] = fma(dt, weighted(m, B, STAGES, i), m.y[i]);
 }
 
 // How long after `clock` an output comes. Its time is a sum of two floats as well.

@@ -10,25 +10,23 @@ struct SweepMemory : StepMemory<STAGES> {
 struct Step {
   Course course;
   Clock clock;
-  real size, leg;
+  real size, leg = number(-1);
 };
 
 // The step size times the rate at which the cotangent changes, and the cotangent's size, summed over a row's steps.
 struct Strain { real powers, weight; };
 
 // A lane that has no such step gets one of size zero.
-INLINE Step read_step(real* y, const Arguments& a, const Rows& rows, const int* counts, int index) {
-  Step step = {};
+INLINE void read_step(Step& step, real* y, const Arguments& a, const Rows& rows, const int* counts, int index) {
+  step.size = number(0);
   for (int lane = 0; lane < LANES; ++lane) {
     const scalar* record = record_at(a.tape, a, index, rows.row[lane]);
-    const bool exists = index < counts[lane];
-    load_leg(step.course, lane, a, exists ? Index(record[LEG]) : 0, rows.row[lane]);
-    if (!exists) continue;
+    if (index >= counts[lane]) continue;
+    if (record[LEG] != get(step.leg, lane)) load_leg(step.course, lane, a, Index(record[LEG]), rows.row[lane]);
     put(step.clock.high, lane, record[HIGH]), put(step.clock.low, lane, record[LOW]);
     put(step.size, lane, record[SIZE]), put(step.leg, lane, record[LEG]);
-    if (y) EACH(i, WIDTH) put(y[i], lane, record[CLOCK_ENTRIES + i]);
+    if (y) EACH_ENTRY(i) put(y[i], lane, record[CLOCK_ENTRIES + i]);
   }
-  return step;
 }
 
 INLINE int read_counts(int* counts, const Arguments& a, const Rows& rows) {
@@ -42,7 +40,7 @@ INLINE int read_counts(int* counts, const Arguments& a, const Rows& rows) {
 
 INLINE void add_cotangents(real* sums, const Arguments& a, Index row, int lane, int first, int stop) {
   for (int output = first; output < stop; ++output) {
-    EACH(i, WIDTH) put(sums[i], lane, get(sums[i], lane) + a.cotangent[output_place(a, output, row, i)]);
+    EACH_ENTRY(i) put(sums[i], lane, get(sums[i], lane) + a.cotangent[output_place(a, output, row, i)]);
   }
 }
 
@@ -54,7 +52,7 @@ INLINE void seed(SweepMemory& m, const Arguments& a, Index row, int lane, const 
     scalar weights[STAGES];
     dense_weights(weights, elapsed, get(step.size, lane), get(step.course.direction, lane));
     UNROLL for (int j = 1; j < STAGES; ++j) weights[0] -= weights[j];
-    EACH(i, WIDTH) {
+    EACH_ENTRY(i) {
       const scalar v = a.cotangent[output_place(a, left.stop - 1, row, i)];
       put(m.before[i], lane, get(m.before[i], lane) + v);
       UNROLL for (int j = 0; j < STAGES; ++j) put(m.seeds[j][i], lane, get(m.seeds[j][i], lane) + weights[j] * v);
@@ -67,7 +65,7 @@ INLINE void reverse_step(SweepMemory& m, Products& products, const Arguments& a,
   const mask active = step.size > 0, opens = step.clock.high == step.course.start && step.clock.low == 0;
   // A first slope that came from the step before is pulled there.
   const mask pulls_first = REUSES_SLOPE ? active && opens : active;
-  EACH(i, WIDTH) {
+  EACH_ENTRY(i) {
     m.pushed_size[i] = m.pulled_size[i] = number(0);
     EACH_STAGE for (int j = 0; j < STAGES; ++j) {
       // The lower-order partner has no interpolant, but the outputs within the step count for it too.
@@ -83,7 +81,7 @@ INLINE void reverse_step(SweepMemory& m, Products& products, const Arguments& a,
     meet();
     pull(m.frames[stage], m.seeds[stage], m.pulled, m.own, m.scratch, a.shared, m.own_totals, m.shared_totals, products, pulls);
     meet();
-    EACH(i, WIDTH) {
+    EACH_ENTRY(i) {
       real v = pulls ? m.pulled[i] : number(0);
       m.pushed_size[i] += pulls ? fabs(m.seeds[stage][i]) : number(0), m.pulled_size[i] += fabs(v);
       if (stage == SOLUTION_STAGE) v += m.after[i];
@@ -91,7 +89,7 @@ INLINE void reverse_step(SweepMemory& m, Products& products, const Arguments& a,
       EACH_STAGE for (int j = 0; j < stage; ++j) m.seeds[j][i] = fma(number(A[stage][j]), dt * v, m.seeds[j][i]);
     }
   }
-  EACH(i, WIDTH) {
+  EACH_ENTRY(i) {
     m.after[i] = active ? m.before[i] : m.after[i];
     m.carried[i] = active && !pulls_first ? m.seeds[0][i] : number(0);
   }
@@ -125,14 +123,16 @@ INLINE void hand_in(SweepMemory& m, Products& products, scalar* sums, bool is_fi
 }
 
 INLINE void work(const Arguments& a, SweepMemory& m, Products& products, Index worker) {
-  for (Index first = worker * LANES; first < a.row_count; first += a.workers * LANES) {
+  bool is_first = true;
+  EACH_GROUP(first) {
     const Rows rows = rows_from(a, first);
     int counts[LANES];
     Inside left[LANES];
+    Step step = {};
     Strain strain = {};
     real steps = {};
     load_own(m, a, rows), load_state(m.y, a.y0, a, rows);
-    EACH(i, WIDTH) m.after[i] = m.carried[i] = number(0);
+    EACH_ENTRY(i) m.after[i] = m.carried[i] = number(0);
     EACH(i, OWN_TOTALS) m.own_totals[i] = number(0);
     EACH(i, SHARED_TOTALS) m.shared_totals[i] = number(0);
     products.each([](scalar& entry, Index) { entry = 0; });
@@ -142,9 +142,9 @@ INLINE void work(const Arguments& a, SweepMemory& m, Products& products, Index w
       add_cotangents(m.after, a, rows.row[lane], lane, left[lane].stop, a.output_count);
     }
     for (int index = most - 1; index >= 0; --index) {
-      const Step step = read_step(m.y, a, rows, counts, index);
+      read_step(step, m.y, a, rows, counts, index);
       take_step(m, a, step.course, step.clock, step.size, 0);
-      EACH(i, WIDTH) {
+      EACH_ENTRY(i) {
         m.before[i] = number(0);
         EACH_STAGE for (int j = 0; j < STAGES; ++j) m.seeds[j][i] = number(0);
       }
@@ -158,10 +158,11 @@ INLINE void work(const Arguments& a, SweepMemory& m, Products& products, Index w
     for (int lane = 0; lane < LANES && rows.exists[lane]; ++lane) {
       const Index row = rows.row[lane];
       add_cotangents(m.after, a, row, lane, 0, left[lane].stop);
-      EACH(i, WIDTH) a.y0_gradient[place(a.rows, row, i)] = get(m.after[i], lane);
+      EACH_ENTRY(i) a.y0_gradient[place(a.rows, row, i)] = get(m.after[i], lane);
       EACH(i, OWN_TOTALS_USED) a.own_totals[row * OWN_TOTALS_USED + i] = get(m.own_totals[i], lane);
     }
-    hand_in(m, products, a.sums + worker * SUM_COUNT, first == worker * LANES, strain, steps);
+    hand_in(m, products, a.sums + worker * SUM_COUNT, is_first, strain, steps);
+    is_first = false;
   }
 }
 
@@ -171,12 +172,13 @@ KERNEL(sweep, SweepMemory)
 struct DivideMemory : StepMemory<1> {};
 
 INLINE void work(const Arguments& a, DivideMemory& m, Products&, Index worker) {
-  for (Index first = worker * LANES; first < a.row_count; first += a.workers * LANES) {
+  EACH_GROUP(first) {
     const Rows rows = rows_from(a, first);
     int counts[LANES];
+    Step step = {};
     load_own(m, a, rows), load_state(m.y, a.y0, a, rows);
     for (int index = 0, most = read_counts(counts, a, rows); index < most; ++index) {
-      const Step step = read_step(nullptr, a, rows, counts, index);
+      read_step(step, nullptr, a, rows, counts, index);
       for (Index piece = a.first_pieces[index]; piece < a.first_pieces[index + 1]; ++piece) {
         const Clock clock = after(step.clock, a.pieces[2 * piece] * step.size);
         const real size = a.pieces[2 * piece + 1] * step.size;
@@ -185,7 +187,7 @@ INLINE void work(const Arguments& a, DivideMemory& m, Products&, Index worker) {
           if (index < counts[lane]) write_record(record, lane, m.y, clock, size, get(step.leg, lane));
         }
         take_step(m, a, step.course, clock, size, 0);
-        EACH(i, WIDTH) m.y[i] = m.next[i];
+        EACH_ENTRY(i) m.y[i] = m.next[i];
       }
     }
   }
