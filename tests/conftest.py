@@ -1,16 +1,22 @@
 """Most tests take a `rig`, and so run on every engine and device that this machine has."""
 
 import gc
+import os
 import signal
-from dataclasses import dataclass
+import sys
+import tempfile
+from dataclasses import dataclass, replace
 
 import emulated_mps
 import pytest
 import torch
 from host_backend import COMPILER, HostBackend
+from host_cuda import HostCudaTarget
 
 import odeadjoint as oa
 from odeadjoint.engines import selection
+from odeadjoint.engines.fused import disk_cache
+from odeadjoint.engines.fused import engine as fused_engine
 
 torch.backends.cudnn.allow_tf32 = False
 
@@ -24,12 +30,29 @@ ADJOINTS = {
     "direct": "direct",
 }
 CORE_TESTS = ("test_a_linear_system", "test_logistic", "test_each_row_has", "test_from_two_threads")
+# Inputs on which solvers go wrong. The fused engine must run these, and on a CPU it runs no others by default.
+HARD_CASES = (
+    *("test_a_linear_system", "test_a_closure", "test_a_tensor_and_another", "test_a_value_rebound_between_chained"),
+    *(
+        "test_functional_call",
+        "test_logistic_growth_which",
+        "test_diffusion",
+        "test_f_may_call_autograd",
+        "test_output_times_",
+    ),
+    *("test_an_oscillator_at_rest", "test_a_tensor_changed_in_place", "test_second_derivatives_are_right"),
+    *("test_a_late_start", "test_a_field_that_ends_with", "test_nan_in_a_trial_step", "test_stops_put_f"),
+    *("test_every_kind_of_time_grid", "test_each_row_has_its_own", "test_failed_rows_leave"),
+    *("test_blow_up", "test_stiffness_is_named", "test_a_wrong_result", "test_a_failed_row", "test_a_row_that_fails"),
+    *("test_one_row_at_rest", "test_a_parameter_at_zero_that", "test_a_tape_that_outgrows", "test_from_two_threads"),
+)
 
 
 @dataclass
 class Rig:
     device: str
     engine: str
+    may_decline: bool = False  # whether the test may be beyond the fused engine
 
     @property
     def is_mps(self):
@@ -53,15 +76,24 @@ class Rig:
     def solve(self, *args, **options):
         if self.engine == "graph" and options.get("adjoint") == "direct":
             pytest.skip("the direct adjoint has no graph")
-        return oa.solve(*args, engine=self.engine, **options)
+        try:
+            return oa.solve(*args, engine=self.engine, **options)
+        except ValueError as error:
+            if self.may_decline and str(error).startswith('engine="fused" cannot run'):
+                pytest.skip(str(error))
+            raise
 
 
 def pytest_addoption(parser):
     parser.addoption("--emulate-mps", action="store_true", help="run the tests marked mps on an emulated device")
-    parser.addoption("--exhaustive", action="store_true", help="run every adjoint on the stand-in for CUDA")
+    parser.addoption("--exhaustive", action="store_true", help="also run what is slow to compile on a CPU")
 
 
 def pytest_configure(config):
+    if disk_cache.FOLDER_VARIABLE not in os.environ:  # workers and subprocesses share it
+        folder = tempfile.TemporaryDirectory()
+        config.add_cleanup(folder.cleanup)
+        os.environ[disk_cache.FOLDER_VARIABLE] = folder.name
     if config.getoption("--emulate-mps"):
         emulated_mps.install()
 
@@ -72,15 +104,28 @@ def pytest_collection_finish():
     gc.set_threshold(20_000)
 
 
+def parameters_of(item):
+    return getattr(getattr(item, "callspec", None), "params", {})
+
+
+def fuses_another_adjoint(item):
+    chosen = parameters_of(item)
+    adjoint = chosen.get("adjoint", "checkpoint")
+    return "fused" in chosen.get("rig", "") and adjoint != "checkpoint" and not isinstance(adjoint, oa.Checkpoint)
+
+
 def is_left_to_a_gpu(item):
-    """The stand-in for CUDA compiles slowly, so only a core of tests tries it with more than the default adjoint."""
-    chosen = getattr(getattr(item, "callspec", None), "params", {})
+    """The C++ compiler is slow. Only a core of tests tries the stand-in for CUDA with more than the default adjoint."""
+    chosen = parameters_of(item)
+    if chosen.get("rig") == "cpu-fused":
+        return not item.originalname.startswith(HARD_CASES)
     is_core = item.originalname.startswith(CORE_TESTS)
     on_stand_in = "cpu-graph" in (chosen.get("rig"), chosen.get("graph"))
     return on_stand_in and chosen.get("adjoint", "checkpoint") != "checkpoint" and not is_core
 
 
 def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if not fuses_another_adjoint(item)]
     if not config.getoption("--exhaustive"):
         items[:] = [item for item in items if not is_left_to_a_gpu(item)]
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available() or emulated_mps.installed()}
@@ -111,18 +156,34 @@ def seed():
 def make_rig(name, monkeypatch, fresh=False):
     """Unless `fresh`, graphs outlive a test as they outlive a solve, which saves compiling them again."""
     device, engine = name.split("-")
+    if name in ("cpu-graph", "cpu-fused", "cpu-blocks") and COMPILER is None:
+        pytest.skip("needs a C++ compiler")
     if name == "cpu-graph":
-        if COMPILER is None:
-            pytest.skip("needs a C++ compiler to stand in for NVRTC")
         backend = HostBackend() if fresh else SHARED_BACKEND
         monkeypatch.setattr(selection, "find_backend", lambda device: backend)
+    if name == "cpu-blocks":
+        if sys.platform != "linux":
+            pytest.skip("the stand-in for CUDA's blocks needs Linux")
+        engine, target = "fused", HostCudaTarget()
+        monkeypatch.setattr(fused_engine, "find_target", lambda device, dtype: target)
     if fresh:
         oa.clear_graph_cache()
     return Rig(emulated_mps.NAME if device == "mps" and emulated_mps.installed() else device, engine)
 
 
-@pytest.fixture(params=on("cpu-eager", "cpu-graph", "cuda-eager", "cuda-graph", "mps-eager"))
+@pytest.fixture(params=on("cpu-eager", "cpu-graph", "cpu-fused", "cuda-eager", "cuda-graph", "cuda-fused", "mps-eager"))
 def rig(request, monkeypatch):
+    return replace(make_rig(request.param, monkeypatch), may_decline=not request.node.name.startswith(HARD_CASES))
+
+
+@pytest.fixture(params=on("cpu-fused", "cuda-fused"))
+def fused(request, monkeypatch):
+    return make_rig(request.param, monkeypatch)
+
+
+@pytest.fixture(params=on("cpu-fused", "cpu-blocks", "cuda-fused"))
+def any_target(request, monkeypatch):
+    """The fused engine, also with its CUDA source on a stand-in."""
     return make_rig(request.param, monkeypatch)
 
 

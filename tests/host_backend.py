@@ -17,23 +17,26 @@ from pathlib import Path
 
 import torch
 
+from odeadjoint.engines.elementwise import FUNCTIONS
+
 COMPILER = shutil.which("c++")
 FLAGS = ["-shared", "-fPIC", "-ffp-contract=off", "-pipe", "-fno-exceptions", "-fno-asynchronous-unwind-tables"]
 # Linking with libraries takes longer than compiling, and on Linux the process has loaded them.
 FLAGS += ["-nostdlib"] if sys.platform == "linux" else []
 
 # The functions are declared by hand because <cmath> would take longer to compile than the kernels.
-PRELUDE = """
+MATH = "".join(
+    f"inline {kind} {name}({', '.join(f'{kind} {x}' for x in names)}) "
+    f"{{ return __builtin_{name}{suffix}({', '.join(names)}); }}\n"
+    for name, names in [*((name, "x") for name in (*FUNCTIONS, "fabs")), ("pow", "xy"), ("atan2", "xy")]
+    for kind, suffix in (("float", "f"), ("double", ""))
+)
+PRELUDE = f"""
 #define __global__
-#define OVERLOAD(n) inline float n(float x) { return __builtin_##n##f(x); } \\
-                    inline double n(double x) { return __builtin_##n(x); }
-namespace device {
-OVERLOAD(sqrt) OVERLOAD(exp) OVERLOAD(expm1) OVERLOAD(log) OVERLOAD(log1p)
-OVERLOAD(sin) OVERLOAD(cos) OVERLOAD(tanh) OVERLOAD(erf) OVERLOAD(fabs)
-inline float pow(float x, float y) { return __builtin_powf(x, y); }
-inline double pow(double x, double y) { return __builtin_pow(x, y); }
-static thread_local struct { unsigned x; } blockIdx, threadIdx;
-struct Pointer { void* address; template <class T> operator T*() const { return (T*)address; } };
+namespace device {{
+{MATH}
+static thread_local struct {{ unsigned x; }} blockIdx, threadIdx;
+struct Pointer {{ void* address; template <class T> operator T*() const {{ return (T*)address; }} }};
 """
 
 # Threads run in reverse, so that a kernel which reads what an earlier thread wrote goes wrong.

@@ -42,6 +42,7 @@ def test_a_bounded_adjoint_keeps_few_states_of_a_long_solve(adjoint):
         return sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}.values()) / (4 * 777)
 
     gc.collect()
-    solution = oa.solve(lambda t, y: -y, torch.ones(777, requires_grad=True), [0, 1], dt=0.002, adjoint=adjoint)
+    y0 = torch.ones(777, requires_grad=True)
+    solution = oa.solve(lambda t, y: -y, y0, [0, 1], dt=0.002, adjoint=adjoint, engine="eager")
     assert solution.stats.steps == 500
     assert states_alive() <= 8 + 8  # and the input, the outputs and the two evaluations that are repeated

@@ -26,7 +26,7 @@ def count_waits(work):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("per_sample", [False, True])
-@pytest.mark.parametrize("engine", ["eager", "graph"])
+@pytest.mark.parametrize("engine", ["eager", "graph", "fused"])
 def test_waits_for_the_device(engine, per_sample):
     f, y0 = Network().cuda(), torch.randn(16, 3, device="cuda")
 

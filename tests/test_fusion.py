@@ -49,14 +49,15 @@ def check_fused(function, *inputs, tolerance=1e-5):
     return {operator_name(op.operator) for op in program.ops}, unfused, len(tasks)
 
 
-def every_elementwise_operator(x, y):
-    p, q, scalar = x > 0, y > 0, y[0, 3]
+def every_elementwise_operator(x, y, scalar):
+    p, q = x > 0, y > 0
     unary = "sqrt exp expm1 log log1p sin cos tanh erf sgn sign neg abs reciprocal rsqrt sigmoid relu clone".split()
-    binary = "eq ne lt le gt ge add sub mul div pow maximum minimum".split()
+    unary += "floor ceil tan asin acos atan sinh cosh".split()
+    binary = "eq ne lt le gt ge add sub mul div pow maximum minimum atan2".split()
     return [
         *(getattr(torch, name)(x) for name in unary),
         *(getattr(torch, name)(x, y) for name in binary),
-        *(x**exponent for exponent in (0, 1, 2, 3, 0.5, -1, 1.7, -2)),
+        *(x**exponent for exponent in (0, 1, 2, 3, 0.5, -1, 1.7, -2, 4)),
         *(
             p & q,
             p | q,
@@ -75,6 +76,7 @@ def every_elementwise_operator(x, y):
             2**x,
             x <= 0.5,
             torch.addcmul(x, y, x, value=0.1),
+            torch.addcdiv(x, y, x, value=0.1),
         ),
         *(
             x.clamp(-1, 0.7),
@@ -95,13 +97,18 @@ def every_elementwise_operator(x, y):
         ),
         *(factory(2, dtype=x.dtype, device=x.device) for factory in (torch.zeros, torch.ones)),
         torch.full((2,), -3.0, dtype=x.dtype, device=x.device),
-        *(aten.zero(x), aten.fill(x, scalar), aten.copy(x, y[0])),
+        *(aten.zero(x), aten.fill(x, scalar), aten.copy(x, y[:, :1])),
         *(
             functional.leaky_relu(x, 0.2),
             functional.silu(x),
             functional.softplus(x, 2, 15),
             functional.selu(x),
             functional.gelu(x),
+            functional.gelu(x, approximate="tanh"),
+            functional.celu(x, 0.7),
+            functional.relu6(x),
+            functional.hardswish(x),
+            functional.mish(x),
         ),
         *(
             aten.sigmoid_backward(y, x),
@@ -110,7 +117,10 @@ def every_elementwise_operator(x, y):
             aten.silu_backward(y, x),
         ),
         *(aten.leaky_relu_backward(y, x, 0.2, False), aten.softplus_backward(y, x, 2, 15), aten.gelu_backward(y, x)),
+        *(aten.gelu_backward(y, x, approximate="tanh"), aten.mish_backward(y, x)),
         # PyTorch's own kernels disagree about a NaN here.
+        aten.hardtanh_backward(y, x.where(x == x, 0), -1, 0.7),
+        aten.hardswish_backward(y, x.where(x == x, 0)),
         *(aten.elu_backward(y, 1.5, 1.1, 0.9, is_result, x.where(x == x, 0)) for is_result in (False, True)),
     ]
 
@@ -118,7 +128,7 @@ def every_elementwise_operator(x, y):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float64, 1e-13)])
 def test_every_elementwise_template(graph, dtype, tolerance):
     x, y = (grid.contiguous() for grid in torch.meshgrid(*[graph.tensor(SPECIAL, dtype)] * 2, indexing="ij"))
-    seen, unfused, _ = check_fused(every_elementwise_operator, x, y, tolerance=tolerance)
+    seen, unfused, _ = check_fused(every_elementwise_operator, x, y, y[0, 3], tolerance=tolerance)
     assert unfused == []
     assert seen >= {*elementwise.LOGICAL, *elementwise.ARITHMETIC}
 
@@ -146,12 +156,12 @@ def test_what_has_no_formula_runs_as_it_is(graph):
     def function(x):
         z = torch.complex(x, x + 1)
         return [
-            x.div(0.3, rounding_mode="floor") + 1, functional.gelu(x, approximate="tanh"), x.double() * x,
+            x.div(0.3, rounding_mode="floor") + 1, x.erfinv(), x.double() * x,
             (x * 5).long() + 1, torch.cat([x[:0], x]) + 1,
             x.clamp(max=math.inf), z.conj().imag * 2, (z * 2).real + 1, x.half() * 2, (x > 0) > 0.5,
         ]  # fmt: skip
 
-    assert "gelu" in check_fused(function, graph.tensor(torch.randn(4, 3)))[1]
+    assert "erfinv" in check_fused(function, graph.tensor(torch.randn(4, 3)))[1]
 
 
 def test_a_layer_costs_one_kernel_beside_its_product(graph):

@@ -137,7 +137,7 @@ def test_many_solves_before_one_backward(graph, adjoint):
 
 def test_the_cache_is_bounded_and_does_not_thrash(graph):
     def solve(size, engine):
-        return oa.solve(decay, graph.tensor([1.0] * size), [0, 1], method="euler", dt=0.5, engine=engine)
+        return oa.solve(decay, graph.tensor([1.0] * size), [0, 1], method="euler", dt=0.5, dense=True, engine=engine)
 
     solve(1, "graph")
     first = weakref.ref(next(iter(selection._cache.fields._entries.values())))

@@ -61,7 +61,9 @@ def test_ctrl_c_at_any_moment_leaves_the_next_solve_working(rig, adjoint, compil
 
     if rig.engine == "eager" and not compiled:
         pytest.skip("the eager engine has nothing to compile")
-    step(), step(), prepare()
+    for _ in range(4):  # after which a solve no longer gets shorter
+        step()
+    prepare()
     (counter := Interrupter(None)).run(step)
     for at in range(1, counter.calls * 9 // 10, counter.calls // (12 if compiled else 4)):
         prepare()
@@ -144,6 +146,8 @@ def test_ctrl_c_within_f_takes_effect_at_once(ctrl_c):
 
 @pytest.mark.parametrize("body", ["Attempt", "ReverseStep"])
 def test_ctrl_c_stops_a_loop_within_a_step(rig, ctrl_c, body):
+    if rig.engine == "fused":
+        pytest.skip("its steps are not Python's")
     y0 = rig.leaf([1.0])
 
     def is_step(code):

@@ -83,4 +83,6 @@ print(oa.__file__, float(oa.solve(lambda t, y: y, torch.ones(()), [0, 1]).ys[1])
 """
     location, value = run("-c", script, cwd=tmp_path, path=site).rsplit(maxsplit=1)
     assert Path(location).is_relative_to(site) and (site / "odeadjoint/py.typed").exists()
+    kernels = "odeadjoint/engines/fused/kernels"
+    assert sorted(os.listdir(site / kernels)) == sorted(os.listdir(ROOT / kernels))
     assert float(value) == pytest.approx(np.e, rel=1e-5)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from odeadjoint.core import torch_private as private
+from odeadjoint.core.discovery import Watcher
 
 aten = torch.ops.aten
 
@@ -37,6 +38,20 @@ with Watcher() as watcher:
 print(bool(watcher.made), "torch._dynamo" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["True", "False"]
+
+
+def test_compiled_code_is_noticed():
+    inside = []
+    wrapped = torch.compile(lambda: inside.append(private.is_inside_compiled_code()), backend="eager")
+    with Watcher():
+        wrapped()
+    assert inside == [True] and not private.is_inside_compiled_code()
+
+
+@pytest.mark.cuda
+def test_the_handle_of_the_current_stream():
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert private.current_stream_handle(stream.device) == stream.cuda_stream
 
 
 def test_node_numbers():

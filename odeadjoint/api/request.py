@@ -81,7 +81,8 @@ def _choose_engine(request: Request, field: Field, timeline: Timeline, y0: Tenso
         return AutogradEngine(field), "plain autograd follows the steps"
     direct = isinstance(request.adjoint, Direct)
     obstacle = request.obstacle or (NEEDS_AUTOGRAD if direct and field.collecting else "")
-    job = fused_job(request, timeline, field.collecting)
+    adjoint = request.adjoint if field.collecting else None
+    job = fused_job(request.forward, timeline, adjoint, request.event is not None, request.dense)
     chosen = select_engine(request.engine, field, timeline.probe_times(y0), y0, obstacle, job)
     if direct:
         # Its second run starts from here: after whatever the first call of `f` set up, such as lazy layers.
@@ -89,12 +90,12 @@ def _choose_engine(request: Request, field: Field, timeline: Timeline, y0: Tenso
     return chosen
 
 
-def fused_job(request: Request, timeline: Timeline, needs_gradient: bool) -> Job:
-    stepping = request.forward
+def fused_job(stepping: Stepping, timeline: Timeline, adjoint: Adjoint | None, has_event: bool, dense: bool) -> Job:
+    """`adjoint` is None if there will be no gradient."""
     lacking = {
-        "events": request.event is not None,
-        "dense=True": request.dense,
-        "the continuous adjoints": needs_gradient and isinstance(request.adjoint, Interpolate | Backsolve),
+        "events": has_event,
+        "dense=True": dense,
+        "the continuous adjoints": isinstance(adjoint, Interpolate | Backsolve),
         "torchdiffeq's step_t": stepping.knots is not None and not stepping.is_fixed,
     }
     obstacle = next((f"the kernels lack {name}" for name, is_used in lacking.items() if is_used), "")

@@ -192,7 +192,7 @@ class Results:
         if isinstance(counts, Tensor):
             return counts
         if not (self._lowering or counts.any()):  # nothing to upload
-            return self._problem.y0.new_zeros(len(counts), dtype=torch.int64)
+            return self._problem.y0.new_zeros(len(self._problem.y0), dtype=torch.int64)
         return self._lifted(counts[:, None]).reshape((-1,) if self._caller.layout.per_sample else ())
 
 

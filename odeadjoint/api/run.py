@@ -45,7 +45,7 @@ class Run:
         self._timeline = make_timeline(request.t, request.stops, caller.layout)
         differentiable = caller.y0.requires_grad or requires_grad(request.t)
         self._field = Field(request.f, request.args, caller.layout, differentiable, request.adapt)
-        self._lost_rows = np.zeros(caller.layout.rows, dtype=bool)
+        self._lost_rows = np.zeros(1, dtype=bool)
 
     def outcome(self) -> Outcome:
         if self._request.per_sample and not self._request.throw:

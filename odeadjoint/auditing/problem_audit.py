@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from odeadjoint.api.options import read_args
 from odeadjoint.auditing import advice, inspections
-from odeadjoint.auditing.engine_forecast import forecast_engine
+from odeadjoint.auditing.engine_forecast import Forecast, forecast_engine
 from odeadjoint.auditing.findings import Findings
 from odeadjoint.auditing.libraries import Library, Odeadjoint, find_library
 from odeadjoint.auditing.problem import Problem, arbitrary_loss, leaves_of
@@ -139,14 +139,14 @@ class ProblemAudit:
         expected, unmeasured = self._reference() if solves else (None, "")
         # A forward pass that fails does so under every adjoint, and may take long to.
         rows = [self._row(name, None if solves else watched, expected) for name in self._library.adjoints]
-        engine, reason = self._engine(ours) if solves else (None, None)
+        forecast = self._engine(ours) if solves else Forecast()
         findings = self._findings.listed()
         parts = [advice.about_findings(findings, self._target), advice.about_adjoints(rows, self._chosen, unmeasured)]
         if self._given.uses_torchscript():
             parts.append("TorchScript hides its lines and devices from the audit, so audit the original too.")
         device = leaves_of(self._given.y0)[0].device.type
         return Report(
-            self._target, self._library.name, findings, " ".join(filter(None, parts)), rows, device, engine, reason
+            self._target, self._library.name, findings, " ".join(filter(None, parts)), rows, device, *forecast
         )
 
     def _inspect_after(self, ours: bool) -> None:
@@ -204,11 +204,12 @@ class ProblemAudit:
             message = f"With {self._chosen}, the gradient is {error:.0%} off that of a tight float64 solve."
             self._findings.add("accuracy", site, message, "Follow the recommendation.")
 
-    def _engine(self, ours: bool) -> tuple[str, str]:
+    def _engine(self, ours: bool) -> Forecast:
         if not ours:
-            return "eager", f"{self._library.name} has no other"
-        engine, reason = forecast_engine(self._problem, self._target, self._recorder.rules.downloads)
-        if engine == "eager" and self._given.options.get("engine") == "graph":
-            site, message = Site(self._given.line_of("engine", "options")), f'engine="graph" cannot run: {reason}.'
+            return Forecast("eager", f"{self._library.name} has no other")
+        forecast = forecast_engine(self._problem, self._target, self._recorder.rules.downloads)
+        if (wanted := self._given.options.get("engine", "auto")) not in ("auto", forecast.engine):
+            site = Site(self._given.line_of("engine", "options"))
+            message = f'engine="{wanted}" cannot run: {forecast.engine_reason}.'
             self._findings.add("failure", site, message, 'Use engine="auto".')
-        return engine, reason
+        return forecast

@@ -56,6 +56,7 @@ class Report:
         target, solver: What was audited. `solver` is None for a script.
         ran_on: The device on which the audit computed.
         engine, engine_reason: The engine that a training loop would get on the target, and why.
+        fuses, not_fused_reason: Whether `engine="fused"` can run the problem on a CPU or an NVIDIA GPU, or why not.
     """
 
     target: str
@@ -66,6 +67,8 @@ class Report:
     ran_on: str | None = None
     engine: str | None = None
     engine_reason: str | None = None
+    fuses: bool | None = None
+    not_fused_reason: str | None = None
 
     @property
     def ok(self) -> bool:

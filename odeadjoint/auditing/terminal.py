@@ -33,6 +33,8 @@ def show(report: Report, console: Console) -> None:
     console.print()
     if report.engine:
         _paragraph(console, f"Engine: {report.engine}, because {report.engine_reason}.")
+    if report.fuses is not None:
+        _paragraph(console, f"Fuses: {'yes' if report.fuses else f'no, because {report.not_fused_reason}'}.")
     _paragraph(console, f"Recommendation: {report.recommendation}")
 
 

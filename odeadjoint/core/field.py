@@ -103,7 +103,7 @@ class Field:
     def assume(
         self, parameters: list[Tensor], captured: list[Tensor], time_dtype: torch.dtype | None, witness: Witness
     ) -> None:
-        """Take what the probe of an earlier solve found, in place of probing. `time_dtype` is None unless `f` reads it."""
+        """Take what an earlier solve's probe found, in place of probing. `time_dtype` is None unless `f` reads t."""
         self.parameters, self.probed = parameters, True
         self.reads_time, self.time_dtype = time_dtype is not None, time_dtype or self.time_dtype
         self._has_computed_parameter = not all(x.is_leaf for x in parameters)

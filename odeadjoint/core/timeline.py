@@ -6,14 +6,16 @@ origin is subtracted here, before any cast, so a late start costs no precision.
 
 import copy
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from odeadjoint.core.host import Array, constant, numpy_dtype, read_numbers, requires_grad, upload
+from odeadjoint.core.host import Array, numpy_dtype, read_numbers, requires_grad
 from odeadjoint.core.layout import Layout
+from odeadjoint.core.torch_private import transforms_suspended
 
 _LARGEST_CACHED_GRID = 2**14
 
@@ -46,6 +48,7 @@ class Timeline:
     def __init__(self, times: Array, stops: Array, dtype: torch.dtype, stop_eps: float) -> None:
         self._real, self._stop_eps = numpy_dtype(dtype), stop_eps
         self._single: Timeline | None = None
+        self._on_devices: dict[tuple[str, torch.device], list[Tensor]] = {}
         self.direction = _direction(times)
         self._first, self._last, self._reached = times[0], times[-1], times[-1]
         self.span = self.whole_span = np.abs(self._last - self._first).astype(np.float64)
@@ -60,10 +63,26 @@ class Timeline:
 
     def probe_times(self, like: Tensor) -> Tensor:
         """The start and a time further on, as `f` sees them, of shape (2, rows, 1)."""
-        probes = self.columns._probes[:, :, None]
-        if probes.shape[1] != 1:
-            return upload(probes, like)
-        return constant(tuple(((x,),) for x in probes.ravel().tolist()), like).expand(2, len(self.span), 1).clone()
+        (probes,) = self.columns._uploaded("probes", lambda: [self.columns._probes[:, :, None]], like)
+        return probes.expand(2, len(self.span), 1).clone(memory_format=torch.contiguous_format)
+
+    def tables(self, like: Tensor) -> list[Tensor]:
+        """For a kernel: the legs, the outputs as sums of two floats, and the spans. Never write to them."""
+        own = self.columns
+
+        def arrays() -> list[Array]:
+            high = own.rounded(own.outputs)
+            return [own._table, np.stack([high, own.outputs - high], axis=1), own.span]
+
+        return own._uploaded("tables", arrays, like)
+
+    def _uploaded(self, name: str, arrays: Callable[[], list[Array]], like: Tensor) -> list[Tensor]:
+        """Training solves on one timeline again and again. The copy is waited for, so any stream may use it."""
+        if (name, like.device) not in self._on_devices:
+            with transforms_suspended():  # or a transform's wrappers would be kept
+                tensors = [torch.from_numpy(self.rounded(x).copy()).to(like.device) for x in arrays()]
+            self._on_devices[name, like.device] = tensors
+        return self._on_devices[name, like.device]
 
     @property
     def columns(self) -> "Timeline":
@@ -89,7 +108,7 @@ class Timeline:
         Later outputs move back to the event, which is also a new last output.
         """
         shorter = copy.copy(self)
-        shorter._single = None
+        shorter._single, shorter._on_devices = None, {}
         shorter.outputs = np.concatenate([np.minimum(self.outputs, event), event[None]])
         shorter.end = self.rounded(end)
         shorter.span = np.minimum(self.span, end - self.legs[0].start.astype(np.float64))

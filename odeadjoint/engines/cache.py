@@ -4,7 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -32,7 +32,7 @@ class Compiled(Protocol):
 class Compiler(Protocol):
     name: str  # of its engine
     chosen: str  # the reason, when "auto" chooses it
-    context: Hashable  # all but the trace that the result depends on
+    context: Any  # hashable: all but the trace that the result depends on
 
     def is_urgent(self, trace: FieldTrace) -> bool:
         """Whether compiling pays even if the problem never repeats."""

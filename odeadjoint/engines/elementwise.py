@@ -39,7 +39,8 @@ _POWERS = {
 }
 _APPROXIMATIONS = {
     "gelu": "{self} * (1 + " + _GELU_TANH + ") / 2",
-    "gelu_backward": f"{{grad_output}} * (1 + {_GELU_TANH}) * (1 + {{self}} * (1 - {_GELU_TANH}) * {_GELU_TANH_RATE}) / 2",
+    "gelu_backward": "{grad_output} * (1 + " + _GELU_TANH + ") / 2"
+    f" * (1 + {{self}} * (1 - {_GELU_TANH}) * {_GELU_TANH_RATE})",
 }
 
 # These also hold when every tensor is boolean.
@@ -95,10 +96,8 @@ ARITHMETIC = {
     "celu": "{self} > 0 ? {self} : {alpha} * expm1({self} / {alpha})",
     "hardtanh": "{self} < {min_val} ? {min_val} : {self} > {max_val} ? {max_val} : {self}",
     "hardtanh_backward": "{self} <= {min_val} || {self} >= {max_val} ? {T}(0) : {grad_output}",
-    "hardsigmoid": _HARD_SIGMOID,
     "hardswish": "{self} * " + _HARD_SIGMOID,
     "hardswish_backward": "{self} <= -3 ? {T}(0) : {self} < 3 ? {grad_output} * (2 * {self} + 3) / 6 : {grad_output}",
-    "hardsigmoid_backward": "{self} > -3 && {self} < 3 ? {grad_output} / 6 : {T}(0)",
     "mish": "{self} * " + _MISH_TANH,
     "mish_backward": f"{{grad_output}} * ({_MISH_TANH} + {{self}} * {_SIGMOID} * (1 - {_MISH_TANH} * {_MISH_TANH}))",
     "gelu": "{self} * " + _GAUSSIAN_CDF,

@@ -63,7 +63,7 @@ class GraphCompiler:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self.context: Hashable = (backend, _library_settings())
+        self.context: Any = (backend, _library_settings())
 
     def is_urgent(self, trace: FieldTrace) -> bool:
         return False

@@ -7,7 +7,6 @@ the checkpoints. The same kernel takes the same steps each time.
 
 import copy
 import math
-import weakref
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -16,7 +15,6 @@ from torch import Tensor
 
 from odeadjoint.core.host import Array, upload
 from odeadjoint.core.kernels import CLOCK_ENTRIES, Arguments, Kernels, Tallies
-from odeadjoint.core.timeline import Timeline
 from odeadjoint.sensitivity import memory
 from odeadjoint.sensitivity.discrete import Gradients, Measure
 from odeadjoint.sensitivity.problem import STILL, Problem
@@ -26,8 +24,6 @@ from odeadjoint.solvers.diagnosis import Wreck
 
 _FEWEST_RECORDS = 32
 _ROW = Tallies(*range(len(Tallies._fields)))  # in the table of tallies
-
-_uploaded: weakref.WeakKeyDictionary[Timeline, dict[torch.device, list[Tensor]]] = weakref.WeakKeyDictionary()
 
 
 class FusedTape:
@@ -39,10 +35,14 @@ class FusedTape:
         self._record_shape = CLOCK_ENTRIES + problem.y0.numel() // kernels.rows
         self._pieces: Array | None = None  # of refined steps: the recorded step, the start in it, and the share of it
         self._tape: Tensor | None = None
+        (legs, outputs, spans), (rtol, atol) = problem.timeline.tables(problem.y0), problem.tolerances
         self._arguments = Arguments(
             problem.y0,
-            *_time_tables(problem.timeline.columns, problem.y0),
-            *(x.contiguous() for x in problem.tolerances),
+            legs,
+            outputs,
+            spans,
+            rtol.contiguous(),
+            atol.contiguous(),
             max_steps=min(problem.forward.max_steps, 2**31 - 2),
             longest_step=min(problem.forward.longest_step, torch.finfo(problem.y0.dtype).max),
             exact_error=problem.exact_error,
@@ -184,7 +184,7 @@ class FusedTape:
 
     def _fate(self, tallies: Tensor, last_steps: Tensor) -> Fate:
         problem, rows, most = self.problem, slice(None), self._most
-        status: Array = np.zeros(len(problem.y0), dtype=np.int8)
+        status: Array = np.zeros(1, dtype=int)  # for all rows, which saves the host a look at each
         if most.status:
             status, (reached, sizes) = tallies[_ROW.status].numpy(force=True), last_steps.numpy(force=True)
         if most.status and len(status) > len(problem.y0):
@@ -197,15 +197,3 @@ class FusedTape:
             return Wreck(status[rows], report, reached[rows].astype(float), self.final_state, most.attempts)
 
         return Fate(status[rows], tallies[_ROW.steps, rows], tallies[_ROW.rejected, rows], wreck)
-
-
-def _time_tables(timeline: Timeline, like: Tensor) -> list[Tensor]:
-    """The legs, the outputs and the spans. Training solves on one timeline again and again."""
-    tables = _uploaded.setdefault(timeline, {})
-    if like.device not in tables:
-        high = timeline.rounded(timeline.outputs)
-        arrays = np.array(timeline.legs), np.stack([high, timeline.outputs - high], axis=1), timeline.span
-        tables[like.device] = [
-            torch.from_numpy(np.ascontiguousarray(timeline.rounded(x))).to(like.device) for x in arrays
-        ]
-    return tables[like.device]

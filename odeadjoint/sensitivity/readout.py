@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -132,9 +133,10 @@ class SweptReadout:
         with field.differentiating():
             gradients, note = self._gradients(outputs, cotangent.contiguous())
         self._on_backward(field.usage.evaluations - before, note)
-        # The totals may be views of one large buffer, which a `.grad` should not keep alive.
+        # A graph's totals are views of one large buffer, which a `.grad` should not keep alive.
+        copies = isinstance(self._trajectory, Trajectory)
         pairs = zip(gradients.parameters, field.parameters, strict=True)
-        return [gradients.y0, *(total.to(x.dtype, copy=is_view(total)) for total, x in pairs)]
+        return [gradients.y0, *(total.to(x.dtype, copy=copies and is_view(total)) for total, x in pairs)]
 
     def _gradients(self, outputs: Outputs, cotangent: Tensor) -> tuple[Gradients, str]:
         trajectory, problem = self._trajectory, self._problem
@@ -155,7 +157,8 @@ class SweptReadout:
             )
 
         def replay(y0: Tensor) -> Tensor:
-            self._resolved = self._resolved or direct.resolve_steps(as_trajectory(self._trajectory), self._failed)
+            failed = np.broadcast_to(self._failed, len(y0))
+            self._resolved = self._resolved or direct.resolve_steps(as_trajectory(self._trajectory), failed)
             readout = PlainReadout(self._resolved[0], Frame(self._field.under_autograd), retake=True)
             readout.start(y0)
             return readout.states(outputs, None)

@@ -32,7 +32,7 @@ _WILD_ERROR = 1e12  # a squared error above which a trial step's activations may
 class Fate(NamedTuple):
     """How a solve went for each row."""
 
-    status: Array
+    status: Array  # or a single zero, if all succeeded
     steps: Array | Tensor
     rejected: Array | Tensor
     wreck: Callable[[], Wreck]  # if any failed

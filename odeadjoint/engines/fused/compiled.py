@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -32,7 +32,7 @@ class FusedField:
         self.expected_steps, self.like = 0, like.new_empty(0)
         self.epilogue = Epilogue(program, self.storage)
         self.sum_count = source.sum_count(self.storage)
-        shape = target.shape(program)
+        shape = target.shape(program, len(scheme.tableau.b))
         self.lanes, self.work = shape.lanes, program.work
         self._most_workers = max(1, min(target.most_workers(shape), _MOST_SUMS // self.sum_count))
         self.launch = target.load(source.kernel_source(program, self.storage, scheme, like.dtype, shape), shape)
@@ -75,7 +75,7 @@ class BoundKernels:
     def expected_steps(self, steps: int) -> None:
         self._field.expected_steps = steps
 
-    def launch(self, name: Literal["solve", "divide", "sweep"], arguments: Arguments, **results: Tensor) -> None:
+    def launch(self, name: Literal["solve", "divide", "sweep"], arguments: Arguments, **results: Any) -> None:
         allow_interrupt()
         workers = self._field.workers(arguments.row_count)
         legs, _, columns = arguments.legs.shape

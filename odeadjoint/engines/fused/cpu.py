@@ -44,7 +44,7 @@ class CpuTarget:
         size, flags = _VECTORS.get(torch.backends.cpu.get_cpu_capability(), (16, []))
         self._lanes, self._command = size // dtype.itemsize, [*compiler, *_FLAGS, *flags]
 
-    def shape(self, program: RowProgram) -> Shape:
+    def shape(self, program: RowProgram, stages: int) -> Shape:
         return Shape(("cpu.h", "cpu_math.h"), self._lanes, team=1, threads=1)
 
     def most_workers(self, shape: Shape) -> int:

@@ -20,8 +20,8 @@ class CudaTarget:
         self._device = device
         self._processors = torch.cuda.get_device_properties(device).multi_processor_count
 
-    def shape(self, program: RowProgram) -> Shape:
-        return cuda_shape(program)
+    def shape(self, program: RowProgram, stages: int) -> Shape:
+        return cuda_shape(program, stages)
 
     def most_workers(self, shape: Shape) -> int:
         return self._processors * _THREADS_PER_PROCESSOR // shape.team

@@ -1,6 +1,7 @@
 """The fused engine, and how a trace is compiled for it."""
 
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -58,7 +59,7 @@ class FusedCompiler:
         plan.require_plain(job, field)
         self._job, self._field, self._is_optional, layout = job, field, is_optional, field.function.layout
         self._target = find_target(layout.device, layout.dtype)
-        self.context: Hashable = (self._target, job.scheme, layout.per_sample, is_optional)
+        self.context: Any = (self._target, job.scheme, layout.per_sample, is_optional)
 
     def is_urgent(self, trace: FieldTrace) -> bool:
         return plan.pays_at_once(self._job, trace, self._field)
@@ -66,7 +67,7 @@ class FusedCompiler:
     def compile(self, trace: FieldTrace, other_time: Tensor) -> Compiled:
         program, literals = plan.plan(self._job, trace, self._field, other_time)
         if self._is_optional:
-            plan.require_worthwhile(program, other_time.device.type)
+            plan.require_worthwhile(program, self._job, other_time.device.type)
         fused = FusedField(program, literals, self._job.scheme, self._target, trace.inputs[1])
         return Compiled(fused, trace.constants, self._field.activation_bytes)
 

@@ -17,6 +17,7 @@ from odeadjoint.engines.fused.instructions import (
     Operand,
     RowProgram,
     Space,
+    strided,
 )
 
 _ARRAYS = {
@@ -117,13 +118,9 @@ class FieldSource:
         recent = [x for x in instruction.operands if x.block in writers]
         if instruction.kind != "loop":
             return bool(recent)
-        readers, indices = (
-            np.arange(instruction.results)[:, None] % self._team,
-            np.indices(instruction.shape, sparse=True),
-        )
+        readers = np.arange(instruction.results)[:, None] % self._team
         for block, offset, strides in recent:
-            offsets = np.asarray(offset + sum(index * stride for index, stride in zip(indices, strides, strict=True)))
-            found = writers[block][offsets.reshape(len(readers), -1)]
+            found = writers[block][strided(offset, instruction.shape, strides).reshape(len(readers), -1)]
             if ((found >= 0) & (found != readers)).any():
                 return True
         return False

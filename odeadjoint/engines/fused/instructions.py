@@ -2,7 +2,10 @@
 
 import enum
 import math
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
+
+import numpy as np
 
 from odeadjoint.core.host import Array
 from odeadjoint.engines.tracing.program import Program
@@ -106,6 +109,12 @@ class RowProgram(NamedTuple):
     def work(self) -> int:
         """About how many multiplications an evaluation of `f` takes."""
         return sum(x.work for x in self.forward)
+
+
+def strided(offset: int, shape: Sequence[int], strides: Sequence[int]) -> Array:
+    """The offset of each entry of a strided view."""
+    indices: Sequence[Array] = np.indices(shape, sparse=True)
+    return np.asarray(sum((index * stride for index, stride in zip(indices, strides, strict=True)), offset))
 
 
 def needed_for(instructions: list[Instruction], blocks: set[int]) -> list[Instruction]:

@@ -21,7 +21,8 @@ from odeadjoint.solvers.control import Control
 _MOST_BYTES = 48 * 2**10  # the shared memory that every NVIDIA GPU gives a block
 _MOST_INSTRUCTIONS = 2000  # more take too long to compile
 _MOST_WEIGHTS = 2**17
-_MOST_WORK_ON_A_GPU = 2**14  # in one row's evaluation. Beyond that, matrix products over the batch are faster.
+_LITTLE_WORK, _MOST_WORK_ON_A_GPU = 512, 24_000  # operations in one row's evaluation
+_MOST_WORK_IN_STEP = 2**25  # in that of all rows
 _USUAL_STEPS = 20
 _COMPILING_SECONDS = 2.0
 
@@ -58,9 +59,12 @@ def pays_at_once(job: Job, trace: FieldTrace, field: Field) -> bool:
     return evaluation * evaluations > _COMPILING_SECONDS
 
 
-def require_worthwhile(program: RowProgram, device_type: str) -> None:
-    if device_type == "cuda" and program.work > _MOST_WORK_ON_A_GPU:
-        raise CannotReplay(f"f takes {program.work:,} operations per row, for which graphs are faster")
+def require_worthwhile(program: RowProgram, job: Job, device_type: str) -> None:
+    """On a GPU, matrix products over the batch overtake the kernels. They do so sooner where rows keep in step."""
+    work, rows = program.work, program.geometry.rows
+    is_large_batch = job.fixed_steps is not None and work > _LITTLE_WORK and rows * work > _MOST_WORK_IN_STEP
+    if device_type == "cuda" and (work > _MOST_WORK_ON_A_GPU or is_large_batch):
+        raise CannotReplay(f"f takes {work:,} operations for each of {rows:,} rows, for which graphs are faster")
 
 
 def plan(job: Job, trace: FieldTrace, field: Field, other_time: Tensor) -> tuple[RowProgram, list[Tensor]]:

@@ -18,7 +18,7 @@ from odeadjoint.solvers.attempt import Scheme
 from odeadjoint.solvers.integrator import CHECK_EVERY
 
 _LN2_REMAINDER = -2.1219444005469058e-4  # ln(2) - 355 / 512
-_MOST_FOR_A_THREAD = 128  # operations in an evaluation
+_MOST_FOR_A_THREAD = 900  # operations in a step
 _MOST_TO_UNROLL = 28  # slopes' entries in a step, for a CPU. It then compiles twice as long.
 _WARP, _LARGEST_TEAM = 32, 256
 _INDICES = ("tallies", "counts", "first_pieces", "own_places", "order")
@@ -113,7 +113,8 @@ def _structure() -> Iterator[str]:
 
 def _sizes(program: RowProgram, storage: Storage, stages: int, shape: Shape) -> Iterator[str]:
     yield f"#define TEAM {shape.team}"
-    yield f"#define IS_TINY {int(program.geometry.width * stages <= _MOST_TO_UNROLL and program.work <= _MOST_FOR_A_THREAD)}"
+    is_tiny = program.geometry.width * stages <= _MOST_TO_UNROLL and program.work * stages <= _MOST_FOR_A_THREAD
+    yield f"#define IS_TINY {int(is_tiny)}"
     counts = {"LANES": shape.lanes, "THREADS": shape.threads, "WIDTH": program.geometry.width}
     counts |= {"SUM_COUNT": sum_count(storage), "CHECK_EVERY": CHECK_EVERY, "TALLIES": len(Tallies._fields)}
     counts |= {x.name: x.value for x in Status}
@@ -143,9 +144,10 @@ def _method(scheme: Scheme, dtype: torch.dtype) -> Iterator[str]:
         yield f"TABLE scalar {name}[][STAGES] = {{{', '.join(map(row, matrix))}}};"
 
 
-def cuda_shape(program: RowProgram) -> Shape:
-    """A thread for each trajectory while its numbers fit in registers, and else a block as wide as its widest layer."""
-    if sum(x.work for x in program.forward if x.expression != "{0}") + 4 * program.geometry.width <= _MOST_FOR_A_THREAD:
+def cuda_shape(program: RowProgram, stages: int) -> Shape:
+    """A thread for each trajectory while its numbers fit in registers, or else a block as wide as the widest layer."""
+    work = sum(x.work for x in program.forward if x.expression != "{0}") + 4 * program.geometry.width
+    if work * stages <= _MOST_FOR_A_THREAD:
         return Shape(("cuda.h",), lanes=1, team=1, threads=64)
     widest = max(x.results for x in program.forward)
     team = min(_LARGEST_TEAM, -(widest // -_WARP) * _WARP)

@@ -13,7 +13,7 @@ class Target(Protocol):
     def most_workers(self, shape: Shape) -> int:
         """As many as are worth having."""
 
-    def shape(self, program: RowProgram) -> Shape: ...
+    def shape(self, program: RowProgram, stages: int) -> Shape: ...
 
     def load(self, source: str, shape: Shape) -> Launch:
         """Compile `source`, unless the cache has it. Raises `CannotReplay` if the compiler fails."""

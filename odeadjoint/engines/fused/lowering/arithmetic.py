@@ -96,7 +96,7 @@ def _linear(call: Call, terms: list[Term], shape: list[int]) -> Value | None:
     if (len(left_dims), len(right_dims)) != (2, 2) or (left in tensors.values) == (right in tensors.values):
         return None
     from_left = right in tensors.values
-    if axis not in (None, 2 if from_left else 1):
+    if axis not in (None, 2 if from_left else 1) or not math.prod(shape):
         return None
     weights = tensors.constants.load(left if from_left else right, None, transposed=from_left)
     weights = weights.T if from_left else weights
@@ -111,8 +111,8 @@ def accumulate_product(call: Call) -> int | None:
     """The total of a weight's gradient, if `call` is the matrix product that makes one. It is never held per row."""
     if call.name != "mm" or not all(call[name] in call.tensors.values for name in ("self", "mat2")):
         return None
-    terms, _ = _factors(call)
-    if (axis := call.row_axis(terms, ())) not in (None, 3):
+    terms, shape = _factors(call)
+    if (axis := call.row_axis(terms, ())) not in (None, 3) or not math.prod(shape):
         return None
     left, right = (call.builder.in_work_space(call.arranged(term, axis, 4)) for term in terms)
     return call.builder.accumulate_outer(left[0, :, 0].T, right[0, 0].T)

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from odeadjoint.core.host import Array
-from odeadjoint.engines.fused.instructions import Block, Instruction, Operand, Space
+from odeadjoint.engines.fused.instructions import Block, Instruction, Operand, Space, strided
 from odeadjoint.engines.tracing.field_trace import CannotReplay
 
 _BLOCK = 2**32  # a place is its block times this, plus its index
-LARGEST_BLOCK = 2**17
+_LARGEST_BLOCK = 2**17
 
 
 class MixesRows(Exception):
@@ -39,7 +39,8 @@ class Builder:
 
     def allocate(self, shape: Sequence[int], space: Space = Space.WORK, literal: float = 0.0) -> Array:
         """The places of a new block."""
-        size = checked_size(shape)
+        if (size := math.prod(shape)) > _LARGEST_BLOCK:
+            raise CannotReplay(f"f is too large: one trajectory uses a tensor of {size:,} numbers")
         self.blocks.append(Block(space, size, literal))
         return ((len(self.blocks) - 1) * _BLOCK + np.arange(size)).reshape(shape)
 
@@ -50,9 +51,11 @@ class Builder:
 
     def compute(self, expression: str, operands: Sequence[Array], shape: Sequence[int], summed: int = 0) -> Array:
         """`expression` over operands that broadcast to `shape`, summed over the last `summed` dimensions."""
-        strided = tuple(self._strided(x) for x in operands)
+        if not math.prod(shape):
+            return self.filled(shape[: len(shape) - summed], 0.0)
+        sources = tuple(self._strided(x) for x in operands)
         result = self.allocate(shape[: len(shape) - summed])
-        self.instructions.append(Instruction("loop", block_of(result), 0, tuple(shape), strided, expression, summed))
+        self.instructions.append(Instruction("loop", block_of(result), 0, tuple(shape), sources, expression, summed))
         return result
 
     def multiply(self, values: Array, weights: Array) -> Array:
@@ -102,23 +105,15 @@ class Builder:
         return places if self.space_of(places) in (Space.WORK, Space.OWN) else self._gathered(places)
 
 
-def checked_size(shape: Sequence[int]) -> int:
-    if (size := math.prod(shape)) > LARGEST_BLOCK:
-        raise CannotReplay(f"f is too large: one trajectory uses a tensor of {size:,} numbers")
-    if size == 0:
-        raise Unsupported("on an empty tensor")
-    return size
-
-
 def block_of(places: Array) -> int:
     return int(places.flat[0]) // _BLOCK
 
 
 def _as_strided(places: Array) -> Operand | None:
     places = np.asarray(places)
-    first, indices = int(places.flat[0]), np.indices(places.shape, sparse=True)
+    first = int(places.flat[0])
     strides = [int(places.take(1, dim).flat[0]) - first if n > 1 else 0 for dim, n in enumerate(places.shape)]
-    expected = first + sum(index * stride for index, stride in zip(indices, strides, strict=True))
+    expected = strided(first, places.shape, strides)
     is_strided = (places == expected).all() and (places // _BLOCK == first // _BLOCK).all()
     return Operand(first // _BLOCK, first % _BLOCK, tuple(strides)) if is_strided else None
 

@@ -8,7 +8,7 @@ import torch
 
 from odeadjoint.core.host import Array
 from odeadjoint.core.torch_private import operator_name
-from odeadjoint.engines.fused.instructions import Source, Space
+from odeadjoint.engines.fused.instructions import Source, Space, strided
 from odeadjoint.engines.fused.lowering.builder import Builder, block_of
 from odeadjoint.engines.tracing.program import Meta, Op, Ref
 
@@ -29,7 +29,7 @@ class Constants:
         """One row's places, if `axis` is the row axis. With `transposed`, they are laid out last dimension first."""
         if (key := (ref, axis, transposed)) not in self._loaded:
             shape = [n // self._rows if dim == axis else n for dim, n in enumerate(self._metas[ref].shape)]
-            number = self._fill_of(ref)
+            number = self._fill_of(ref) if math.prod(shape) else 0.0
             self._loaded[key] = (
                 self._read(ref, shape, axis, transposed) if number is None else self._builder.filled(shape, number)
             )
@@ -41,9 +41,7 @@ class Constants:
         distinct = [n if stride else 1 for n, stride in zip(shape, strides, strict=True)]
         order = slice(None, None, -1 if transposed else 1)
         places = self._builder.allocate(distinct[order], Space.OWN if row_stride else Space.SHARED)
-        indices = np.indices(places.shape, sparse=True)
-        offsets = offset + sum(index * stride for index, stride in zip(indices, strides[order], strict=True))
-        self.sources[block_of(places)] = Source(base, np.ravel(offsets), row_stride)
+        self.sources[block_of(places)] = Source(base, strided(offset, places.shape, strides[order]).ravel(), row_stride)
         return np.broadcast_to(places.T if transposed else places, shape)
 
     def _fill_of(self, ref: Ref) -> float | None:

@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from odeadjoint.core.host import Array
+from odeadjoint.engines.fused.instructions import strided
 from odeadjoint.engines.fused.lowering.builder import MixesRows, Unsupported, Value
 from odeadjoint.engines.fused.lowering.call import Call, Rule, Term
 from odeadjoint.engines.fused.lowering.constants import is_contiguous
@@ -141,9 +142,7 @@ def _as_strided(call: Call) -> Value:
     keeps_rows = axis == 0 and (size[:1], strides[:1]) == ([base.shape[0]], [base.stride[0]])
     if base.offset or not is_contiguous(base) or not (axis is None or keeps_rows):
         raise Unsupported("across rows, or on a tensor that is not contiguous")
-    shape = tensors.local_shape(size, axis)
-    steps = (index * stride for index, stride in zip(np.indices(shape, sparse=True), strides, strict=True))
-    offsets = np.asarray(sum(steps, call["storage_offset"] or 0))
+    offsets = strided(call["storage_offset"] or 0, tensors.local_shape(size, axis), strides)
     if offsets.max(initial=0) >= places.size:
         raise MixesRows
     flat = places.flatten()

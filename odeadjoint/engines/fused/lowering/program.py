@@ -115,7 +115,10 @@ class _Lowering:
             assert op.results[0] is not None
             self._totals[op.results[0]] = Total(total, call.shape, None)
             return
-        found = _RULES.get(call.name, arithmetic.elementwise)(call)
+        try:
+            found = _RULES.get(call.name, arithmetic.elementwise)(call)
+        except (LookupError, TypeError, ValueError) as error:  # an overload with other arguments than the rule's
+            raise Unsupported(f"in a way that has no rule ({error!r})") from error
         values = [found] if isinstance(found, Value) else found
         # Only a gradient may lose its rows: each row then holds its own term of the sum.
         if has_rows and values[0].axis is None and not self._roles.linear.intersection(op.results):
@@ -156,6 +159,8 @@ class _Lowering:
         if ref in self._tensors.values and ref not in self._totals:
             assert ref is not None
             places, axis = self._tensors.values[ref]
+            if not places.size:
+                raise CannotReplay("f uses an empty part of a parameter")
             total = self._builder.allocate(places.shape, Space.SHARED_TOTAL if axis is None else Space.OWN_TOTAL)
             self._builder.copy(places, block_of(total))
             self._totals[ref] = Total(block_of(total), places.shape, axis)
