@@ -23,13 +23,20 @@ class Contestant(Protocol):
 
 
 class TorchContestant:
-    def __init__(self, solver: Solver, work: Workload, device: str, dtype: torch.dtype = torch.float32) -> None:
-        self._field = Field(work, device, dtype)
+    """`threads` is whether autograd hands a GPU's backward pass to another thread, as it does by default."""
+
+    def __init__(
+        self, solver: Solver, work: Workload, device: str, dtype: torch.dtype = torch.float32, threads: bool = True
+    ) -> None:
+        self._threads = threads
+        field = Field(work, device, dtype)
+        self._weights = list(field.parameters())
         y0, ts = (torch.tensor(x, dtype=dtype, device=device) for x in (work.y0, work.ts))
-        self._solve, self._device = partial(solver, work, self._field, y0, ts), device
+        self._solve, self._device = partial(solver, work, field, y0, ts), device
 
     def __call__(self) -> list[Any]:
-        grads = torch.autograd.grad(self._solve().square().mean(), list(self._field.parameters()))
+        with torch.autograd.set_multithreading_enabled(self._threads):
+            grads = torch.autograd.grad(self._solve().square().mean(), self._weights)
         if self._device == "cuda":
             torch.cuda.synchronize()
         return list(grads)
@@ -67,13 +74,14 @@ def _diffrax(adjoint: str, work: Workload, device: str) -> Contestant:
     return DiffraxContestant(adjoint, work, device)
 
 
-def _torch(solver: Callable[..., Tensor], **options: Any) -> Callable[[Workload, str], Contestant]:
+def _torch(solver: Callable[..., Tensor], **options: Any) -> Callable[..., Contestant]:
     return partial(TorchContestant, partial(solver, **options))
 
 
 CONTESTANTS: dict[str, Callable[[Workload, str], Contestant]] = {
     "odeadjoint": _torch(with_odeadjoint),
     "odeadjoint per_sample": _torch(with_odeadjoint, per_sample=True),
+    "odeadjoint per_sample one thread": partial(_torch(with_odeadjoint, per_sample=True), threads=False),
     "odeadjoint interpolate": _torch(with_odeadjoint, adjoint="interpolate"),
     "odeadjoint backsolve": _torch(with_odeadjoint, adjoint="backsolve"),
     "odeadjoint eager": _torch(with_odeadjoint, engine="eager"),

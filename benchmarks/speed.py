@@ -64,17 +64,17 @@ def run_workload(name: str, device: str, labels: list[str], seconds: float, roun
             accurate[label] = result.milliseconds
         verdict = "" if label in accurate else " (over)"
         print(
-            f"| {name} | {label} | {result.milliseconds:.1f} | {result.error:.1e}{verdict} "
+            f"| {name} | {label} | {result.milliseconds:.2f} | {result.error:.1e}{verdict} "
             f"| {result.mebibytes:.1f} | {result.first_call:.2f} | {result.second_call:.2f} |",
             flush=True,
         )
     if rounds:
         accurate = in_turns({label: CONTESTANTS[label](work, device) for label in accurate}, rounds)
-        print(f"| {name} | in turns: {', '.join(f'{label} {ms:.1f}' for label, ms in accurate.items())} |")
-    if "odeadjoint" in accurate:
-        peers = sorted((ms, label) for label, ms in accurate.items() if not label.startswith("odeadjoint"))
-        ratios = ", ".join(f"{ms / accurate['odeadjoint']:.2f}x {label}" for ms, label in peers)
-        print(f"| {name} | speed-up: {ratios or 'no accurate peer'} |", flush=True)
+        print(f"| {name} | in turns: {', '.join(f'{label} {ms:.2f}' for label, ms in accurate.items())} |")
+    peers = sorted((ms, label) for label, ms in accurate.items() if not label.startswith("odeadjoint"))
+    for ours in [label for label in accurate if label == "odeadjoint" or "per_sample" in label]:
+        ratios = ", ".join(f"{ms / accurate[ours]:.2f}x {label}" for ms, label in peers)
+        print(f"| {name} | {ours}: {ratios or 'no accurate peer'} |", flush=True)
     for label, ms in accurate.items():
         if (original := "torchdiffeq " + label.removeprefix("odeadjoint ").removesuffix(" auto")) in accurate:
             print(f"| {name} | {label}: {accurate[original] / ms:.2f}x {original} |", flush=True)

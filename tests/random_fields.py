@@ -113,7 +113,7 @@ class RandomField:
     def make_assignment(self, n):
         def step(x, t, values):
             result = torch.zeros_like(x)
-            result[:, 0] = x[:, -1] ** 2
+            result[:, 0] = x[:, -1].tanh()
             result[:, 1:] = x[:, :-1]
             return result
 

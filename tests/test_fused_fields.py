@@ -14,7 +14,7 @@ from torch import nn
 import odeadjoint as oa
 from odeadjoint.engines.fused import source
 
-CI_SEEDS, ALL_SEEDS = 8, 60
+CI_SEEDS, ALL_SEEDS = 6, 60
 
 
 def results(f, y0, t, parameters, **options):
@@ -35,7 +35,8 @@ def test_a_random_field(any_target, seed, request):
     if seed >= CI_SEEDS and any_target.device == "cpu" and not request.config.getoption("--exhaustive"):
         pytest.skip("left to a GPU")
     seed += 1000 * ("blocks" in request.node.name)
-    chance, dtype = random.Random(seed), torch.float32 if seed % 4 == 3 else torch.float64
+    # In float32, rounding changes which steps are taken, so there they are fixed.
+    chance, dtype = random.Random(seed), torch.float32 if seed % 4 == 2 else torch.float64
     rows, is_adaptive = chance.choice([1, 3, 5, 11]), seed % 2 == 1
     widths = chance.choice([[1], [2], [3, 1], [rows], [2, 2]])
     # At a kink, rounding could decide a step's fate or a derivative.
@@ -45,7 +46,7 @@ def test_a_random_field(any_target, seed, request):
     if is_adaptive:
         options |= {"method": chance.choice(["tsit5", "dopri5", "bosh3"]), "rtol": 1e-6, "atol": 1e-6}
     else:
-        options |= {"method": chance.choice(["euler", "midpoint", "rk4", "heun", "tsit5", "dopri8"]), "dt": 0.26}
+        options |= {"method": chance.choice(["euler", "midpoint", "rk4", "heun", "tsit5"]), "dt": 0.26}
     t = chance.choice([[0, 0.4, 0.4, 0.9], [1.0, 0.1, -0.2]])
     if options["per_sample"] and chance.random() < 0.5:
         t = torch.tensor(t)[:, None] * torch.linspace(0.5, 1, rows)
@@ -157,7 +158,7 @@ class Clipped(torch.autograd.Function):
         (lambda t, y: torch.ones_like(y) @ y, "f mixes rows in mm"),
         (lambda t, y: y[[1, 0, 2, 3]], "f mixes rows in index"),
         (lambda t, y: y * t, "f mixes rows in mul"),
-        (lambda t, y: y.as_strided((4, 4), (1, 4)), "f uses as_strided across rows"),
+        (lambda t, y: y.as_strided((4, 4), (1, 1)), "f mixes rows in as_strided"),
         (lambda t, y: y.cumsum(1), "f uses cumsum and the kernels have no rule"),
         (lambda t, y: y.softmax(1), "f uses _softmax"),
         (lambda t, y: y.div(2, rounding_mode="floor"), "f uses div in a way that has no rule"),

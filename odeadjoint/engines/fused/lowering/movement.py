@@ -10,6 +10,7 @@ from odeadjoint.engines.fused.instructions import strided
 from odeadjoint.engines.fused.lowering.builder import MixesRows, Unsupported, Value
 from odeadjoint.engines.fused.lowering.call import Call, Rule, Term
 from odeadjoint.engines.fused.lowering.constants import is_contiguous
+from odeadjoint.engines.tracing.program import Meta
 
 
 def _reshape(call: Call) -> Value:
@@ -135,21 +136,34 @@ def _pad(call: Call) -> Value:
 
 def _as_strided(call: Call) -> Value:
     """Autograd undoes an assignment such as `dy[:, 0] = ...` with these."""
-    tensors, size, strides = call.tensors, call["size"], call["stride"]
-    base, refs = tensors.metas[call["self"]], [call[name] for name in ("self", "src") if name in call.arguments]
-    axis = call.row_axis([(ref, range(len(tensors.shape(ref)))) for ref in refs], ())
-    places = tensors.local(call["self"], axis)
-    keeps_rows = axis == 0 and (size[:1], strides[:1]) == ([base.shape[0]], [base.stride[0]])
-    if base.offset or not is_contiguous(base) or not (axis is None or keeps_rows):
-        raise Unsupported("across rows, or on a tensor that is not contiguous")
-    offsets = strided(call["storage_offset"] or 0, tensors.local_shape(size, axis), strides)
-    if offsets.max(initial=0) >= places.size:
+    tensors, base = call.tensors, call.tensors.metas[call["self"]]
+    order = np.argsort(base.stride, kind="stable")[::-1].tolist()  # as the dimensions lie in memory
+    in_memory = base._replace(shape=tuple(base.shape[x] for x in order), stride=tuple(base.stride[x] for x in order))
+    if base.offset or not order or not is_contiguous(in_memory):
+        raise Unsupported("on a tensor that does not fill its memory")
+    axis, view_axis = _strided_axes(call, base)
+    offsets = strided(call["storage_offset"] or 0, tensors.local_shape(call["size"], view_axis), call["stride"])
+    found = np.unravel_index(offsets, in_memory.shape)
+    index, places = tuple(found[order.index(dim)] for dim in range(len(order))), tensors.local(call["self"], axis)
+    if axis is not None and np.max(index[axis], initial=0) >= places.shape[axis]:
         raise MixesRows
-    flat = places.flatten()
     if call.name == "as_strided":
-        return Value(np.asarray(flat[offsets]), axis)
-    flat[offsets] = tensors.local(call["src"], axis)
-    return Value(flat.reshape(places.shape), axis)
+        return Value(np.asarray(places[index]), view_axis)
+    places = places.copy()
+    places[index] = tensors.local(call["src"], view_axis)
+    return Value(places, axis)
+
+
+def _strided_axes(call: Call, base: Meta) -> tuple[int | None, int | None]:
+    """The row axis of the base and that of the view, which must have the same size and stride."""
+    whole, view = list(zip(base.shape, base.stride, strict=True)), list(zip(call["size"], call["stride"], strict=True))
+    axis, view_axis = call.tensors.axis(call["self"]), call.tensors.axis(call.arguments.get("src", -1))
+    rows = whole[axis] if axis is not None else view[view_axis] if view_axis is not None else None
+    if rows is None:
+        return None, None
+    if rows not in whole or rows not in view:
+        raise MixesRows
+    return whole.index(rows), view.index(rows)
 
 
 RULES: dict[str, Rule] = {
