@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import emulated_mps
 import pytest
@@ -52,7 +52,6 @@ HARD_CASES = (
 class Rig:
     device: str
     engine: str
-    may_decline: bool = False  # whether the test may be beyond the fused engine
 
     @property
     def is_mps(self):
@@ -76,12 +75,7 @@ class Rig:
     def solve(self, *args, **options):
         if self.engine == "graph" and options.get("adjoint") == "direct":
             pytest.skip("the direct adjoint has no graph")
-        try:
-            return oa.solve(*args, engine=self.engine, **options)
-        except ValueError as error:
-            if self.may_decline and str(error).startswith('engine="fused" cannot run'):
-                pytest.skip(str(error))
-            raise
+        return oa.solve(*args, engine=self.engine, **options)
 
 
 def pytest_addoption(parser):
@@ -135,6 +129,18 @@ def pytest_collection_modifyitems(config, items):
                 item.add_marker(pytest.mark.skip(reason=f"needs the device {device}"))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A test for every engine may use an option that the fused one declines, unless it is a hard case."""
+    try:
+        return (yield)
+    except ValueError as error:
+        may_decline = "fused" in parameters_of(item).get("rig", "") and not item.name.startswith(HARD_CASES)
+        if may_decline and str(error).startswith('engine="fused" cannot run'):
+            pytest.skip(str(error))
+        raise
+
+
 def on(*names):
     marks = {"cpu": [], "cuda": [pytest.mark.cuda], "mps": [pytest.mark.mps]}
     return [pytest.param(name, marks=marks[name.split("-")[0]]) for name in names]
@@ -173,7 +179,7 @@ def make_rig(name, monkeypatch, fresh=False):
 
 @pytest.fixture(params=on("cpu-eager", "cpu-graph", "cpu-fused", "cuda-eager", "cuda-graph", "cuda-fused", "mps-eager"))
 def rig(request, monkeypatch):
-    return replace(make_rig(request.param, monkeypatch), may_decline=not request.node.name.startswith(HARD_CASES))
+    return make_rig(request.param, monkeypatch)
 
 
 @pytest.fixture(params=on("cpu-fused", "cuda-fused"))

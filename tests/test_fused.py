@@ -173,7 +173,7 @@ def test_auto_fuses_what_repeats_or_is_long_and_says_why_not(fused):
     other = "graph" if fused.device == "cuda" else "eager"
     assert engines(decay, per_sample=True)[0] == engines(decay, dt=0.5)[0] == ["eager", "fused"]
     assert engines(decay, 1, dt=1e-4, method="rk4")[0] == ["fused"]
-    assert engines(decay)[0] == ["eager", other]
+    assert engines(lambda t, y: -2 * y)[0] == ["eager", other]
     found, reason = engines(lambda t, y: y.lgamma(), 5, per_sample=True)
     assert found[1:] == [other] * 4 and "not fused, because f uses lgamma" in reason
 

@@ -45,6 +45,7 @@ def test_a_random_field(any_target, seed, request):
     options = {"per_sample": is_adaptive or chance.random() < 0.4, "stops": chance.choice([None, [0.3]])}
     if is_adaptive:
         options |= {"method": chance.choice(["tsit5", "dopri5", "bosh3"]), "rtol": 1e-6, "atol": 1e-6}
+        options["adjoint"] = oa.Checkpoint(refine=False)  # or each engine might split other steps
     else:
         options |= {"method": chance.choice(["euler", "midpoint", "rk4", "heun", "tsit5"]), "dt": 0.26}
     t = chance.choice([[0, 0.4, 0.4, 0.9], [1.0, 0.1, -0.2]])

@@ -107,7 +107,6 @@ def every_elementwise_operator(x, y, scalar):
             functional.gelu(x, approximate="tanh"),
             functional.celu(x, 0.7),
             functional.relu6(x),
-            functional.hardswish(x),
             functional.mish(x),
         ),
         *(
@@ -120,7 +119,6 @@ def every_elementwise_operator(x, y, scalar):
         *(aten.gelu_backward(y, x, approximate="tanh"), aten.mish_backward(y, x)),
         # PyTorch's own kernels disagree about a NaN here.
         aten.hardtanh_backward(y, x.where(x == x, 0), -1, 0.7),
-        aten.hardswish_backward(y, x.where(x == x, 0)),
         *(aten.elu_backward(y, 1.5, 1.1, 0.9, is_result, x.where(x == x, 0)) for is_result in (False, True)),
     ]
 

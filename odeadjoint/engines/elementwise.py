@@ -21,7 +21,6 @@ _GAUSSIAN_PDF = "(exp(-{self} * {self} / 2) * {T}(0.3989422804014327{f}))"
 _GELU_TANH = "tanh({T}(0.7978845608028654{f}) * {self} * (1 + {T}(0.044715{f}) * {self} * {self}))"
 _GELU_TANH_RATE = "({T}(0.7978845608028654{f}) * (1 + {T}(0.134145{f}) * {self} * {self}))"
 _MISH_TANH = "tanh(log1p(exp({self})))"
-_HARD_SIGMOID = "({self} <= -3 ? {T}(0) : {self} >= 3 ? {T}(1) : ({self} + 3) / 6)"
 FUNCTIONS = (
     *("sqrt", "exp", "expm1", "log", "log1p", "erf", "floor", "ceil"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"),
@@ -96,8 +95,6 @@ ARITHMETIC = {
     "celu": "{self} > 0 ? {self} : {alpha} * expm1({self} / {alpha})",
     "hardtanh": "{self} < {min_val} ? {min_val} : {self} > {max_val} ? {max_val} : {self}",
     "hardtanh_backward": "{self} <= {min_val} || {self} >= {max_val} ? {T}(0) : {grad_output}",
-    "hardswish": "{self} * " + _HARD_SIGMOID,
-    "hardswish_backward": "{self} <= -3 ? {T}(0) : {self} < 3 ? {grad_output} * (2 * {self} + 3) / 6 : {grad_output}",
     "mish": "{self} * " + _MISH_TANH,
     "mish_backward": f"{{grad_output}} * ({_MISH_TANH} + {{self}} * {_SIGMOID} * (1 - {_MISH_TANH} * {_MISH_TANH}))",
     "gelu": "{self} * " + _GAUSSIAN_CDF,
