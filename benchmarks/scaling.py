@@ -10,6 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import numpy as np
+import torch
 
 from benchmarks import workloads
 from benchmarks.contestants import TorchContestant, with_odeadjoint
@@ -34,7 +35,17 @@ def cost(name: str, device: str, copies: int) -> tuple[float, float]:
     """Median milliseconds, and peak MiB."""
     step = contestant(name, device, copies)
     times = [timed(step) for _ in range(16)]
-    return 1e3 * statistics.median(times[5:]), step.peak_bytes() / 2**20
+    return 1e3 * statistics.median(times[5:]), (
+        requested_bytes(step) if device == "cuda" else step.peak_bytes()
+    ) / 2**20
+
+
+def requested_bytes(step: TorchContestant) -> int:
+    """Without the rounding of a GPU's allocator, which would blur a ratio."""
+    torch.cuda.reset_peak_memory_stats()
+    step()
+    stats = torch.cuda.memory_stats()
+    return stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"]
 
 
 def main() -> None:
@@ -46,7 +57,7 @@ def main() -> None:
     # A new process for each compile, so that only the folder is shared.
     pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
     with tempfile.TemporaryDirectory() as folder, pool:
-        os.environ["ODEADJOINT_CACHE_DIR"] = folder
+        os.environ.update(ODEADJOINT_CACHE_DIR=folder, CUDA_CACHE_DISABLE="1")  # NVRTC has a cache of its own
         for name in ("small", "lorenz"):
             cold, cached = (pool.submit(seconds_to_compile, name, device).result() for _ in range(2))
             (ms, peak), (more_ms, more_peak) = (cost(name, device, copies) for copies in (1, 10))

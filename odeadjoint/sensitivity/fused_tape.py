@@ -137,13 +137,13 @@ class FusedTape:
             yield rows, np.where(exists[:, :, None], x.tape[: self.step_count, :, :CLOCK_ENTRIES].numpy(force=True), 0)
 
     def _guess(self) -> int:
-        """A length for the tape. Powers of two let the allocator reuse its blocks."""
+        """A length for the tape. Round numbers let the allocator reuse its blocks."""
         stepping, timeline = self.problem.forward, self.problem.timeline
         if stepping.is_fixed:
             return math.ceil(min(timeline.longest_span / stepping.longest_step, stepping.max_steps)) + len(
                 timeline.legs
             )
-        return max(_FEWEST_RECORDS, 2 ** int(1.25 * self._kernels.expected_steps).bit_length())
+        return max(_FEWEST_RECORDS, 8 * math.ceil(1.25 * self._kernels.expected_steps / 8))
 
     def _fitting_rows(self, steps: int) -> int:
         problem, row_bytes = self.problem, max(steps, 1) * self._record_shape * self.problem.y0.element_size()

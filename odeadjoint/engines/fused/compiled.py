@@ -19,6 +19,7 @@ from odeadjoint.engines.fused.target import Target
 from odeadjoint.solvers.attempt import Scheme
 
 _MOST_SUMS = 2**24  # in all workers together
+_MOST_WIDE_SUMS = 512  # to add more at once, PyTorch takes twice their memory on a GPU
 _WORTH_SORTING = 256  # operations in an evaluation
 
 
@@ -90,7 +91,8 @@ class BoundKernels:
         for arguments in launches:
             sums = self._like.new_empty(field.workers(arguments.row_count), field.sum_count)
             self.launch("sweep", arguments, own_totals=own_totals, sums=sums, **self._order(arguments))
-            total = sums.sum(0) if total is None else total + sums.sum(0)
+            for part in sums.split(_MOST_WIDE_SUMS) if field.sum_count > _MOST_WIDE_SUMS else [sums]:
+                total = part.sum(0) if total is None else total + part.sum(0)
         assert total is not None
         return field.epilogue.run(total, own_totals, self._kept), total[:2]
 
