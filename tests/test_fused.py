@@ -135,8 +135,9 @@ def test_fixed_steps_fail_together(fused):
     with pytest.raises(oa.NotFinite, match=r"t=0\.[56]"):
         fused.solve(*problem, dt=0.05)
     solution = fused.solve(*problem, dt=0.05, throw=False)
-    solution.ys.nan_to_num().sum().backward()
-    assert solution.status is oa.Status.NOT_FINITE and solution.ys.isnan().all() and k.grad == 0
+    assert solution.status is oa.Status.NOT_FINITE and solution.ys.isnan().all()
+    for create_graph in (True, False):
+        assert torch.autograd.grad(solution.ys.nan_to_num().sum(), k, create_graph=create_graph)[0] == 0
 
 
 def test_two_parameters_with_one_total_get_separate_gradients(fused):

@@ -138,6 +138,23 @@ def test_rows_that_mix_are_one_trajectory_when_steps_are_fixed(fused):
     assert_like_eager(lambda t, y: k * (y.mean(0) - y), y0, [0, 1], [k], dt=0.5, method="midpoint")
 
 
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, grad: -0.5 * grad)
+
+
+def test_updates_in_place_masks_and_a_linear_backward_of_the_users(fused):
+    weight, y0 = (fused.leaf(torch.randn(shape), torch.float64) for shape in [(3, 3), (6, 3)])
+
+    def f(t, y):
+        slope = -y
+        slope[:, 1:] += (y @ Reversed.apply(weight)).tanh()[:, :-1]
+        slope[:, 0] -= y[:, 2] * ((y[:, 0] > 0) * (y[:, 1] < 0.5) + (t > 0.6))
+        return slope
+
+    assert_like_eager(f, y0, [0, 1], [weight], dt=0.5, per_sample=True)
+
+
 class Clipped(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.clone())
     backward = staticmethod(lambda ctx, grad: grad.clamp(-1, 1))
@@ -166,7 +183,13 @@ class Clipped(torch.autograd.Function):
         (lambda t, y: y.long() * y, "f uses _to_copy with torch.int64"),
         (lambda t, y: y.double().float(), "f uses _to_copy with torch.float64"),
         (lambda t, y: y if y[0, 0] > 0 else -y, "f reads the value of a tensor"),
-        (lambda t, y: Clipped.apply(y), "not linear in the gradient"),
+        (lambda t, y: Clipped.apply(y), "linear in the gradient: it applies clamp"),
+        (lambda t, y: t[:, None] * Clipped.apply(y), "linear in the gradient: it applies clamp"),
+        (lambda t, y: y * (y > 0).sum(1, True, dtype=torch.bool), "f uses sum with torch.bool"),
+        (
+            lambda t, y: torch.ops.aten.index_put(y, [None, y.new_ones(2).long()], y[:, :1], True),
+            "values that broadcast",
+        ),
         (lambda t, y: y.repeat(1, 4000).sin()[:, :4], "f is too large"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",

@@ -74,6 +74,28 @@ def test_a_change_is_seen(fused, traces, change, value, gradient):
     assert f.k.grad is None if gradient is None else abs(f.k.grad / gradient - 1) < 1e-4
 
 
+def test_a_tensor_that_a_property_returns_is_watched(fused):
+    holder, kept = fused.leaf(0.0), []
+    for rate in [1.0] * 6 + [3.0]:
+        if holder.grad is None or holder.grad != rate:
+            kept.append(fused.tensor(rate))
+            holder.grad = kept[-1]
+        assert_near(final_state(fused, lambda t, y: -holder.grad * y), math.exp(-rate))
+
+
+def test_dropout_that_is_switched_on_draws_what_the_eager_engine_would(fused):
+    layer, y0 = nn.Dropout().eval(), fused.tensor([1.0] * 64)
+
+    def solve(engine):
+        torch.manual_seed(0)
+        return oa.solve(lambda t, y: -layer(y), y0, [0, 1], dt=0.5, engine=engine).ys
+
+    for _ in range(7):
+        solve("auto")
+    layer.train()
+    assert torch.equal(solve("auto"), solve("eager"))
+
+
 def test_a_new_side_effect_is_seen(fused):
     f, calls = Field().to(fused.device), []
     for _ in range(5):

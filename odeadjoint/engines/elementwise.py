@@ -105,7 +105,7 @@ ARITHMETIC = {
 def template(name: str, arguments: dict[str, Any], boolean: bool) -> str | None:
     """The expression for one call, or None if the operator must run as it is."""
     if name in LOGICAL or boolean:
-        return LOGICAL.get(name)
+        return LOGICAL.get({"mul": "logical_and", "add": "logical_or"}.get(name, name))
     if arguments.get("rounding_mode") is not None:
         return None
     if arguments.get("approximate") == "tanh":

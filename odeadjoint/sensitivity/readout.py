@@ -182,4 +182,4 @@ def _differentiate(
             own = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs]
             values, wanted = replay(*own), [*own, *field.parameters]
         with field.sameness.restored(), isolated(wanted):
-            return torch.autograd.grad(values, wanted, cotangent, True, create_graph, allow_unused=True)
+            return torch.autograd.grad(values, wanted, cotangent, True, create_graph, materialize_grads=True)

@@ -3,17 +3,18 @@
 from contextlib import suppress
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from odeadjoint.core.field import Field
-from odeadjoint.core.host import fixed_noise
 from odeadjoint.core.layout import Layout
 from odeadjoint.engines.fused.field_source import Storage
 from odeadjoint.engines.fused.instructions import Geometry, RowProgram
+from odeadjoint.engines.fused.lowering.linearity import require_linear
+from odeadjoint.engines.fused.lowering.normal_form import normal_form
 from odeadjoint.engines.fused.lowering.program import geometries, lower
+from odeadjoint.engines.fused.lowering.roles import Roles
 from odeadjoint.engines.fused.source import trajectory_bytes
-from odeadjoint.engines.tracing.field_trace import CannotReplay, FieldTrace, agree
+from odeadjoint.engines.tracing.field_trace import CannotReplay, FieldTrace
 from odeadjoint.engines.tracing.program import Program
 from odeadjoint.solvers.attempt import Scheme
 from odeadjoint.solvers.control import Control
@@ -70,9 +71,10 @@ def require_worthwhile(program: RowProgram, job: Job, device_type: str) -> None:
 def plan(job: Job, trace: FieldTrace, field: Field, other_time: Tensor) -> tuple[RowProgram, list[Tensor]]:
     """The program of one trajectory, and the literals that are its prologue's last inputs."""
     program, literals = trace.verified_program(other_time)
-    if field.custom_backward and field.differentiable:
-        _require_linear(program, [*trace.inputs, *trace.constants, *literals], field.function.eps)
     layout = field.function.layout
+    program = normal_form(program, layout.device)
+    if field.custom_backward:
+        require_linear(program, Roles(program, []).linear)
     best, *others = geometries(layout, shares_steps=job.scheme.control is not None)
     try:
         return _lowered(program, layout, best, job.scheme), literals
@@ -98,12 +100,3 @@ def _lowered(program: Program, layout: Layout, geometry: Geometry, scheme: Schem
     if (count := storage.sizes["products"]) > _MOST_WEIGHTS:
         raise CannotReplay(f"f is too large: it has {count:,} of at most {_MOST_WEIGHTS:,} weights")
     return lowered
-
-
-def _require_linear(program: Program, inputs: list[Tensor], eps: float) -> None:
-    """A hook may clip a gradient. The kernels sum gradients first and finish them later, which would change that."""
-    t, y, _, *constants = inputs
-    with torch.no_grad():
-        small, large = (program.run([t, y, fixed_noise(y) * scale, *constants])[1:] for scale in (2**-12, -(2**12)))
-        if not agree([None if x is None else x * -(2**24) for x in small], large, eps**0.5):
-            raise CannotReplay("the backward pass of f is not linear in the gradient, as when a hook clips it")

@@ -82,7 +82,7 @@ class FieldTrace:
             raise CannotReplay("f draws random numbers on the host")
         if second.signature != self.signature:
             raise self._unlike(second)
-        if not agree(second.constants, self.constants, 0.0):
+        if not _agree(second.constants, self.constants, 0.0):
             raise CannotReplay("f does not do the same in every call: it reads tensors with other values")
         return second
 
@@ -128,7 +128,7 @@ class FieldTrace:
             replayed = program.run(inputs)
         except RuntimeError as error:
             raise CannotReplay(f"the trace of f cannot be run: {error}") from error
-        if not agree(replayed, second.outputs, self._field.function.eps**0.5):
+        if not _agree(replayed, second.outputs, self._field.function.eps**0.5):
             raise CannotReplay("f computes something that PyTorch's operators do not show")
         return program, literals
 
@@ -140,7 +140,7 @@ def _without_mutation(program: Program, inputs: Sequence[Tensor]) -> Program:
     return result
 
 
-def agree(found: Sequence[Tensor | None], expected: Sequence[Tensor | None], tolerance: float) -> bool:
+def _agree(found: Sequence[Tensor | None], expected: Sequence[Tensor | None], tolerance: float) -> bool:
     for a, b in zip(found, expected, strict=True):
         if a is None or b is None or a.numel() == 0 or a.data_ptr() == b.data_ptr():
             continue

@@ -21,11 +21,16 @@ _PLAIN = frozenset(
 )
 
 
+class _Departed(BaseException):
+    """Ends a call before it does anything new, such as drawing random numbers."""
+
+
 class Transcript(TorchFunctionMode):
     """Of one call of `f`. If it is complete, `entries` are equal for two calls only if those did the same."""
 
-    def __init__(self, field: Field, t: Tensor, y: Tensor) -> None:
+    def __init__(self, field: Field, t: Tensor, y: Tensor, expected: list[Any] | None) -> None:
         super().__init__()
+        self._expected = expected
         self.entries: list[Any] = [field.state_requires_grad, field.function.autocast]
         self.captured: list[Tensor] = []
         self.is_complete = True
@@ -34,7 +39,7 @@ class Transcript(TorchFunctionMode):
         hooks = hooks_registered()
         try:
             slopes = field.rehearse(t, y, self._given)
-        except Exception:  # a trace knows which errors mean that `f` must be called in another way
+        except (Exception, _Departed):  # a trace knows which errors mean that `f` must be called in another way
             self.is_complete = False
             return
         self._describe(slopes)
@@ -47,10 +52,14 @@ class Transcript(TorchFunctionMode):
         return self
 
     def __torch_function__(self, func: Any, kinds: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        start = len(self.entries)
         self.entries += (func, torch.is_grad_enabled())
         self._describe(args)
         if kwargs:
             self._describe(tuple(kwargs.items()))
+        if self._expected and self.entries[start:] != self._expected[start : len(self.entries)]:
+            self.is_complete = False
+            raise _Departed
         result = func(*args, **kwargs) if kwargs else func(*args)
         self._define(result if isinstance(result, tuple | list) else (result,))
         return result
@@ -91,14 +100,16 @@ class Voucher:
         functions = [x for x in transcript.entries if isinstance(x, types.FunctionType)]
         # Another library's function may hand itself to the mode, which then does not see inside it.
         is_sound = transcript.is_complete and all(x.__module__.split(".")[0] == "torch" for x in functions)
-        self._entries = transcript.entries if is_sound else None
+        # A property such as `.grad` returns a tensor that looks new, so a change to it would not show.
+        is_sound &= {*map(id, constants)} <= {*map(id, transcript.captured)}
+        self.entries = transcript.entries if is_sound else None
         self._captured = [weakref.ref(x) for x in transcript.captured]
         positions = {id(x): position for position, x in enumerate(constants)}
         self._parameters = [positions[id(x)] for x in field.parameters]
         self._time_dtype = field.time_dtype if field.reads_time else None
 
     def covers(self, transcript: Transcript) -> bool:
-        if not (transcript.is_complete and transcript.entries == self._entries):
+        if not (transcript.is_complete and transcript.entries == self.entries):
             return False
         return all(ref() is x for ref, x in zip(self._captured, transcript.captured, strict=True))
 

@@ -133,7 +133,7 @@ def _selected(call: Call, source: Ref, gathers: bool) -> Value:
     """Indices are data, so each entry of the result looks at all that it could come from."""
     (dim, index), ndim = _index_of(call), len(call.shape)
     sizes, size = call.tensors.shape(source), call.tensors.shape(call["self"])[dim]
-    if len(sizes) != ndim or sizes[:dim] + sizes[dim + 1 :] != call.shape[:dim] + call.shape[dim + 1 :]:
+    if not gathers and sizes != (*call.shape[:dim], *call.tensors.shape(index), *call.shape[dim + 1 :]):
         raise Unsupported("with values that broadcast")
     terms: list[Term] = [(source, [ndim if x == dim else x for x in range(ndim)]), (index, [dim if gathers else ndim])]
     if (axis := call.row_axis([terms[0], (call["self"], range(ndim))][: 1 if gathers else 2], ())) in (dim, ndim):

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -130,6 +131,7 @@ def _pad(call: Call) -> Value:
             dim = _feature_dim(-1 - number, places.ndim, axis)
             wanted, fill = np.arange(-before, places.shape[dim] + after), call.builder.filled((), float(call["value"]))
             inside = ((wanted >= 0) & (wanted < places.shape[dim])).reshape(-1, *[1] * number)
+            places = places if places.shape[dim] else np.insert(places, 0, fill, dim)
             places = np.where(inside, places.take(wanted, dim, mode="clip"), fill)
     return Value(places, axis)
 
@@ -155,15 +157,20 @@ def _as_strided(call: Call) -> Value:
 
 
 def _strided_axes(call: Call, base: Meta) -> tuple[int | None, int | None]:
-    """The row axis of the base and that of the view, which must have the same size and stride."""
-    whole, view = list(zip(base.shape, base.stride, strict=True)), list(zip(call["size"], call["stride"], strict=True))
+    """The row axis of the base and that of the view, along which rows must lie equally far apart."""
+    count = call.tensors.rows
+
+    def spacings(shape: Sequence[int], strides: Sequence[int]) -> list[int | None]:
+        return [None if n % count else n // count * stride for n, stride in zip(shape, strides, strict=True)]
+
+    whole, view = spacings(base.shape, base.stride), spacings(call["size"], call["stride"])
     axis, view_axis = call.tensors.axis(call["self"]), call.tensors.axis(call.arguments.get("src", -1))
-    rows = whole[axis] if axis is not None else view[view_axis] if view_axis is not None else None
-    if rows is None:
+    spacing = whole[axis] if axis is not None else view[view_axis] if view_axis is not None else None
+    if spacing is None:
         return None, None
-    if rows not in whole or rows not in view:
+    if spacing not in whole or spacing not in view:
         raise MixesRows
-    return whole.index(rows), view.index(rows)
+    return whole.index(spacing), view.index(spacing)
 
 
 RULES: dict[str, Rule] = {

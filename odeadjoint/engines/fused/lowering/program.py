@@ -15,7 +15,6 @@ from odeadjoint.engines.fused.lowering import arithmetic, movement
 from odeadjoint.engines.fused.lowering.builder import Builder, MixesRows, Unsupported, Value, block_of
 from odeadjoint.engines.fused.lowering.call import Call, Tensors
 from odeadjoint.engines.fused.lowering.constants import Constants, is_contiguous
-from odeadjoint.engines.fused.lowering.normal_form import normal_form
 from odeadjoint.engines.fused.lowering.roles import Roles
 from odeadjoint.engines.tracing.field_trace import CannotReplay
 from odeadjoint.engines.tracing.program import Op, Program, Ref, needed_for
@@ -33,8 +32,7 @@ def geometries(layout: Layout, shares_steps: bool) -> list[Geometry]:
 
 
 def lower(program: Program, layout: Layout, geometry: Geometry) -> RowProgram:
-    """Raises `CannotReplay`, with the operator's name, unless every operator has a rule that keeps rows apart."""
-    program = normal_form(program, layout.device)
+    """For a program in normal form. `CannotReplay` names an operator that has no rule or mixes rows."""
     if geometry.rows == layout.rows:
         return _Lowering(program, layout, geometry, may_guess=False).result()
     try:
@@ -134,6 +132,8 @@ class _Lowering:
         for meta in (metas[ref] for ref in op.operands()):
             if meta.dtype.is_complex or (meta.shape and torch.promote_types(meta.dtype, working) != working):
                 foreign.append(meta.dtype)
+        if operator_name(op.operator) in arithmetic.RULES and op.results[0] is not None:  # sums, of zeros and ones
+            foreign += [torch.bool] * (metas[op.results[0]].dtype == torch.bool)
         if foreign:
             raise Unsupported(f"with {foreign[0]}")
 
