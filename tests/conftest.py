@@ -30,6 +30,7 @@ ADJOINTS = {
     "direct": "direct",
 }
 CORE_TESTS = ("test_a_linear_system", "test_logistic", "test_each_row_has", "test_from_two_threads")
+SLOW_FILES = ("test_refinement", "test_events")  # where a CPU leaves out the slowest adjoint by default
 # Inputs on which solvers go wrong. The fused engine must run these, and on a CPU it runs no others by default.
 HARD_CASES = (
     *("test_a_linear_system", "test_a_closure", "test_a_tensor_and_another", "test_a_value_rebound_between_chained"),
@@ -113,6 +114,8 @@ def is_left_to_a_gpu(item):
     chosen = parameters_of(item)
     if chosen.get("rig") == "cpu-fused":
         return not item.originalname.startswith(HARD_CASES)
+    if chosen.get("adjoint") == ADJOINTS["interpolate-4"] and item.path.stem in SLOW_FILES:
+        return "cpu" in chosen.get("rig", chosen.get("eager", ""))
     is_core = item.originalname.startswith(CORE_TESTS)
     on_stand_in = "cpu-graph" in (chosen.get("rig"), chosen.get("graph"))
     return on_stand_in and chosen.get("adjoint", "checkpoint") != "checkpoint" and not is_core

@@ -122,7 +122,7 @@ def _compiled_engine(
 
 def _confirm(prediction: Prediction, site: Hashable, field: Field, times: Tensor, y0: Tensor) -> None:
     shortcut, voucher, t = prediction.shortcut, prediction.shortcut.voucher, times[0]
-    transcript = Transcript(field, t, y0, voucher and voucher.entries) if shortcut.is_worth_trying else None
+    transcript = Transcript(field, t, y0, voucher.entries if voucher else None) if shortcut.is_worth_trying else None
     if transcript and voucher and voucher.covers(transcript):
         return voucher.inform(field, prediction.constants, transcript.witness)
     with suppress(CannotReplay):

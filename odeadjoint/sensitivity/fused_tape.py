@@ -196,6 +196,6 @@ class FusedTape:
             report = Report(*[0 * sizes[rows]] * len(Report._fields))._replace(next_size=sizes[rows])
             return Wreck(status[rows], report, reached[rows].astype(float), self.final_state, most.attempts)
 
-        if len(problem.y0) == 1 and not problem.field.function.layout.per_sample and not most.status:
+        if not problem.field.function.layout.per_sample and not most.status:
             return Fate(status, np.array([most.steps]), np.array([most.rejected]), wreck)  # with no further wait
         return Fate(status[rows], tallies[_ROW.steps, rows], tallies[_ROW.rejected, rows], wreck)

@@ -58,9 +58,8 @@ class BoundKernels:
     """The `Kernels` of one solve. They hold a copy of the numbers that `f` reads."""
 
     def __init__(self, field: FusedField, constants: Sequence[Tensor]) -> None:
-        self._field, program, like = field, field.program, field.like
-        self._like = like
-        self.rows = program.geometry.rows
+        program, like = field.program, field.like
+        self._field, self._like, self.rows = field, like, program.geometry.rows
         results = program.prologue.run([*constants, *field.literals])
         self._kept = [x.detach() for x in results[program.source_count :]]
         sources = [x if x.dtype == like.dtype else x.to(like.dtype) for x in results[: program.source_count]]

@@ -4,7 +4,7 @@ import functools
 import struct
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -58,7 +58,8 @@ _FORMATS = [
 
 
 def packed(arguments: Arguments, binding: Binding) -> bytes:
-    numbers = [0 if x is None else x if type(x) in (int, float, bool) else x.data_ptr() for x in arguments + binding]  # type: ignore[union-attr]
+    values: tuple[Any, ...] = arguments + binding
+    numbers = [0 if x is None else x if type(x) in (int, float, bool) else x.data_ptr() for x in values]
     return _FORMATS[arguments.y0.dtype == torch.float64].pack(*numbers)
 
 

@@ -15,10 +15,13 @@ struct Motion {
 };
 
 INLINE void hold(const SolveMemory& m, const Arguments& a, Index row, int lane, int first, int stop) {
-  for (int output = first; output < stop; ++output) EACH_ENTRY(i) a.values[output_place(a, output, row, i)] = get(m.y[i], lane);
+  for (int output = first; output < stop; ++output) {
+    EACH_ENTRY(i) a.values[output_place(a, output, row, i)] = get(m.y[i], lane);
+  }
 }
 
-INLINE void interpolate(const SolveMemory& m, const Arguments& a, Index row, int lane, Index output, const scalar* weights) {
+INLINE void interpolate(
+    const SolveMemory& m, const Arguments& a, Index row, int lane, Index output, const scalar* weights) {
   EACH_ENTRY(i) {
     const scalar first = get(m.slopes[0][i], lane);
     scalar bend = 0;
@@ -36,7 +39,8 @@ INLINE void keep_step(
   for (int& output = book.outputs.first; output < book.outputs.stop; ++output) {
     if (time_until(a, output, row, end, lane) > 0) break;
     scalar weights[STAGES];
-    dense_weights(weights, time_until(a, output, row, now.clock, lane), get(size, lane), get(now.course.direction, lane));
+    const scalar elapsed = time_until(a, output, row, now.clock, lane);
+    dense_weights(weights, elapsed, get(size, lane), get(now.course.direction, lane));
     interpolate(m, a, row, lane, output, weights);
   }
 }
@@ -47,6 +51,13 @@ INLINE bool is_hopeless(const Arguments& a, Index row, Book& book, scalar now) {
   book.mark = now, book.pace = pace;
   const scalar goal = time_entry(a, a.outputs, 2 * (a.output_count - 1), row);
   return pace <= 1.5f * earlier && goal - now > 2 * pace * scalar(a.max_steps);
+}
+
+// That of a row which has not reached the end of its leg. SUCCESS lets it go on.
+INLINE int status_after(const Arguments& a, Index row, Book& book, bool is_stuck, scalar error, scalar now) {
+  if (is_stuck) return error < WILD ? STEP_UNDERFLOW : NOT_FINITE;
+  if (book.attempts >= a.max_steps) return MAX_STEPS;
+  return book.attempts % CHECK_EVERY == 0 && is_hopeless(a, row, book, now) ? MAX_STEPS : SUCCESS;
 }
 
 INLINE void open_leg(SolveMemory& m, const Arguments& a, const Rows& rows, Book* books, Motion& now, int leg) {
@@ -94,13 +105,8 @@ INLINE void attempt(SolveMemory& m, const Arguments& a, const Rows& rows, Book* 
       keep_step(m, a, rows.row[lane], lane, book, now, end, size, leg);
       book.exact |= get(is_exact, lane);
     }
-    if (get(landed, lane)) {
-    } else if (get(stuck, lane)) {
-      book.status = get(error, lane) < WILD ? STEP_UNDERFLOW : NOT_FINITE;
-    } else if (book.attempts >= a.max_steps) {
-      book.status = MAX_STEPS;
-    } else if (book.attempts % CHECK_EVERY == 0 && is_hopeless(a, rows.row[lane], book, get(end.high, lane))) {
-      book.status = MAX_STEPS;
+    if (!get(landed, lane)) {
+      book.status = status_after(a, rows.row[lane], book, get(stuck, lane), get(error, lane), get(end.high, lane));
     }
     if (get(landed, lane) || book.status != SUCCESS) put(now.running, lane, 0);
   }
@@ -115,10 +121,12 @@ INLINE void attempt(SolveMemory& m, const Arguments& a, const Rows& rows, Book* 
 struct Rest { mask whole, part; };
 
 INLINE Rest find_rest(SolveMemory& m, const Arguments& a, const Rows& rows) {
-  load_state(m.next, a.y0, a, rows);
-  const real motion = squared_norm(m, [&](int i) { return (m.y[i] - m.next[i]) / (m.atol[i] + m.rtol[i] * fabs(m.next[i])); });
-  const real root = sqrt(number(WIDTH));
-  const real zeros = squared_norm(m, [&](int i) { return number((fabs(m.y[i]) + fabs(m.next[i])) * root <= m.atol[i]); });
+  real* const y0 = m.next;
+  load_state(y0, a.y0, a, rows);
+  const real motion = squared_norm(m, [&](int i) { return (m.y[i] - y0[i]) / (m.atol[i] + m.rtol[i] * fabs(y0[i])); });
+  const real zeros = squared_norm(m, [&](int i) {
+    return number((fabs(m.y[i]) + fabs(y0[i])) * sqrt(number(WIDTH)) <= m.atol[i]);
+  });
   return {motion <= a.stillness * a.stillness, zeros > 0};
 }
 

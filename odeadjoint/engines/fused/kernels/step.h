@@ -44,7 +44,9 @@ INLINE scalar time_entry(const Arguments& a, const scalar* table, Index entry, I
 INLINE void load_leg(Course& course, int lane, const Arguments& a, Index leg, Index row) {
   real* const entries[] = {
     &course.origin, &course.direction, &course.start, &course.end, &course.earliest, &course.latest};
-  UNROLL for (int e = 0; e < LEG_ENTRIES; ++e) put(*entries[e], lane, time_entry(a, a.legs, leg * LEG_ENTRIES + e, row));
+  UNROLL for (int e = 0; e < LEG_ENTRIES; ++e) {
+    put(*entries[e], lane, time_entry(a, a.legs, leg * LEG_ENTRIES + e, row));
+  }
 }
 
 INLINE void load_state(real* y, const scalar* matrix, const Arguments& a, const Rows& rows) {
@@ -64,7 +66,9 @@ INLINE void write_record(scalar* record, int lane, const real* y, Clock clock, r
 }
 
 template <class Memory> INLINE void load_own(Memory& m, const Arguments& a, const Rows& rows) {
-  EACH(i, OWN_USED) EACH_LANE put(m.own[i], lane, a.data[a.own_places[2 * i] + a.own_places[2 * i + 1] * rows.row[lane]]);
+  EACH(i, OWN_USED) EACH_LANE {
+    put(m.own[i], lane, a.data[a.own_places[2 * i] + a.own_places[2 * i + 1] * rows.row[lane]]);
+  }
 }
 
 // The sum of `terms`, for every member.
@@ -93,7 +97,8 @@ template <class Memory> INLINE real weighted(const Memory& m, const scalar* weig
 
 // From `y` to `next`. The slopes before stage `first` are known.
 template <int FRAMES>
-INLINE void take_step(StepMemory<FRAMES>& m, const Arguments& a, const Course& course, Clock clock, real size, int first) {
+INLINE void take_step(
+    StepMemory<FRAMES>& m, const Arguments& a, const Course& course, Clock clock, real size, int first) {
   const real dt = size * course.direction;
   EACH_STAGE for (int stage = first; stage < STAGES; ++stage) {
     real* frame = m.frames[stage % FRAMES];

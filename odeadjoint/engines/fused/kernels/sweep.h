@@ -45,7 +45,8 @@ INLINE void add_cotangents(real* sums, const Arguments& a, Index row, int lane, 
 }
 
 // What the outputs within a step send to its first state and to its slopes.
-INLINE void seed(SweepMemory& m, const Arguments& a, Index row, int lane, const Step& step, Inside& left, bool is_first) {
+INLINE void seed(
+    SweepMemory& m, const Arguments& a, Index row, int lane, const Step& step, Inside& left, bool is_first) {
   for (; left.stop > left.first; --left.stop) {
     const scalar elapsed = time_until(a, left.stop - 1, row, step.clock, lane);
     if (elapsed <= 0 && !is_first) break;
@@ -79,7 +80,8 @@ INLINE void reverse_step(SweepMemory& m, Products& products, const Arguments& a,
     const mask pulls = stage ? active : pulls_first;
     if (!any(pulls)) continue;
     meet();
-    pull(m.frames[stage], m.seeds[stage], m.pulled, m.own, m.scratch, a.shared, m.own_totals, m.shared_totals, products, pulls);
+    pull(m.frames[stage], m.seeds[stage], m.pulled, m.own, m.scratch, a.shared,
+         m.own_totals, m.shared_totals, products, pulls);
     meet();
     EACH_ENTRY(i) {
       real v = pulls ? m.pulled[i] : number(0);

@@ -53,6 +53,8 @@ class Builder:
         """`expression` over operands that broadcast to `shape`, summed over the last `summed` dimensions."""
         if not math.prod(shape):
             return self.filled(shape[: len(shape) - summed], 0.0)
+        if expression == "{0}" and summed and math.prod(shape[-summed:]) == 1:  # as a sum over rows often is
+            return np.broadcast_to(operands[0], shape).reshape(shape[:-summed])
         sources = tuple(self._strided(x) for x in operands)
         result = self.allocate(shape[: len(shape) - summed])
         self.instructions.append(Instruction("loop", block_of(result), 0, tuple(shape), sources, expression, summed))
