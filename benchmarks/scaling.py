@@ -31,6 +31,12 @@ def seconds_to_compile(name: str, device: str) -> float:
     return timed(step) - timed(step)
 
 
+def in_new_process(name: str, device: str) -> float:
+    """The seconds to compile when only the folder is shared. No process stays behind to slow a later timing."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(seconds_to_compile, name, device).result()
+
+
 def cost(name: str, device: str, copies: int) -> tuple[float, float]:
     """Median milliseconds, and peak MiB."""
     step = contestant(name, device, copies)
@@ -54,12 +60,10 @@ def main() -> None:
     device = parser.parse_args().device
     print("| workload | first compile, s | from the cache, s | ms | with 10x the rows | peak MiB | with 10x the rows |")
     print("|---|---|---|---|---|---|---|", flush=True)
-    # A new process for each compile, so that only the folder is shared.
-    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
-    with tempfile.TemporaryDirectory() as folder, pool:
+    with tempfile.TemporaryDirectory() as folder:
         os.environ.update(ODEADJOINT_CACHE_DIR=folder, CUDA_CACHE_DISABLE="1")  # NVRTC has a cache of its own
         for name in ("small", "lorenz"):
-            cold, cached = (pool.submit(seconds_to_compile, name, device).result() for _ in range(2))
+            cold, cached = (in_new_process(name, device) for _ in range(2))
             (ms, peak), (more_ms, more_peak) = (cost(name, device, copies) for copies in (1, 10))
             growth = f"{ms:.1f} | {more_ms / ms:.1f}x | {peak:.1f} | {more_peak / peak:.2f}x"
             print(f"| {name} | {cold:.2f} | {cached:.2f} | {growth} |", flush=True)
