@@ -8,9 +8,9 @@ from odeadjoint.core.event_function import Event
 from odeadjoint.core.host import read_numbers, requires_grad
 from odeadjoint.sensitivity.adjoints import NAMED_ADJOINTS, Adjoint
 from odeadjoint.sensitivity.problem import Stepping
-from odeadjoint.solvers.attempt import Scheme
 from odeadjoint.solvers.control import PID, Control
 from odeadjoint.solvers.methods import named_method, unknown_name
+from odeadjoint.solvers.setting import Scheme
 from odeadjoint.solvers.tableau import Tableau
 
 _ENGINES = ("auto", "eager", "graph", "fused")

@@ -19,8 +19,9 @@ from odeadjoint.sensitivity.adjoints import Checkpoint, Direct
 from odeadjoint.sensitivity.refinement import Refinement
 from odeadjoint.sensitivity.time_gradients import Function
 from odeadjoint.sensitivity.trajectory import Trajectory
-from odeadjoint.solvers.attempt import Course, Report, Retake, Setting
+from odeadjoint.solvers.attempt import Report, Retake
 from odeadjoint.solvers.outputs import Steps
+from odeadjoint.solvers.setting import Course, Setting
 
 _MOST_ROUNDING = 0.5  # evaluations times the precision of a parameter's gradient
 

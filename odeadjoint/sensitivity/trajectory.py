@@ -15,11 +15,12 @@ from odeadjoint.sensitivity import memory
 from odeadjoint.sensitivity.adjoints import Backsolve, Checkpoint, Direct, DropInBacksolve, Interpolate, OnePass
 from odeadjoint.sensitivity.checkpoints import Checkpoints
 from odeadjoint.sensitivity.problem import STILL, Problem
-from odeadjoint.solvers.attempt import Attempt, Forward, Report, Retake
+from odeadjoint.solvers.attempt import Attempt, Report, Retake
 from odeadjoint.solvers.diagnosis import Wreck
 from odeadjoint.solvers.events import Crossing, EventSearch
 from odeadjoint.solvers.integrator import Integrator, Step
 from odeadjoint.solvers.outputs import Steps
+from odeadjoint.solvers.setting import Forward
 
 Keep = Literal["nothing", "stages", "activations"]
 Plan = tuple[Keep, int | None]  # what to keep of every step, or else how many checkpoints to store

@@ -1,89 +1,19 @@
 """The bodies of the integration loop: opening a leg, attempting a step, and retaking a known one."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from odeadjoint.core.engine import Dynamics
 from odeadjoint.core.errors import Status
-from odeadjoint.core.host import constant
-from odeadjoint.core.tolerances import Tolerances
 from odeadjoint.solvers import control, runge_kutta
-from odeadjoint.solvers.control import Control, Proposal
+from odeadjoint.solvers.control import Proposal
+from odeadjoint.solvers.setting import Clock, Course, Forward, Moment, Scheme, Setting, System, moments
 from odeadjoint.solvers.tableau import Tableau
 
 RUNNING = -1  # the status of a row that has not reached the end of its leg
-
-
-class Scheme(NamedTuple):
-    tableau: Tableau
-    control: Control | None  # None for fixed steps
-    checks_finite: bool = True  # or else fixed steps carry NaN along, as plain arithmetic does
-
-
-class Clock(NamedTuple):
-    """Local time as a sum of two floats, so that a step far below the spacing of `high` still counts."""
-
-    high: Tensor
-    low: Tensor
-
-    def after(self, size: Tensor) -> "Clock":
-        increment = self.low + size
-        high = self.high + increment
-        absorbed = high - self.high
-        return Clock(high, (self.high - (high - absorbed)) + (increment - absorbed))  # Knuth's two-sum
-
-
-class Course(NamedTuple):
-    """A `Leg` on the device, each entry of shape (rows, 1)."""
-
-    origin: Tensor
-    direction: Tensor
-    start: Tensor
-    end: Tensor
-    earliest: Tensor
-    latest: Tensor
-    longest_step: Tensor  # with fixed steps, their size
-
-    def field_time(self, high: Tensor, offset: Tensor) -> Tensor:
-        return torch.addcmul(self.origin, self.direction, high + offset).clamp(self.earliest, self.latest)
-
-
-class Moment(NamedTuple):
-    """When a stage is evaluated: the time that `f` sees, and the local time `high + offset`."""
-
-    t: Tensor
-    high: Tensor
-    offset: Tensor
-    stage: int = 0
-
-
-class System(Protocol):
-    """A hashable right-hand side. It returns the slope, and whatever should be kept for a backward pass."""
-
-    def __call__(self, dynamics: Dynamics, data: Any, moment: Moment, y: Tensor, /) -> tuple[Tensor, Any]: ...
-
-
-@dataclass(frozen=True)
-class Forward:
-    """The system `y' = f(t, y)`."""
-
-    keep_activations: bool
-
-    def __call__(self, dynamics: Dynamics, data: Any, moment: Moment, y: Tensor) -> tuple[Tensor, Any]:
-        return dynamics.linearize(moment.t, y) if self.keep_activations else (dynamics(moment.t, y), None)
-
-
-class Setting(NamedTuple):
-    """What stays the same throughout a leg."""
-
-    course: Course
-    tolerances: Tolerances
-    data: Any  # for the system
-    knots: Tensor | None = None  # (rows, count): rising local times at which steps must end, then infinity
-    at_knots: Any = None  # for an attempt that does more there
 
 
 class State(NamedTuple):
@@ -107,14 +37,6 @@ class Report(NamedTuple):
     error: Any
     status_before: Any
     status: Any
-
-
-def moments(course: Course, clock: Clock, size: Tensor, fractions: tuple[float, ...]) -> list[Moment]:
-    """The moments at `fractions` of a step."""
-    offsets = torch.addcmul(clock.low, constant(fractions, size).view(-1, 1, 1), size)
-    times = course.field_time(clock.high, offsets)
-    pairs = zip(times.unbind(), offsets.unbind(), strict=True)
-    return [Moment(t, clock.high, offset, stage) for stage, (t, offset) in enumerate(pairs)]
 
 
 @dataclass(frozen=True)

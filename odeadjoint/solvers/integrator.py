@@ -13,8 +13,9 @@ from odeadjoint.core.errors import Status
 from odeadjoint.core.host import Array, upload, where_rows
 from odeadjoint.core.timeline import Leg
 from odeadjoint.core.tolerances import Tolerances
-from odeadjoint.solvers.attempt import RUNNING, Attempt, Course, Open, Report, Setting, State
+from odeadjoint.solvers.attempt import RUNNING, Attempt, Open, Report, State
 from odeadjoint.solvers.control import HUGE
+from odeadjoint.solvers.setting import Course, Setting
 
 CHECK_EVERY = 1000  # attempts between two forecasts of whether the solve can finish
 

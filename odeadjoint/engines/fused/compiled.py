@@ -16,7 +16,7 @@ from odeadjoint.engines.fused.epilogue import Epilogue
 from odeadjoint.engines.fused.field_source import Storage
 from odeadjoint.engines.fused.instructions import RowProgram
 from odeadjoint.engines.fused.target import Target
-from odeadjoint.solvers.attempt import Scheme
+from odeadjoint.solvers.setting import Scheme
 
 _MOST_SUMS = 2**24  # in all workers together
 _MOST_WIDE_SUMS = 512  # to add more at once, PyTorch takes twice their memory on a GPU

@@ -16,8 +16,8 @@ from odeadjoint.engines.fused.lowering.roles import Roles
 from odeadjoint.engines.fused.source import trajectory_bytes
 from odeadjoint.engines.tracing.field_trace import CannotReplay, FieldTrace
 from odeadjoint.engines.tracing.program import Program
-from odeadjoint.solvers.attempt import Scheme
 from odeadjoint.solvers.control import Control
+from odeadjoint.solvers.setting import Scheme
 
 _MOST_BYTES = 48 * 2**10  # the shared memory that every NVIDIA GPU gives a block
 _MOST_INSTRUCTIONS = 2000  # more take too long to compile

@@ -14,8 +14,8 @@ from odeadjoint.core.kernels import Arguments, Tallies
 from odeadjoint.engines.fused.field_source import FieldSource, Storage, literal
 from odeadjoint.engines.fused.instructions import RowProgram
 from odeadjoint.solvers import control
-from odeadjoint.solvers.attempt import Scheme
 from odeadjoint.solvers.integrator import CHECK_EVERY
+from odeadjoint.solvers.setting import Scheme
 
 _LN2_REMAINDER = -2.1219444005469058e-4  # ln(2) - 355 / 512
 _MOST_FOR_A_THREAD = 900  # operations in a step
