@@ -3,7 +3,7 @@
 import torch
 
 from odeadjoint.api.caller import Caller
-from odeadjoint.api.request import Request
+from odeadjoint.api.request import Request, with_suitable_adjoint
 from odeadjoint.api.results import Results
 from odeadjoint.api.run import Run
 from odeadjoint.api.solution import Solution
@@ -17,6 +17,7 @@ from odeadjoint.core.torch_private import transform_is_active
 def execute(request: Request) -> Solution:
     if torch.jit.is_tracing():  # type: ignore[attr-defined]
         raise NotImplementedError("torch.jit.trace cannot record a solve, whose steps the host decides")
+    request = with_suitable_adjoint(request)
     caller = Caller(request)
     if transform_is_active():
         return _execute_transformed(request, caller)

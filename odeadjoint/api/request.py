@@ -1,7 +1,7 @@
 """The arguments of a solve, and their translation into a `Problem`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,13 +13,24 @@ from odeadjoint.core.errors import MaxStepsExceeded, warn_accuracy
 from odeadjoint.core.event_function import Event, EventFunction
 from odeadjoint.core.field import Field
 from odeadjoint.core.flat_function import Adapter
+from odeadjoint.core.host import requires_grad
 from odeadjoint.core.timeline import Timeline
 from odeadjoint.core.tolerances import make_tolerances
 from odeadjoint.engines.eager import AutogradEngine
 from odeadjoint.engines.fused.plan import Job
 from odeadjoint.engines.selection import NEEDS_AUTOGRAD, select_engine
-from odeadjoint.sensitivity.adjoints import Adjoint, Backsolve, Direct, DropInBacksolve, Interpolate, OnePass
+from odeadjoint.sensitivity.adjoints import (
+    DEFAULT_CHECKPOINTS,
+    Adjoint,
+    Backsolve,
+    Checkpoint,
+    Direct,
+    DropInBacksolve,
+    Interpolate,
+    OnePass,
+)
 from odeadjoint.sensitivity.problem import Problem, Stepping
+from odeadjoint.solvers.implicit.matrices import SMALLEST_FOR_A_LIBRARY
 
 
 @dataclass(frozen=True)
@@ -42,6 +53,28 @@ class Request:
     progress: bool = False
     adapt: Adapter | None = None
     obstacle: str = ""  # why only the eager engine will do, if so
+    note: str = ""  # why the adjoint is not the one that was asked for, if so
+    tracks_times: bool = False  # whether `t` stands for times that a transform differentiates
+
+    @property
+    def is_implicit(self) -> bool:
+        return self.forward.scheme.tableau._is_implicit
+
+    @property
+    def times_need_gradients(self) -> bool:
+        return self.tracks_times or requires_grad(self.t)
+
+
+def with_suitable_adjoint(request: Request) -> Request:
+    """A stiff problem cannot be solved backward, and its large rates magnify a continuous adjoint's errors."""
+    adjoint, is_implicit = request.adjoint, request.is_implicit or request.backward.scheme.tableau._is_implicit
+    if not is_implicit or isinstance(adjoint, Checkpoint | Direct):
+        return request
+    if isinstance(adjoint, OnePass):
+        return replace(request, adjoint=Checkpoint())
+    count = adjoint.checkpoints or (DEFAULT_CHECKPOINTS if isinstance(adjoint, Backsolve) else None)
+    note = "the checkpointed adjoint stands in for a continuous one, because the method is implicit"
+    return replace(request, adjoint=Checkpoint(count), note=note)
 
 
 def pose(
@@ -58,6 +91,7 @@ def pose(
     _check_step_count(request, timeline)
     field.sameness.is_lenient = isinstance(request.adjoint, DropInBacksolve)
     engine, reason = _choose_engine(request, field, timeline, y0.detach())
+    has_time_gradients = request.dense or event is not None or request.times_need_gradients
     problem = Problem(
         field=field,
         engine=engine,
@@ -72,6 +106,7 @@ def pose(
         backward_rtol=backward_rtol,
         dense=request.dense,
         event=event,
+        needs_dense_rates=field.needs_jacobian and has_time_gradients,
     )
     return problem, reason
 
@@ -81,6 +116,7 @@ def _choose_engine(request: Request, field: Field, timeline: Timeline, y0: Tenso
         return AutogradEngine(field), "plain autograd follows the steps"
     direct = isinstance(request.adjoint, Direct)
     obstacle = request.obstacle or (NEEDS_AUTOGRAD if direct and field.collecting else "")
+    obstacle = obstacle or implicit_obstacle(request.forward, y0)
     adjoint = request.adjoint if field.collecting else None
     job = fused_job(request.forward, timeline, adjoint, request.event is not None, request.dense)
     chosen = select_engine(request.engine, field, timeline.probe_times(y0), y0, obstacle, job)
@@ -90,9 +126,20 @@ def _choose_engine(request: Request, field: Field, timeline: Timeline, y0: Tenso
     return chosen
 
 
+def implicit_obstacle(stepping: Stepping, y0: Tensor) -> str:
+    """A graph must hold every Newton iteration that a stage may take, and every row of the Jacobian."""
+    if not stepping.scheme.tableau._is_implicit:
+        return ""
+    if stepping.is_fixed:
+        return "with dt, an implicit method may take many iterations"
+    is_small = y0.shape[1] < SMALLEST_FOR_A_LIBRARY
+    return "" if is_small else f"an implicit method has over {SMALLEST_FOR_A_LIBRARY - 1} numbers in a row of the state"
+
+
 def fused_job(stepping: Stepping, timeline: Timeline, adjoint: Adjoint | None, has_event: bool, dense: bool) -> Job:
     """`adjoint` is None if there will be no gradient."""
     lacking = {
+        "implicit methods": stepping.scheme.tableau._is_implicit,
         "events": has_event,
         "dense=True": dense,
         "the continuous adjoints": isinstance(adjoint, Interpolate | Backsolve),

@@ -20,8 +20,8 @@ from odeadjoint.core.timeline import read_times
 from odeadjoint.core.torch_private import transform_is_active, transforms_suspended
 from odeadjoint.sensitivity import time_gradients
 from odeadjoint.sensitivity.adjoints import Direct, OnePass
-from odeadjoint.sensitivity.direct import Frame
-from odeadjoint.sensitivity.readout import PlainReadout, Readout, SweptReadout, field_times, slopes_at
+from odeadjoint.sensitivity.frame import Frame
+from odeadjoint.sensitivity.readout import PlainReadout, Readout, SweptReadout, dense_steps, field_times, slopes_at
 from odeadjoint.sensitivity.tapes import as_trajectory
 from odeadjoint.sensitivity.trajectory import Trajectory
 from odeadjoint.solvers.events import Crossing
@@ -47,6 +47,7 @@ class Results:
         self._plain = (
             PlainReadout(as_trajectory(outcome.trajectory), self._frame, retake=False) if problem.dense else None
         )
+        self._dense_steps = dense_steps(outcome.trajectory)
         self._stop: _Stop | None = None
 
     def solution(self, outcome: Outcome) -> Solution:
@@ -68,7 +69,7 @@ class Results:
     def _choose_readout(self, outcome: Outcome) -> Readout:
         trajectory, problem = outcome.trajectory, self._problem
         if not (isinstance(problem.adjoint, Direct | OnePass) and isinstance(trajectory, Trajectory)):
-            return SweptReadout(trajectory, self._status != 0, partial(_note_backward, self._stats))
+            return SweptReadout(trajectory, self._status != 0, partial(_note_backward, self._stats, outcome.note))
         differentiable = problem.field.collecting and problem.field.differentiable
         return PlainReadout(
             trajectory, self._frame, retake=isinstance(problem.adjoint, Direct) and (differentiable or problem.dense)
@@ -108,7 +109,7 @@ class Results:
         if not (crossing.fired.any() and requires_grad([y, value])):
             return _Stop(crossing, y, None)
         with self._lowering.outside() if self._lowering else autocast_off(y.device):
-            rate = slopes_at(self._problem, times, crossing.y[None])[0]
+            rate = slopes_at(self._problem, times, crossing.y[None], self._dense_steps)[0]
             delays = time_gradients.event_delays(self._problem.event, t, crossing.y, rate, crossing.fired)
         move = self._readout.mover(times, y[None])
         found = self._lifted(np.asarray(crossing.fired.any(axis=1, keepdims=True)))
@@ -196,6 +197,6 @@ class Results:
         return self._lifted(counts[:, None]).reshape((-1,) if self._caller.layout.per_sample else ())
 
 
-def _note_backward(stats: Stats, evaluations: int, note: str | None) -> None:
+def _note_backward(stats: Stats, standing: str, evaluations: int, note: str | None) -> None:
     stats.backward_f_evals += evaluations
-    stats.gradient_note = stats.gradient_note if note is None else note
+    stats.gradient_note = stats.gradient_note if note is None else "; ".join(filter(None, [standing, note]))

@@ -44,7 +44,7 @@ class Run:
         self._request, self._caller = request, caller
         self._timeline = make_timeline(request.t, request.stops, caller.layout)
         differentiable = caller.y0.requires_grad or requires_grad(request.t)
-        self._field = Field(request.f, request.args, caller.layout, differentiable, request.adapt)
+        self._field = Field(request.f, request.args, caller.layout, differentiable, request.adapt, request.is_implicit)
         self._lost_rows = np.zeros(1, dtype=bool)
 
     def outcome(self) -> Outcome:
@@ -101,7 +101,7 @@ class Run:
         self._field.end_stepping()
         check_time_resolution(trajectory.problem)
         status = self._final_status(trajectory, fate, request.throw)
-        return Outcome(trajectory, values, status, fate.steps, fate.rejected, reason)
+        return Outcome(trajectory, values, status, fate.steps, fate.rejected, reason, request.note)
 
     def _replace_lost_rows(self) -> None:
         """Solve a healthy row in place of each one that is not finite from the start.
@@ -129,7 +129,7 @@ class Run:
         status, stepping, lost = fate.status, self._request.forward, self._lost_rows
         if status.any():
             with torch.no_grad(), saved_tensor_hooks_suspended():
-                diagnosis = Diagnosis(self._field, self._timeline, fate.wreck(), stepping.is_fixed)
+                diagnosis = Diagnosis(self._field, self._timeline, fate.wreck(), stepping.scheme)
                 if throw:
                     raise stepping.reword(diagnosis.error(trajectory.problem.y0.detach(), stepping.max_steps))
             status = diagnosis.status

@@ -43,8 +43,8 @@ def solve(
         y0: A real or complex tensor, or a tuple, list or dict of them.
         t: The output times, increasing or decreasing. With `per_sample`, also of shape (T, B).
         args: Further arguments of `f`.
-        method: "tsit5", "dopri5", "dopri8", "bosh3" or "heun". With `dt`, also "euler", "midpoint"
-            or "rk4". Or a `Tableau`.
+        method: "tsit5", "dopri5", "dopri8", "bosh3" or "heun", and "kvaerno5" for a stiff problem.
+            With `dt`, also "euler", "midpoint" or "rk4". Or a `Tableau`.
         adjoint: "checkpoint", "interpolate", "backsolve" or "direct", or one of the first three
             as an object with options.
         rtol, atol: Numbers, tensors, or one for each tensor of `y0`. The defaults follow the dtype.

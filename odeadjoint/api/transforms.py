@@ -26,7 +26,7 @@ from odeadjoint.core.host import Array, read_numbers, requires_grad, upload
 from odeadjoint.core.scope import Scope
 from odeadjoint.core.timeline import check_stops, make_timeline, read_times
 from odeadjoint.sensitivity.adjoints import Checkpoint, Direct
-from odeadjoint.sensitivity.direct import Frame
+from odeadjoint.sensitivity.frame import Frame
 
 _REASON = "torch.func and forward mode need to see every step"
 
@@ -76,6 +76,7 @@ class Lowering:
             adapt=self._lowered_field,
             event=request.event and replace(request.event, function=self._lowered_event, direction=self._direction()),
             obstacle=_REASON,
+            tracks_times=request.times_need_gradients,
         )
 
     @contextmanager
@@ -94,7 +95,7 @@ class Lowering:
 
     def frame(self, field: Field) -> Frame:
         self._function.draws = field.function.draws
-        return Frame(partial(field.under_autograd, function=self._function), self._lift)
+        return Frame(partial(field.under_autograd, function=self._function), self._lift, self.outside)
 
     def maps(self, value: Any) -> bool:
         return bool(_levels_of([value]))

@@ -6,7 +6,7 @@ from odeadjoint.compat import legacy
 from odeadjoint.solvers.methods import dopri5, named_method, unknown_name
 from odeadjoint.solvers.tableau import Tableau
 
-ADAPTIVE = ("dopri5", "dopri8", "bosh3", "fehlberg2", "adaptive_heun", "tsit5")
+ADAPTIVE = ("dopri5", "dopri8", "bosh3", "fehlberg2", "adaptive_heun", "tsit5", "kvaerno5")
 FIXED = ("euler", "midpoint", "heun2", "heun3", "rk4")
 
 

@@ -29,6 +29,21 @@ class Dynamics(Protocol):
         """The vector-Jacobian product for `y`, and for each parameter if `parameters` is set."""
 
 
+class StiffDynamics(Dynamics, Protocol):
+    """What an implicit method needs as well. `like` has the shape of `y`."""
+
+    may_read_time: bool
+
+    def jacobian(self, activations: Any, like: Tensor) -> Tensor:
+        """That of each row, of shape (rows, width, width)."""
+
+    def pushforward(self, activations: Any, like: Tensor) -> Callable[[Tensor], Tensor] | None:
+        """The Jacobian-vector product, if autograd can give it."""
+
+    def skips(self, finished: Tensor) -> bool:
+        """Whether masked work can be left out, because all rows have `finished`. Only an eager engine can tell."""
+
+
 class Mispredicted(Exception):
     """`f` does not do what the last solves, or its first call, suggested. The solve must start again."""
 

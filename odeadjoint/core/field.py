@@ -12,7 +12,7 @@ from odeadjoint.core.discovery import Edge, Watcher, owner, walk_graph
 from odeadjoint.core.engine import Usage
 from odeadjoint.core.errors import FieldChanged
 from odeadjoint.core.flat_function import Adapter, FlatFunction, Mode, autocast_off
-from odeadjoint.core.host import unit_of, widened
+from odeadjoint.core.host import unit_of, unit_vectors, widened
 from odeadjoint.core.interrupts import allow_interrupt
 from odeadjoint.core.isolation import isolated
 from odeadjoint.core.layout import Layout
@@ -25,12 +25,14 @@ from odeadjoint.core.torch_private import (
     is_custom_node,
     next_node_number,
     vector_jacobian,
+    vectorized,
 )
 
 Activations = tuple[list[Tensor], list[Tensor]]  # the inputs and outputs of one call, joined by its autograd graph
 W = TypeVar("W", bound=Watcher)
 
 _NEEDS_GRAD = "not require grad"  # in the error that `autograd.grad` gives for an untracked tensor
+_FEW_PULLS, _MOST_BATCHED_BYTES = 2, 2**26
 
 
 class Field:
@@ -39,6 +41,8 @@ class Field:
     A parameter is any tensor that `f` uses, that requires grad, and that it did not make itself.
     """
 
+    may_read_time = True  # a later branch may, whatever `reads_time` says
+
     def __init__(
         self,
         f: Callable[..., Any],
@@ -46,6 +50,7 @@ class Field:
         layout: Layout,
         state_requires_grad: bool,
         adapt: Adapter | None = None,
+        needs_jacobian: bool = False,
     ) -> None:
         self.function = FlatFunction(f, args, layout, adapt)
         self.sameness = Sameness(Scope(f, args), self.function.eps)
@@ -61,6 +66,8 @@ class Field:
         self.is_compiled = False
         self.custom_backward = False  # whether hooks or custom Functions have a say in the derivative
         self.state_requires_grad = state_requires_grad and self.collecting
+        self.needs_jacobian = needs_jacobian  # and so needs autograd even if nothing needs a gradient
+        self._can_vectorize = True
         self._kernels: Callable[[], Any] = nullcontext
         self._calls_autograd = False
         self._watch_next_call = False
@@ -124,10 +131,12 @@ class Field:
         return self.function.draws is not None
 
     def _probe(self, t: Tensor, y: Tensor, new_watcher: Callable[[], W]) -> tuple[W, Tensor, Activations | None]:
-        track = self.collecting or self._calls_autograd
+        track = self.collecting or self._calls_autograd or self.needs_jacobian
         try:
             return self._watch(t, y, new_watcher(), track)
         except RuntimeError as error:
+            if self.needs_jacobian and "numpy()" in str(error):
+                raise ValueError("an implicit method takes the Jacobian by autograd, so f cannot use NumPy") from error
             if not track and "inference tensor" in str(error) and not self.function.inference:
                 self.function.inference = True
                 return self._probe(t, y, new_watcher)
@@ -143,8 +152,10 @@ class Field:
         if first:
             return first[0]
         self.usage.slopes += 1
-        if not (self._calls_autograd or (self.collecting and self.differentiable)):
-            slope = self._call_untracked(t, y)
+        # An implicit step is linearized anyway, which finds the parameters. Its many other calls need not.
+        is_searching = self.collecting and not self.needs_jacobian
+        if not (self._calls_autograd or (is_searching and self.differentiable)):
+            slope = self._call_untracked(t, y, is_searching)
             if slope is not None:
                 return slope
         return self._linearize(t, y)[0]
@@ -174,17 +185,51 @@ class Field:
         pulled, grads = self._pull(activations, cotangent * scale, parameters)
         return pulled / scale, [None if x is None else widened(x) / scale.to(x.device) for x in grads]
 
+    def jacobian(self, activations: Activations, like: Tensor) -> Tensor:
+        def row(cotangent: Tensor) -> Tensor:
+            return self.pull(activations, cotangent, False)[0]
+
+        units = unit_vectors(like)
+        if self._can_vectorize and len(units) > _FEW_PULLS:
+            try:
+                parts = units.split(max(1, _MOST_BATCHED_BYTES // max(self.activation_bytes, 1)))
+                return torch.cat([vectorized(row, part) for part in parts]).transpose(0, 1).contiguous()
+            except RuntimeError:
+                self._can_vectorize = False  # any real fault of `f` shows again below
+        return torch.stack([row(unit) for unit in units], dim=1) if len(units) else like[:, :, None]
+
+    def pushforward(self, activations: Activations, like: Tensor) -> Callable[[Tensor], Tensor] | None:
+        """The backward pass is linear in its cotangent, and its own backward pass is the product that is wanted."""
+        cotangent = torch.zeros_like(like, requires_grad=True)
+
+        def push(tangent: Tensor) -> Tensor:
+            allow_interrupt()
+            self.usage.slopes += 1
+            (pushed,) = vector_jacobian([(pulled, tangent)] if pulled.requires_grad else [], [cotangent], True)
+            return torch.zeros_like(like) if pushed is None else pushed
+
+        try:
+            with torch.enable_grad():
+                pulled = self._pull(activations, cotangent, False, create_graph=True)[0]
+            push(like)
+        except RuntimeError:
+            return None
+        return push
+
+    def skips(self, finished: Tensor) -> bool:
+        return bool(finished.all())
+
     def _pull(
-        self, activations: Activations, cotangent: Tensor, parameters: bool
+        self, activations: Activations, cotangent: Tensor, parameters: bool, create_graph: bool = False
     ) -> tuple[Tensor, Sequence[Tensor | None]]:
         (leaves, slopes), layout = activations, self.function.layout
         inputs = [*leaves, *self.parameters] if parameters else leaves
         pairs = zip(slopes, layout.leaves_of(cotangent), strict=True)
         seeds = [(x, v.real if v.is_complex() and not x.is_complex() else v) for x, v in pairs if x.requires_grad]
         # Nodes behind a computed parameter belong to the caller's graph, which must survive.
-        retain = self.retain_activations or self._has_computed_parameter
+        retain = self.retain_activations or self._has_computed_parameter or self.needs_jacobian
         with self._kernels():
-            grads = vector_jacobian(seeds, inputs, retain)
+            grads = vector_jacobian(seeds, inputs, retain, create_graph)
         pulled = [torch.zeros_like(x) if grad is None else grad for x, grad in zip(leaves, grads, strict=False)]
         return layout.flatten(pulled), grads[len(leaves) :]
 
@@ -219,17 +264,17 @@ class Field:
             self._kernels = OneDnnKernels
         return watcher, slope, activations
 
-    def _call_untracked(self, t: Tensor, y: Tensor) -> Tensor | None:
+    def _call_untracked(self, t: Tensor, y: Tensor, is_searching: bool) -> Tensor | None:
         """The slope, or None if `f` turns out to need autograd."""
         try:
-            with torch.set_grad_enabled(self.collecting), self._kernels():
+            with torch.set_grad_enabled(is_searching), self._kernels():
                 slope = self.function(t, y.detach())
         except RuntimeError as error:
             if _NEEDS_GRAD not in str(error):
                 raise
             self._calls_autograd = True
             return None
-        return None if slope.requires_grad and self.collecting else self._result(t, y, slope.detach())
+        return None if slope.requires_grad and is_searching else self._result(t, y, slope.detach())
 
     def _linearize(self, t: Tensor, y: Tensor, watcher: Watcher | None = None) -> tuple[Tensor, Activations]:
         if watcher is None and self._watch_next_call:

@@ -68,6 +68,12 @@ def fixed_noise(like: Tensor) -> Tensor:
     return torch.arange(like.numel(), dtype=like.dtype, device=like.device).add(1).sin().view(like.shape)
 
 
+def unit_vectors(like: Tensor) -> Tensor:
+    """For each column of `like`, a matrix of its shape with ones in that column."""
+    identity = torch.eye(like.shape[1], dtype=like.dtype, device=like.device)
+    return identity[:, None].expand(-1, *like.shape).contiguous()
+
+
 def unit_of(x: Tensor) -> Tensor:
     """The factor that brings the largest entry of `x` to one, as far as the dtype's range allows."""
     tiny = torch.finfo(x.dtype).tiny

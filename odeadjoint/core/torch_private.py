@@ -74,13 +74,18 @@ def is_view(tensor: Tensor) -> bool:
 
 
 def vector_jacobian(
-    seeds: Sequence[tuple[Tensor, Tensor]], inputs: Sequence[Tensor], retain: bool
+    seeds: Sequence[tuple[Tensor, Tensor]], inputs: Sequence[Tensor], retain: bool, create_graph: bool = False
 ) -> Sequence[Tensor | None]:
     """`autograd.grad` for pairs of an output and its cotangent, without the checks that cost as much as a layer."""
     if not seeds:
         return [None] * len(inputs)
     run = torch.autograd.graph._engine_run_backward
-    return run(*zip(*seeds, strict=True), retain, False, tuple(inputs), True, accumulate_grad=False)
+    return run(*zip(*seeds, strict=True), retain, create_graph, tuple(inputs), True, accumulate_grad=False)
+
+
+def vectorized(function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+    """`function` on each of `inputs`, as `is_grads_batched` does it. Unlike `vmap`, it loops without a warning."""
+    return torch._vmap_internals._vmap(function)(inputs)
 
 
 def backward_retains_graph() -> bool:

@@ -96,7 +96,8 @@ def _compiled_engine(
     compilers: list[Compiler], field: Field, times: Tensor, y0: Tensor, patient: bool, refusals: dict[str, str]
 ) -> tuple[Engine, str] | None:
     contexts = tuple([x.context for x in compilers])
-    site = (field.function.site, y0.shape, y0.dtype, field.collecting, contexts, patient, *refusals.values())
+    shapes, needs = (times.shape, y0.shape, y0.dtype), (field.collecting, field.needs_jacobian)
+    site = (field.function.site, shapes, needs, contexts, patient, *refusals.values())
     if not field.probed and (prediction := _cache.predict(site)):
         # The GPU starts on what this call site did the last two times, while the host checks that it still does.
         confirm = partial(_confirm, prediction, site, field, times, y0)

@@ -4,6 +4,8 @@ import numbers
 from dataclasses import dataclass, field
 from typing import Any
 
+DEFAULT_CHECKPOINTS = 16
+
 
 def _check_count(checkpoints: Any) -> None:
     if checkpoints is not None and (not isinstance(checkpoints, numbers.Integral) or int(checkpoints) < 1):

@@ -265,5 +265,5 @@ class _BackwardSolve:
         wreck = Wreck(
             loop.status, report, np.where(loop.status != 0, -report.end_high, self.at.time), self.at.y, loop.attempts
         )
-        diagnosis = Diagnosis(problem.field, problem.timeline, wreck, self._stepping.is_fixed)
+        diagnosis = Diagnosis(problem.field, problem.timeline, wreck, self._stepping.scheme)
         return self._stepping.reword(diagnosis.error(problem.y0, self._stepping.max_steps, backward=True))

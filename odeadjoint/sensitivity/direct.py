@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,21 +16,17 @@ from odeadjoint.core.host import Array, fixed_noise, upload
 from odeadjoint.core.isolation import isolated
 from odeadjoint.core.torch_private import is_vectorized, saved_tensor_hooks_suspended
 from odeadjoint.sensitivity.adjoints import Checkpoint, Direct
+from odeadjoint.sensitivity.frame import Frame
+from odeadjoint.sensitivity.implicit_replay import ImplicitReplay
+from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.sensitivity.refinement import Refinement
-from odeadjoint.sensitivity.time_gradients import Function
 from odeadjoint.sensitivity.trajectory import Trajectory
 from odeadjoint.solvers.attempt import Report, Retake
+from odeadjoint.solvers.implicit.kvaerno import Kvaerno5
 from odeadjoint.solvers.outputs import Steps
 from odeadjoint.solvers.setting import Course, Setting
 
 _MOST_ROUNDING = 0.5  # evaluations times the precision of a parameter's gradient
-
-
-class Frame(NamedTuple):
-    """The solve as the caller's autograd sees it. Under `vmap`, that is with fewer rows than the solver has."""
-
-    f: Function
-    lift: Callable[[Tensor], Tensor] = lambda x: x  # from the solver's shape (..., rows, k) to the caller's
 
 
 def resolve_steps(trajectory: Trajectory, failed: Array) -> tuple[Trajectory, str]:
@@ -59,17 +55,26 @@ def resolve_steps(trajectory: Trajectory, failed: Array) -> tuple[Trajectory, st
 
 def retake_under_autograd(trajectory: Trajectory, frame: Frame, y0: Tensor) -> Steps:
     """Autograd never sees a rejected step, which may hold NaN."""
-    problem = trajectory.problem
-    body = partial(Retake(problem.tableau, "stages"), cast(Dynamics, frame.f))
-    y, stages, lifted = y0, [], {}
+    problem, y, stages = trajectory.problem, y0, []
+    tableau = problem.tableau
+    step = ImplicitReplay(problem, tableau, frame).step if isinstance(tableau, Kvaerno5) else _explicit(problem, frame)
     with _from_the_start(problem.field):
-        for report, packed in zip(trajectory.reports, trajectory.settings, strict=True):
-            if id(packed) not in lifted:
-                course = Course(*map(frame.lift, problem.engine.unpack(packed).course))
-                lifted[id(packed)] = Setting(course, problem.tolerances, None)
-            y, step_stages = body(lifted[id(packed)], frame.lift(upload(report[:3, :, None], problem.y0)), y)
+        for index, report in enumerate(trajectory.reports):
+            with frame.outside():
+                setting, clock = (
+                    problem.engine.unpack(trajectory.setting(index)),
+                    upload(report[:3, :, None], problem.y0),
+                )
+            y, step_stages = step(setting, clock, y)
             stages.append(step_stages)
     return Steps(trajectory.reports, stages, y0, y)
+
+
+def _explicit(problem: Problem, frame: Frame) -> Callable[[Setting, Tensor, Tensor], tuple[Tensor, Any]]:
+    body = partial(Retake(problem.forward.scheme, "stages"), cast(Dynamics, frame.f))
+    return lambda setting, report, y: body(
+        setting._replace(course=Course(*map(frame.lift, setting.course))), frame.lift(report), y
+    )
 
 
 def watch_half_precision(trajectory: Trajectory, values: Tensor) -> None:

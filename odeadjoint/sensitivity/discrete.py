@@ -1,6 +1,6 @@
 """The discrete adjoint: the exact transpose of the accepted steps and of the dense output."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -12,9 +12,12 @@ from odeadjoint.core.engine import Dynamics
 from odeadjoint.core.host import Array, constant, unit_of
 from odeadjoint.sensitivity.totals import accumulate, zero_totals
 from odeadjoint.sensitivity.trajectory import Trajectory
+from odeadjoint.solvers.implicit.kvaerno import Kvaerno5
+from odeadjoint.solvers.implicit.phase import Phase, restore
+from odeadjoint.solvers.implicit.step import stage_transpose
 from odeadjoint.solvers.outputs import Outputs
-from odeadjoint.solvers.runge_kutta import Cotangents, step_transpose
-from odeadjoint.solvers.tableau import Tableau
+from odeadjoint.solvers.runge_kutta import Cotangents, Pull, step_transpose
+from odeadjoint.solvers.tableau import Row, Tableau
 
 # What to measure of the strain. "each" step's comes with the gradient of the lower-order method that estimates errors.
 Measure = Literal["nothing", "mean", "each"]
@@ -34,6 +37,7 @@ class Sweep(NamedTuple):
     cotangents: Cotangents
     totals: list[Tensor]
     strain: Strain | None
+    phase: Phase | None = None  # of an implicit method, if it is to be kept
 
 
 class Gradients(NamedTuple):
@@ -53,19 +57,24 @@ class ReverseStep:
         dt, activations = kept
         totals, pushed, pulled = list(sweep.totals), [], []
 
-        def pull_at(stage: int, cotangent: Tensor) -> Tensor:
-            result, grads = dynamics.pull(activations[stage], cotangent, True)
+        def pull_at(stage: int, of_slope: Tensor, of_value: Tensor | None) -> Tensor:
+            result, grads = dynamics.pull(activations[stage], of_slope, True)
             accumulate(totals, grads)
-            pushed.append(cotangent)
+            pushed.append(of_slope)
             pulled.append(result)
-            return result
+            return result if of_value is None else result + of_value
 
+        cotangents = self._undo(pull_at, sweep.cotangents, seeds, dt, self.tableau._estimates[:1])
+        return (Sweep(cotangents, totals, sweep.strain and self._measure(sweep.strain, pushed, pulled, dt)),)
+
+    def _undo(
+        self, pull_at: Pull, after: Cotangents, seeds: Tensor, dt: Tensor, estimates: Sequence[Row]
+    ) -> Cotangents:
         if self.embedded:
             # The outputs within the step count as well, although the embedded method has no interpolant.
-            weights = constant((0.0, *self.tableau._estimates[0]), seeds)[:, None]
-            seeds = seeds - weights * (dt * (sweep.cotangents.y + seeds[:, 0]))[:, None]
-        cotangents = step_transpose(self.tableau, pull_at, sweep.cotangents, seeds, dt, self.inherited_slope)
-        return (Sweep(cotangents, totals, sweep.strain and self._measure(sweep.strain, pushed, pulled, dt)),)
+            weights = constant((0.0, *map(sum, zip(*estimates, strict=True))), seeds)[:, None]
+            seeds = seeds - weights * (dt * (after.y + seeds[:, 0]))[:, None]
+        return step_transpose(self.tableau, pull_at, after, seeds, dt, self.inherited_slope)
 
     def _measure(self, strain: Strain, pushed: list[Tensor], pulled: list[Tensor], dt: Tensor) -> Strain:
         scales = torch.stack([strain.unit.expand_as(dt), strain.unit * dt])[:, None]
@@ -76,15 +85,39 @@ class ReverseStep:
         return Strain(strain.unit, latest, strain.total + latest**self.tableau._error_power)
 
 
+class ReverseImplicitStep(ReverseStep):
+    """It measures no strain, because a large one is what the method is for."""
+
+    tableau: Kvaerno5
+
+    def __call__(self, dynamics: Any, sweep: Sweep, kept: Any, seeds: Tensor) -> tuple[Sweep]:
+        (dt, (activations, end)), tableau = kept, self.tableau
+        after, totals, phase = sweep.cotangents, list(sweep.totals), sweep.phase
+
+        def pull_at(stage: int, of_slope: Tensor, of_value: Tensor | None) -> Tensor:
+            result, grads = stage_transpose(tableau, dynamics, stage, activations[stage], dt, of_slope, of_value)
+            accumulate(totals, grads)
+            return result
+
+        if phase:
+            (at_end,) = activations[tableau.solution_stage]
+            change, phase = restore(phase, end, after.y + dynamics.pull(at_end, after.slope, False)[0], dt, seeds[:, 0])
+            after = after._replace(y=after.y + change)
+        cotangents = self._undo(pull_at, after, seeds, dt, [tableau._estimates[0], tableau.dense_error])
+        return (Sweep(cotangents, totals, sweep.strain, phase),)
+
+
 def reverse_opening(dynamics: Dynamics, sweep: Sweep, activations: Any) -> tuple[Sweep]:
     """Undo the evaluation of a leg's first slope."""
     (y, slope), totals = sweep.cotangents, list(sweep.totals)
     pulled, grads = dynamics.pull(activations, slope, True)
     accumulate(totals, grads)
-    return (Sweep(Cotangents(y + pulled, torch.zeros_like(slope)), totals, sweep.strain),)
+    return (sweep._replace(cotangents=Cotangents(y + pulled, torch.zeros_like(slope)), totals=totals),)
 
 
-def discrete_gradients(trajectory: Trajectory, outputs: Outputs, cotangent: Tensor, measure: Measure) -> Gradients:
+def discrete_gradients(
+    trajectory: Trajectory, outputs: Outputs, cotangent: Tensor, measure: Measure, in_phase: bool
+) -> Gradients:
     """One sweep."""
     embedded, strains = measure == "each", []
     strain = None if measure == "nothing" else Strain(unit_of(cotangent), *[cotangent.new_zeros(())] * 2)
@@ -92,8 +125,10 @@ def discrete_gradients(trajectory: Trajectory, outputs: Outputs, cotangent: Tens
     (rows, width), (first, last) = problem.y0.shape, outputs.end_cotangents(cotangent)
     no_seeds = engine.pack(last.new_zeros(()).expand(rows, 1 + len(tableau.b), width))
     seeds = (no_seeds if x is None else x for x in outputs.seeds(cotangent, trajectory.reports))
-    sweep: Any = Sweep(Cotangents(last, torch.zeros_like(last)), zero_totals(problem.field.parameters), strain)
-    reverse = {inherited: engine.bind(ReverseStep(tableau, inherited, embedded)) for inherited in (False, True)}
+    phase = Phase(last.new_zeros(rows, 1), last.new_zeros(rows, 1, dtype=torch.bool)) if in_phase else None
+    sweep: Any = Sweep(Cotangents(last, torch.zeros_like(last)), zero_totals(problem.field.parameters), strain, phase)
+    body = ReverseImplicitStep if tableau._is_implicit else ReverseStep
+    reverse = {inherited: engine.bind(body(tableau, inherited, embedded)) for inherited in (False, True)}
     reverse_first = engine.bind(reverse_opening)
     with nullcontext() if trajectory.is_whole else engine.reevaluating():
         for index, kept, inherited in _last_first(trajectory):

@@ -61,6 +61,7 @@ class Problem:
     backward_rtol: float  # for the adjoint itself
     dense: bool
     event: EventFunction | None
+    needs_dense_rates: bool = False  # whether the gradient of a time must come from the dense output
 
     @property
     def tableau(self) -> Tableau:

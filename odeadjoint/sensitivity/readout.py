@@ -16,14 +16,16 @@ from odeadjoint.core.torch_private import is_view, transforms_suspended
 from odeadjoint.sensitivity import direct, time_gradients
 from odeadjoint.sensitivity.adjoints import Checkpoint, DropInBacksolve
 from odeadjoint.sensitivity.continuous import continuous_gradients
-from odeadjoint.sensitivity.direct import Frame
 from odeadjoint.sensitivity.discrete import Gradients
+from odeadjoint.sensitivity.frame import RIGHT_DERIVATIVES, Frame
 from odeadjoint.sensitivity.function import AdjointFunction, Derivative
 from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.sensitivity.refinement import Refinement
 from odeadjoint.sensitivity.tapes import Tape, as_trajectory, sweep
 from odeadjoint.sensitivity.trajectory import Trajectory
-from odeadjoint.solvers.outputs import Outputs
+from odeadjoint.solvers.implicit.kvaerno import Kvaerno5
+from odeadjoint.solvers.implicit.rates import dense_rates
+from odeadjoint.solvers.outputs import Outputs, Steps
 
 Mover = Callable[[Tensor], Tensor]  # from shifts of shape (count, rows, 1) to the states after them
 
@@ -43,8 +45,15 @@ def field_times(problem: Problem, times: Array) -> Tensor:
     return upload(problem.timeline.field_times(times)[:, :, None], problem.y0)
 
 
-def slopes_at(problem: Problem, times: Array, states: Tensor) -> Tensor:
-    """Evaluations of `f` after the forward pass, without a history."""
+def dense_steps(tape: Tape) -> Steps | None:
+    """The steps whose dense output gives the solution's rate, if `f` does not."""
+    return as_trajectory(tape).steps if tape.problem.needs_dense_rates and tape.step_count else None
+
+
+def slopes_at(problem: Problem, times: Array, states: Tensor, steps: Steps | None) -> Tensor:
+    """The solution's rate after the forward pass, without a history."""
+    if steps and isinstance(problem.tableau, Kvaerno5):
+        return dense_rates(problem.tableau, problem.timeline, steps, times, problem.y0)
     slope = problem.engine.bind(time_gradients.slope)
     with torch.no_grad(), autocast_off(states.device), problem.engine.reevaluating():
         return torch.stack([slope(t, y)[0] for t, y in zip(field_times(problem, times), states.detach(), strict=True)])
@@ -68,7 +77,10 @@ class PlainReadout:
         return values
 
     def mover(self, times: Array, states: Tensor, is_start: bool = False) -> Mover:
-        problem, (f, lift) = self._trajectory.problem, self._frame
+        problem, (f, lift, _), steps = self._trajectory.problem, self._frame, self._steps
+        if not is_start and steps.stages and isinstance(problem.tableau, Kvaerno5):
+            rate = partial(dense_rates, problem.tableau, problem.timeline, steps, times, problem.y0, lift=lift)
+            return partial(time_gradients.move_along, states, [rate(x + 1) for x in range(RIGHT_DERIVATIVES)])
 
         def move(shifts: Tensor) -> Tensor:
             with problem.field.sameness.writes_undone():
@@ -105,12 +117,12 @@ class SweptReadout:
     def mover(self, times: Array, states: Tensor, is_start: bool = False) -> Mover:
         # Nothing below may refer to `self`, which holds the tape and the moved initial state.
         problem, report = self._problem, self._on_backward
-        field = problem.field
+        field, steps = problem.field, None if is_start else dense_steps(self._trajectory)
 
         @functools.cache
         def rates() -> Tensor:
             before = field.usage.evaluations
-            found = slopes_at(problem, times, states)
+            found = slopes_at(problem, times, states, steps)
             report(field.usage.evaluations - before, None)
             return -found if is_start else found
 
@@ -121,7 +133,8 @@ class SweptReadout:
             return time_gradients.move(field.under_autograd, field_times(problem, times), states, shifts, is_start)
 
         def move(shifts: Tensor) -> Tensor:
-            derivative = Derivative(by_slopes, partial(_differentiate, problem, replay, [states, shifts]))
+            nested = partial(_differentiate, problem, replay, [states, shifts])
+            derivative = Derivative(by_slopes, partial(_first_order_only, by_slopes) if steps else nested)
             return AdjointFunction.apply(states.clone, derivative, states, shifts, *field.parameters)
 
         return move
@@ -169,6 +182,14 @@ class SweptReadout:
         notes += filter(None, [self._resolved and self._resolved[1]])
         self._on_backward(self._field.usage.evaluations - before, "; ".join(notes))
         return gradients
+
+
+def _first_order_only(sweep: Callable[[Tensor, bool], list[Tensor | None]], cotangent: Tensor) -> list[Tensor | None]:
+    if torch.is_grad_enabled():
+        raise NotImplementedError(
+            'with an implicit method, create_graph=True through output times or an event needs adjoint="direct".'
+        )
+    return sweep(cotangent, False)
 
 
 def _differentiate(

@@ -17,8 +17,19 @@ from torch import Tensor
 from odeadjoint.core.errors import warn_accuracy
 from odeadjoint.core.host import Array, unit_of
 from odeadjoint.sensitivity.discrete import Gradients
-from odeadjoint.sensitivity.symptoms import AT_REST, find_symptom, may_hide_fast_terms, resolved_strain
-from odeadjoint.sensitivity.tapes import T, sweep
+from odeadjoint.sensitivity.nudging import nudge, nudged_pieces
+from odeadjoint.sensitivity.symptoms import (
+    AT_REST,
+    FASTER,
+    PART_AT_REST,
+    TRANSITION,
+    find_symptom,
+    has_fast_transition,
+    may_hide_fast_terms,
+    resolved_strain,
+)
+from odeadjoint.sensitivity.tapes import T, as_trajectory, sweep
+from odeadjoint.solvers.methods import STIFF_METHOD
 from odeadjoint.solvers.outputs import Outputs
 
 # Errors are counted in tolerances per step, of which the solution is allowed one. Refinement aims at a good
@@ -31,6 +42,8 @@ _MOST_STEPS, _MOST_GROWTH = 4096, 16  # refinement ends when it passes both
 _MOST_ROUNDS, _MOST_PIECES = 24, 8
 _WIDEST_GAP = 0.036  # between two stages as a share of the interval, where a term may hide there. Tsit5 needs 16 steps.
 _HOPELESS = 1000  # strain can overstate the steps that are needed, but not by this much
+_EXPLICIT_REMEDY = f'Use adjoint="interpolate" or a small dt, or method="{STIFF_METHOD}" if f is stiff.'
+_IMPLICIT_REMEDY = "Tighten rtol and atol, or solve in a wider dtype."
 
 
 class _Estimate(NamedTuple):
@@ -60,41 +73,76 @@ class Refinement(Generic[T]):
         self.note = ""  # what was done beyond one sweep, and why
         self._original, self._problem = tape, tape.problem
         self._outputs, self._cotangent, self._failed, self._retaking = outputs, cotangent, failed, retaking
-        self._may_alias = False
+        self._may_alias = self._in_phase = False
+        self._is_implicit = tape.problem.tableau._is_implicit
 
     def run(self) -> Gradients:
         found = self._sweep()
         assert found.strain is not None
-        if not (symptom := find_symptom(self.tape, found.strain, found.parameters, self._failed)):
+        symptom, is_implicit = find_symptom(self.tape, found.strain, found.parameters, self._failed), self._is_implicit
+        if not (symptom or is_implicit):  # which has no strain to show that all is well
+            return found
+        jumps = is_implicit and has_fast_transition(self.tape)
+        if jumps and not self._problem.field.reads_time:
+            found, jumps = self._in_phase_if_needed(found), False
+        if (pieces := self._least_pieces(symptom, jumps)) is None:
+            self._conclude(symptom or PART_AT_REST, _Estimate(math.inf, 0, np.zeros(0), True))
             return found
         coarser = None
-        self._may_alias = self._problem.field.reads_time or (symptom != AT_REST and may_hide_fast_terms(self._original))
-        gap = np.diff(sorted([*self._problem.tableau.c, 1.0])).max()
-        if self._may_alias and (pieces := np.ceil(self._shares() * gap / _WIDEST_GAP)).max() > 1:
-            # No estimate can show a term that lies between the stages of a step.
-            self._subdivide(pieces.clip(min=1).astype(int))
+        if pieces.max() > 1:
+            self._subdivide(pieces)
             coarser, found = found, self._sweep()
         estimate = self._estimate(found, coarser)
         if estimate.error > (_GOOD if symptom == AT_REST else _BAD):
             found, estimate = self._refine(found, estimate)
-        self._conclude(symptom, estimate)
+        self._conclude(symptom or (TRANSITION if jumps else ""), estimate)
         return found
+
+    def _in_phase_if_needed(self, found: Gradients) -> Gradients:
+        self._in_phase = True
+        other = self._sweep()
+        self._in_phase = not self._errors(other, found).max() <= _GOOD
+        return other if self._in_phase else found
+
+    def _least_pieces(self, symptom: str, jumps: bool) -> Array | None:
+        """How to split steps before any estimate can be trusted. None if that takes too many."""
+        # Through a fast transition, two methods on the same stages can be wrong alike.
+        pieces = np.full(self.tape.step_count, 2 if jumps else 1)
+        if symptom and (self._problem.field.reads_time or (symptom != AT_REST and may_hide_fast_terms(self._original))):
+            # No estimate can show a term that lies between the stages of a step.
+            gap = np.diff(np.clip(sorted([*self._problem.tableau.c, 1.0]), 0, 1)).max()
+            pieces, self._may_alias = np.maximum(pieces, np.ceil(self._shares() * gap / _WIDEST_GAP).astype(int)), True
+        self._may_alias |= jumps
+        if self._is_implicit and (change := nudge(trajectory := as_trajectory(self.tape), self._failed)) is not None:
+            with self._retaking():
+                nudged = nudged_pieces(trajectory, change, self._room)
+            # The two solves' steps do not line up, so two in the place of one mean nothing.
+            return None if nudged is None else np.maximum(pieces, np.where(nudged > 2, nudged, 1))
+        return pieces
+
+    @property
+    def _room(self) -> int:
+        steps = self._original.step_count
+        return min(max(_MOST_STEPS, _MOST_GROWTH * steps), steps + self._problem.forward.max_steps)
 
     def _conclude(self, symptom: str, estimate: _Estimate) -> None:
         field, index = self._problem.field, estimate.culprit
         name = field.sameness.name_of(field.parameters[index - 1]) if index else "y0"
         steps, before = self.tape.step_count, self._original.step_count
+        reason = symptom or FASTER
         if estimate.error > _BAD:
-            cause = symptom if estimate.finite else f"{symptom}, and it overflows on these: f is stiff or very fast"
+            cause = reason if estimate.finite else f"{reason}, and it overflows on these: f is stiff or very fast"
             self.note = f"the gradient of {name} is inaccurate: it needs far smaller steps, because {cause}"
-            warn_accuracy(f'{self.note}. Use adjoint="interpolate", or set a small dt.')
+            warn_accuracy(f"{self.note}. {_IMPLICIT_REMEDY if self._is_implicit else _EXPLICIT_REMEDY}")
         elif not estimate.finite:
             self.note = f"the gradient of {name} is not finite"
             if torch.isfinite(self._cotangent).all():
                 warn_accuracy(f"{self.note}. The derivative of f overflows, or is infinite as that of sqrt is at zero.")
         elif steps > before:
-            self.note = f"the gradient took {steps} steps in place of {before}, because {symptom}"
-        else:
+            self.note = f"the gradient took {steps} steps in place of {before}, because {reason}"
+        elif self._in_phase:
+            self.note = f"the gradient was kept in phase, because {TRANSITION}"
+        elif symptom:
             self.note = f"the gradient's error was estimated because {symptom}, and it is small"
 
     def _shares(self) -> Array:
@@ -103,11 +151,9 @@ class Refinement(Generic[T]):
         return np.max([(sizes / spans[rows]).max(axis=1) for rows, sizes in self.tape.sizes()], axis=0)
 
     def _refine(self, found: Gradients, estimate: _Estimate) -> tuple[Gradients, _Estimate]:
-        steps = self._original.step_count
-        room = min(max(_MOST_STEPS, _MOST_GROWTH * steps), steps + self._problem.forward.max_steps)
         for _ in range(_MOST_ROUNDS):
             pieces, before = _pieces(estimate.strains), estimate.error
-            if pieces.sum() > room or estimate.strains.sum() > _HOPELESS * room:
+            if pieces.sum() > self._room or estimate.strains.sum() > _HOPELESS * self._room:
                 break
             self._subdivide(pieces)
             coarser, found = found, self._sweep()
@@ -117,7 +163,7 @@ class Refinement(Generic[T]):
         return found, estimate
 
     def _sweep(self) -> Gradients:
-        return sweep(self.tape, self._outputs, self._cotangent, "mean")
+        return sweep(self.tape, self._outputs, self._cotangent, "mean", self._in_phase)
 
     def _subdivide(self, pieces: Array) -> None:
         with self._retaking():
@@ -127,7 +173,7 @@ class Refinement(Generic[T]):
         """Compare with the gradient of the method's lower-order partner on the same stages, and with the last one."""
         if not self._problem.field.retain_activations:
             self._subdivide(np.ones(self.tape.step_count, dtype=int))  # the first sweep used them up
-        rough = sweep(self.tape, self._outputs, self._cotangent, "each")
+        rough = sweep(self.tape, self._outputs, self._cotangent, "each", self._in_phase)
         assert rough.strains is not None
         strains = rough.strains / resolved_strain(self._problem)
         # Once the sweep has overflowed, it shows nothing of earlier steps. They get the last rate that it did show.
@@ -148,6 +194,15 @@ class Refinement(Generic[T]):
         values, rough = [found.y0, *found.parameters], [other.y0, *other.parameters]
         rough += [torch.zeros_like(x) for x in values[len(rough) :]]  # finer steps may have met a new branch of `f`
         problem, unit = self._problem, unit_of(self._cotangent)
+        if self._is_implicit:  # whose rates span many decades, so that a small gradient may matter most
+            scales = [
+                1.0,
+                *(
+                    x.detach().abs().clamp(min=1) if x.layout == torch.strided else 1.0
+                    for x in problem.field.parameters
+                ),
+            ]
+            values, rough = ([x * scale for x, scale in zip(xs, scales, strict=True)] for xs in (values, rough))
         sizes, errors = _norms(values, unit), _norms([a - b for a, b in zip(values, rough, strict=True)], unit)
         eps = problem.field.gradient_eps
         noise = min(100 * eps, 1e-3)

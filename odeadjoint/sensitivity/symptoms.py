@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +14,11 @@ from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.sensitivity.tapes import Tape
 
 AT_REST = "the state is at rest"
+PART_AT_REST = "a part of the state rests"
+FASTER = "the gradient changes faster than the solution"
+TRANSITION = "the solution has a fast transition"
 
+_DIP = 30.0  # how much shorter a fast transition's steps are than some before it and some after
 _STRAIN_SLACK = 1.8  # ordinary networks reach 1.3 times the resolved strain
 _FEW_STEPS = 16  # exact steps grow so fast that there are no more
 _DORMANT = 1e-3  # a parameter below this may hardly show in the solution
@@ -42,11 +47,11 @@ def find_symptom(tape: Tape, strain: Tensor, gradients: list[Tensor], failed: Ar
     if rest[0]:
         return AT_REST
     if not tape.mean_strain(*sums) <= _STRAIN_SLACK * resolved_strain(problem):
-        return "the gradient changes faster than the solution"
+        return FASTER
     for index, parameter in enumerate(parameters):
         if magnitudes[index] <= _DORMANT or (least and least[index] == 0):
             return f"{problem.field.sameness.name_of(parameter)} is at or near zero"
-    return "a part of the state rests at zero" if may_hide and rest[1] else ""
+    return PART_AT_REST if may_hide and rest[1] else ""
 
 
 def _read(groups: Sequence[Sequence[Any]], like: Tensor) -> list[list[Any]]:
@@ -63,6 +68,14 @@ def may_hide_fast_terms(tape: Tape) -> bool:
     One that depends on `y` alone moves only as fast as the state does, which the steps follow unless they are exact.
     """
     return tape.problem.field.reads_time or (tape.step_count <= _FEW_STEPS and tape.has_exact_step())
+
+
+def has_fast_transition(tape: Tape) -> bool:
+    for _, sizes in tape.sizes():
+        around = np.minimum(np.maximum.accumulate(sizes), np.maximum.accumulate(sizes[::-1])[::-1])
+        if ((sizes > 0) & (around > _DIP * sizes)).any():
+            return True
+    return False
 
 
 def is_at_rest(tape: Tape, failed: Array) -> bool:

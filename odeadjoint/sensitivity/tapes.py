@@ -18,11 +18,13 @@ Tape = Trajectory | FusedTape
 T = TypeVar("T", bound=Tape)
 
 
-def sweep(tape: Tape, outputs: Outputs, cotangent: Tensor, measure: Measure = "nothing") -> Gradients:
+def sweep(
+    tape: Tape, outputs: Outputs, cotangent: Tensor, measure: Measure = "nothing", in_phase: bool = False
+) -> Gradients:
     """The discrete adjoint."""
     if isinstance(tape, FusedTape):
         return tape.gradients(cotangent, measure)
-    return discrete_gradients(tape, outputs, cotangent, measure)
+    return discrete_gradients(tape, outputs, cotangent, measure, in_phase)
 
 
 def as_trajectory(tape: Tape) -> Trajectory:

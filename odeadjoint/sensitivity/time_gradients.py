@@ -13,12 +13,9 @@ from torch import Tensor
 from odeadjoint.core.engine import Dynamics
 from odeadjoint.core.errors import warn_accuracy
 from odeadjoint.core.host import Array, upload
+from odeadjoint.sensitivity.frame import RIGHT_DERIVATIVES, Function
 from odeadjoint.solvers import runge_kutta
 from odeadjoint.solvers.methods import named_method
-
-Function = Callable[[Tensor, Tensor], Tensor]  # of (rows, 1) times and the state matrix
-
-_ORDER = 4  # derivatives up to this one are right
 
 
 def slope(dynamics: Dynamics, t: Tensor, y: Tensor) -> tuple[Tensor]:
@@ -36,12 +33,20 @@ def move(f: Function, times: Tensor, states: Tensor, shifts: Tensor, is_start: b
     The initial state is given at the shifted time, and so goes the other way.
     """
     times, shifts = (times + shifts, -shifts) if is_start else (times, shifts)
-    tableau = named_method(f"rk{_ORDER}")
+    tableau = named_method(f"rk{RIGHT_DERIVATIVES}")
 
     def step(t: Tensor, y: Tensor, shift: Tensor) -> Tensor:
         return runge_kutta.step(tableau, lambda stage, u: finite(f(t + tableau.c[stage] * shift, u)), y, shift)[0]
 
     return torch.stack([step(*entry) for entry in zip(times.unbind(), states.unbind(), shifts.unbind(), strict=True)])
+
+
+def move_along(states: Tensor, rates: list[Tensor], shifts: Tensor) -> Tensor:
+    """The same by Taylor's formula, from the first few time derivatives."""
+    change = torch.zeros_like(states)
+    for order, rate in reversed(list(enumerate(rates, start=1))):
+        change = (finite(rate) + change) * shifts / order
+    return states + change
 
 
 def event_delays(g: Function, t: Tensor, y: Tensor, rate: Tensor, fired: Array) -> Tensor:
@@ -69,7 +74,7 @@ def event_shift(g: Function, t: Tensor, y: Tensor, delays: Tensor, moved: Callab
     `moved(shift)` is `y` after that shift.
     """
     shift = torch.zeros_like(t)
-    for round in range(_ORDER):
+    for round in range(RIGHT_DERIVATIVES):
         value = g(t + shift, moved(shift) if round else y)
         shift = shift + ((value - value.detach()).where(delays != 0, 0.0) * delays).sum(dim=1, keepdim=True)
     return shift

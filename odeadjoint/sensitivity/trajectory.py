@@ -12,7 +12,15 @@ from torch import Tensor
 from odeadjoint.core.engine import Body
 from odeadjoint.core.host import Array, upload
 from odeadjoint.sensitivity import memory
-from odeadjoint.sensitivity.adjoints import Backsolve, Checkpoint, Direct, DropInBacksolve, Interpolate, OnePass
+from odeadjoint.sensitivity.adjoints import (
+    DEFAULT_CHECKPOINTS,
+    Backsolve,
+    Checkpoint,
+    Direct,
+    DropInBacksolve,
+    Interpolate,
+    OnePass,
+)
 from odeadjoint.sensitivity.checkpoints import Checkpoints
 from odeadjoint.sensitivity.problem import STILL, Problem
 from odeadjoint.solvers.attempt import Attempt, Report, Retake
@@ -25,7 +33,6 @@ from odeadjoint.solvers.setting import Forward
 Keep = Literal["nothing", "stages", "activations"]
 Plan = tuple[Keep, int | None]  # what to keep of every step, or else how many checkpoints to store
 
-_DEFAULT_CHECKPOINTS = 16
 _SHORTEST_STRETCH = 4  # steps between `odeint_adjoint`'s checkpoints. Closer ones gain accuracy, but each is a pause.
 _WILD_ERROR = 1e12  # a squared error above which a trial step's activations may have overflowed
 
@@ -65,6 +72,7 @@ class Trajectory:
             int, tuple[Array, Tensor]
         ] = {}  # by a checkpoint's step: an output inside it, and its time
         self._dense_stages: list[Tensor] = []
+        self._original_steps: Steps | None = None
         self._retakes: dict[Keep, Body] = {}
         self._keep, count = self._plan = plan or _plan(problem)
         self._keeping = self._keep != "nothing"
@@ -86,8 +94,8 @@ class Trajectory:
 
     @property
     def steps(self) -> Steps:
-        """For a dense solve that is not going to be retaken."""
-        return Steps(self.reports, self._dense_stages, self.problem.y0, self.final_state)
+        """Those of the forward pass, for a dense solve that is not going to be retaken, or for `needs_dense_rates`."""
+        return self._original_steps or Steps(self.reports, self._dense_stages, self.problem.y0, self.final_state)
 
     @property
     def step_count(self) -> int:
@@ -179,7 +187,7 @@ class Trajectory:
                     finer.kept.append(kept)
                 else:
                     y = finer.retake(index, y, "nothing")[0]
-        finer.final_state, finer.crossing = y, self.crossing
+        finer.final_state, finer.crossing, finer._original_steps = y, self.crossing, self.steps
         return finer
 
     def release(self) -> None:
@@ -191,11 +199,15 @@ class Trajectory:
         reached = np.where(loop.status != 0, report.end_high, self.problem.timeline.end)
         return Wreck(loop.status, report, reached, self.final_state, loop.attempts)
 
+    def setting(self, index: int) -> Any:
+        """That of step `index`, packed."""
+        return self.settings[index]
+
     def retake(self, index: int, y: Tensor, keep: Keep) -> tuple[Tensor, Any]:
         """Step `index` again, from its first state `y`. Returns its last state, and what `keep` names."""
         if keep not in self._retakes:
-            self._retakes[keep] = self.problem.engine.bind(Retake(self.problem.tableau, keep))
-        y, kept = self._retakes[keep](self.settings[index], upload(self.reports[index][:3, :, None], y), y)
+            self._retakes[keep] = self.problem.engine.bind(Retake(self.problem.forward.scheme, keep))
+        y, kept = self._retakes[keep](self.setting(index), upload(self.reports[index][:3, :, None], y), y)
         return y, kept
 
     def advance(self, y: Tensor, start: int, stop: int) -> Tensor:
@@ -225,7 +237,7 @@ class Trajectory:
             yield from loop.steps(goal)
 
     def _record(self, step: Step, setting: Any) -> None:
-        if self.problem.dense and not isinstance(self.problem.adjoint, Direct):
+        if self.problem.needs_dense_rates or (self.problem.dense and not isinstance(self.problem.adjoint, Direct)):
             self._dense_stages.append(step.stages.clone() if self._keep == "activations" else step.stages)
         if self._admit(step.report, setting, step.stages[:, 0]):
             self.kept.append(step.kept if self._keep == "activations" else step.stages)
@@ -237,7 +249,7 @@ class Trajectory:
         if self._keeping and not self._can_keep(report):
             self._keeping = False
             self.checkpoints = Checkpoints(
-                max(_DEFAULT_CHECKPOINTS, self._ask_budget() // 2 // self.problem.state_bytes)
+                max(DEFAULT_CHECKPOINTS, self._ask_budget() // 2 // self.problem.state_bytes)
             )
         if self.checkpoints is not None:
             self.checkpoints.offer(len(self.reports) - 1, y)
@@ -277,6 +289,6 @@ def _plan(problem: Problem) -> Plan:
         return "nothing", adjoint.checkpoints
     # Even if nothing requires grad at the start, a later branch of `f` may use something that does.
     if isinstance(adjoint, Backsolve) or not problem.engine.differentiable:
-        return "nothing", _DEFAULT_CHECKPOINTS
+        return "nothing", DEFAULT_CHECKPOINTS
     assert isinstance(adjoint, Checkpoint | Interpolate)
     return "activations" if isinstance(adjoint, Checkpoint) else "stages", None

@@ -6,12 +6,13 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from odeadjoint.core.engine import Dynamics
+from odeadjoint.core.engine import Dynamics, StiffDynamics
 from odeadjoint.core.errors import Status
 from odeadjoint.solvers import control, runge_kutta
 from odeadjoint.solvers.control import Proposal
-from odeadjoint.solvers.setting import Clock, Course, Forward, Moment, Scheme, Setting, System, moments
-from odeadjoint.solvers.tableau import Tableau
+from odeadjoint.solvers.implicit import step as implicit
+from odeadjoint.solvers.implicit.kvaerno import Kvaerno5
+from odeadjoint.solvers.setting import Clock, Course, Forward, Moment, Scheme, Setting, Start, System, Trial, moments
 
 RUNNING = -1  # the status of a row that has not reached the end of its leg
 
@@ -24,6 +25,7 @@ class State(NamedTuple):
     status: Tensor
     knots_passed: Tensor | None
     tally: Any  # for an attempt that sums up what its stages kept: the sums, and what the slope kept
+    jacobian: Tensor | None = None  # for an implicit method, if it is small
 
 
 class Report(NamedTuple):
@@ -47,7 +49,7 @@ class Open:
     system: System
 
     def __call__(
-        self, dynamics: Dynamics, setting: Setting, y: Tensor, previous: State | None, sums: Any
+        self, dynamics: StiffDynamics, setting: Setting, y: Tensor, previous: State | None, sums: Any
     ) -> tuple[State, Any]:
         course, zero = setting.course, torch.zeros_like(setting.course.start)
 
@@ -71,6 +73,11 @@ class Open:
             start = y.detach(), slope.detach()
             size = control.first_step(tableau, setting.tolerances, *start, course.longest_step, slope_after)
             proposal = proposal._replace(size=size)
+        jacobian = None
+        if tableau._is_implicit:
+            jacobian, longest = implicit.prepare(dynamics, course.field_time(course.start, zero), y)
+            size = proposal.size.minimum(longest) if needs_first_step else proposal.size
+            proposal = proposal._replace(size=size, last_reach=zero)
         status = zero + RUNNING
         if self.scheme.checks_finite:
             finite = ((y - y) + (slope - slope)).sum(dim=1, keepdim=True) == 0
@@ -78,7 +85,7 @@ class Open:
         status = status.where(course.end > course.start, zero)
         knots_passed = None if setting.knots is None else torch.zeros_like(zero, dtype=torch.int64)
         tally = sums and (sums, kept if tableau._solution_stage else None)
-        return State(y, slope, Clock(course.start, zero), proposal, status, knots_passed, tally), kept
+        return State(y, slope, Clock(course.start, zero), proposal, status, knots_passed, tally, jacobian), kept
 
 
 class Aim(NamedTuple):
@@ -108,10 +115,12 @@ class Attempt:
         size = aim.size * running
         dt = size * course.direction
         first_slope = state.slope if tableau._solution_stage else None
-        y, slopes, kept = _take_step(tableau, self.system, dynamics, setting, state.clock, size, state.y, first_slope)
+        start = Start(state.clock, state.y, first_slope, state.jacobian)
+        y, slopes, kept, penalty, jacobian = _take_step(self.scheme, self.system, dynamics, setting, start, size)
 
         with torch.no_grad():
             error = self._error(setting, state.y, y, slopes, dt)
+            error = error if penalty is None else torch.where(penalty > 0, penalty, error)
         accepted = (error <= 1.0) & running
         landed, taken = accepted & aim.lands, size * accepted
         moved = state.clock.after(taken)
@@ -127,7 +136,10 @@ class Attempt:
         last = tableau._solution_stage
         slope = torch.where(accepted, slopes[last], state.slope) if last else state.slope
         report = Report(*state.clock, taken, clock.high, proposal.size, error, state.status, status)
-        following = State(torch.where(accepted, y, state.y), slope, clock, proposal, status, knots_passed, state.tally)
+        if jacobian is not None and state.jacobian is not None:
+            jacobian = torch.where(accepted[:, :, None], jacobian, state.jacobian)
+        y = torch.where(accepted, y, state.y)
+        following = State(y, slope, clock, proposal, status, knots_passed, state.tally, jacobian)
         return following, torch.stack(report), _stages(state.y, slopes, accepted), (taken * course.direction, kept)
 
     def aim(self, setting: Setting, state: State) -> Aim:
@@ -189,40 +201,46 @@ class Attempt:
 class Retake:
     """Takes a step whose start and size are known from its `Report`. Returns the new state and what `keep` names."""
 
-    tableau: Tableau
+    scheme: Scheme
     keep: Literal["nothing", "stages", "activations"]
 
     def __call__(self, dynamics: Dynamics, setting: Setting, report: Tensor, y: Tensor) -> tuple[Tensor, Any]:
         high, low, size = report.unbind()[:3]
         system, state_only = Forward(self.keep == "activations"), self.keep == "nothing"
-        y_new, slopes, kept = _take_step(
-            self.tableau, system, dynamics, setting, Clock(high, low), size, y, None, state_only
-        )
+        start = Start(Clock(high, low), y)
+        y_new, slopes, kept, penalty, _ = _take_step(self.scheme, system, dynamics, setting, start, size, state_only)
+        if penalty is not None:  # too late to reject, so the gradient must show it
+            size = size.masked_fill(penalty > 0, torch.nan)
+            y_new = y_new.masked_fill(penalty > 0, torch.nan)
         if self.keep == "stages":
             return y_new, torch.stack([y, *slopes], dim=1)
         return y_new, None if state_only else (size * setting.course.direction, kept)
 
 
 def _take_step(
-    tableau: Tableau,
+    scheme: Scheme,
     system: System,
-    dynamics: Dynamics,
+    dynamics: Any,
     setting: Setting,
-    clock: Clock,
+    start: Start,
     size: Tensor,
-    y: Tensor,
-    first_slope: Tensor | None,
     state_only: bool = False,
-) -> tuple[Tensor, list[Tensor], list[Any]]:
-    """The new state, the slopes, and what the system kept at each stage."""
-    times = moments(setting.course, clock, size, tableau.c)
+) -> Trial:
+    tableau = scheme.tableau
+    if isinstance(tableau, Kvaerno5):
+        assert isinstance(system, Forward)  # no continuous adjoint takes implicit steps
+        return implicit.step(
+            tableau, scheme.control is None, dynamics, setting, start, size, system.keep_activations
+        ).trial
+    times = moments(setting.course, start.clock, size, tableau.c)
     kept: list[Any] = [None] * len(times)
 
     def slope_at(stage: int, u: Tensor) -> Tensor:
         slope, kept[stage] = system(dynamics, setting.data, times[stage], u)
         return slope
 
-    return *runge_kutta.step(tableau, slope_at, y, size * setting.course.direction, first_slope, state_only), kept
+    dt = size * setting.course.direction
+    return Trial(*runge_kutta.step(tableau, slope_at, start.y, dt, start.slope, state_only), kept)
 
 
 def _stages(y: Tensor, slopes: list[Tensor], accepted: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from odeadjoint.core.tolerances import Tolerances
+from odeadjoint.solvers.implicit.kvaerno import Kvaerno5
 from odeadjoint.solvers.runge_kutta import add_weighted
 from odeadjoint.solvers.tableau import Tableau
 
@@ -60,6 +61,7 @@ class Proposal(NamedTuple):
     size: Tensor
     last_error: Tensor  # the logarithms of the squared errors of the last two accepted steps
     earlier_error: Tensor
+    last_reach: Tensor | None = None  # for an implicit method: the size that would have suited the last accepted step
 
 
 def squared_error(
@@ -75,6 +77,8 @@ def squared_error(
     weight = dt / torch.addcmul(tolerances.atol, tolerances.rtol, torch.maximum(y.abs(), y_new.abs()))
     poison = _nan_unless_finite(y_new, slopes, [tableau.b, tableau._estimates[0]])
     fine, *coarse = [rule.squared_norm(add_weighted(poison, weight, row, slopes)) for row in tableau._estimates]
+    if isinstance(tableau, Kvaerno5):
+        return fine + rule.squared_norm(add_weighted(poison, weight, tableau.dense_error, slopes))
     return fine * (fine / (fine + 0.01 * coarse[0] + _TINY)) if coarse else fine
 
 
@@ -101,7 +105,16 @@ def propose(rule: Control, power: int, memory: Proposal, size: Tensor, error: Te
         # The history says nothing about a rejected step, which must simply shrink.
         factor = torch.where(accepted, filtered.exp(), factor)
         last, earlier = torch.where(accepted, log_error.clamp(min=-18.0), last), torch.where(accepted, last, earlier)
-    return Proposal(size * (factor * rule.safety).clamp(rule.least_factor, rule.most_factor), last, earlier)
+    reach = memory.last_reach
+    if reach is not None:
+        factor, reach = _predict(factor, size * error.clamp(min=1e-4).pow(scale), reach, accepted)
+    return Proposal(size * (factor * rule.safety).clamp(rule.least_factor, rule.most_factor), last, earlier, reach)
+
+
+def _predict(factor: Tensor, reach: Tensor, last_reach: Tensor, accepted: Tensor) -> tuple[Tensor, Tensor]:
+    """Expect steps that have shrunk to shrink on (Gustafsson 1994), or every other one fails on the way into a jump."""
+    trend = (reach / last_reach).clamp(0.2, 1.0)
+    return torch.where(accepted, factor * trend, factor), torch.where(accepted, reach, last_reach)
 
 
 def first_step(

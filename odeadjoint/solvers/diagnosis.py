@@ -13,6 +13,7 @@ from odeadjoint.core.host import Array, upload
 from odeadjoint.core.timeline import Timeline
 from odeadjoint.solvers.attempt import Report
 from odeadjoint.solvers.methods import STIFF_METHOD
+from odeadjoint.solvers.setting import Scheme
 
 # Explicit methods are stable up to |step * eigenvalue| of 2 to 6, and accurate only well below that.
 _STIFF_PRODUCT = 1.5
@@ -30,14 +31,15 @@ class Wreck(NamedTuple):
 
 
 class Diagnosis:
-    def __init__(self, field: Field, timeline: Timeline, wreck: Wreck, fixed_steps: bool) -> None:
-        self._field, self._wreck, self._fixed_steps = field, wreck, fixed_steps
+    def __init__(self, field: Field, timeline: Timeline, wreck: Wreck, scheme: Scheme) -> None:
+        self._field, self._wreck = field, wreck
+        self._fixed_steps, self._is_implicit = scheme.control is None, scheme.tableau._is_implicit
         self._times = timeline.absolute(wreck.local_time)
         self._t = upload(timeline.field_times(wreck.local_time[None])[0][:, None], wreck.y)
         self.status = wreck.status.copy()
         self._rates = np.zeros(len(self.status))
         out_of_steps = self.status == Status.MAX_STEPS
-        if out_of_steps.any() and not fixed_steps:
+        if out_of_steps.any() and not (self._fixed_steps or self._is_implicit):
             self._rates = self._fastest_rates()
             self.status[out_of_steps & (self._rates * wreck.report.next_size > _STIFF_PRODUCT)] = Status.STIFF
 
@@ -63,18 +65,24 @@ class Diagnosis:
         if self.status[row] == Status.STIFF:
             return errors.StiffProblem, (
                 f"the problem is stiff at {at}: f has a rate of {self._rates[row]:.1e}, which holds the step at "
-                f"{size:.1e}, too short to finish in max_steps={max_steps}. It needs an implicit method such as "
-                f"{STIFF_METHOD}, which is not implemented yet. Soften f, shorten the interval or raise max_steps."
+                f"{size:.1e}, too short to finish in max_steps={max_steps}. "
+                f'Use the implicit method="{STIFF_METHOD}".'
             )
         if self.status[row] == Status.MAX_STEPS:
             return errors.MaxStepsExceeded, (
                 f"{self._wreck.attempts} attempts reached only {at}, with steps of {size:.1e}, too short to finish in "
                 f"max_steps={max_steps}. Raise max_steps or loosen the tolerances. If f jumps, declare `stops`. "
                 "If it draws random numbers outside PyTorch, draw them before the solve."
+                + self._is_implicit
+                * " Newton's iteration also needs autograd to see all that f does with y."
             )
         now, start = (float(x[row].abs().max()) for x in (self._wreck.y, y0))
         if self.status[row] == Status.NOT_FINITE:
             return errors.NotFinite, self._non_finite_cause(row, y0, at, now)
+        if self._is_implicit and self._fixed_steps:
+            return errors.StepSizeUnderflow, (
+                f"Newton's iteration did not converge in the step of {size:.1e} from {at}. Reduce dt, or omit it."
+            )
         if now > 1e3 * start:
             return errors.StepSizeUnderflow, (
                 f"the step fell to {size:.0e} at {at} while |y| grew to {now:.0e}. "

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterable
 
 from odeadjoint.solvers.dop853 import dop853
+from odeadjoint.solvers.implicit.kvaerno import Kvaerno5
 from odeadjoint.solvers.tableau import Tableau
 
 STIFF_METHOD = "kvaerno5"
@@ -98,13 +99,12 @@ _METHODS: dict[str, Callable[[], Tableau]] = {
     "midpoint": lambda: Tableau(((), (1 / 2,)), (0, 1), order=2),
     "euler": lambda: Tableau(((),), (1,), order=1),
     "rk4": lambda: Tableau(((), (1 / 2,), (0, 1 / 2), (0, 0, 1)), (1 / 6, 1 / 3, 1 / 3, 1 / 6), order=4),
+    STIFF_METHOD: Kvaerno5,
 }
 
 
 @functools.cache
 def named_method(name: str) -> Tableau:
-    if name == STIFF_METHOD:
-        raise ValueError(f"the stiff method {name!r} is not implemented yet. Choose one of {', '.join(_METHODS)}.")
     if name not in _METHODS:
         raise unknown_name("method", name, _METHODS)
     return _METHODS[name]()

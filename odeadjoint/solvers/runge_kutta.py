@@ -8,6 +8,8 @@ from torch import Tensor
 
 from odeadjoint.solvers.tableau import Tableau
 
+Pull = Callable[[int, Tensor, Tensor | None], Tensor]
+
 
 def add_weighted(base: Tensor, scale: Tensor, weights: Sequence[float], terms: Sequence[Tensor]) -> Tensor:
     """`base + scale * sum(weights * terms)`.
@@ -55,7 +57,7 @@ class Cotangents(NamedTuple):
 
 def step_transpose(
     tableau: Tableau,
-    pull_at: Callable[[int, Tensor], Tensor],
+    pull_at: Pull,
     after: Cotangents,
     seeds: Tensor,
     dt: Tensor,
@@ -63,7 +65,8 @@ def step_transpose(
 ) -> Cotangents:
     """The vector-Jacobian product of `step` with `dt` held constant.
 
-    `pull_at(stage, v)` is the transpose of `slope_at`. `seeds`, of shape (rows, 1 + stages, width),
+    `pull_at(stage, v, w)` gives the cotangent of a stage's explicit sum from those of its slope and, if it is the
+    solution, of its value. So this undoes implicit steps too. `seeds`, of shape (rows, 1 + stages, width),
     holds the cotangents that the dense output sends to `y` and to each slope.
     """
     y_seed, *slope_seeds = seeds.unbind(1)
@@ -78,7 +81,6 @@ def step_transpose(
             # A row that did not move handed its first slope on unchanged.
             slope = torch.addcmul(cotangent, after.slope, 1 - moved)
             break
-        u = pull_at(stage, cotangent)
+        pulled.append(pull_at(stage, cotangent, after.y if stage == tableau._solution_stage else None))
         rows.append(tableau.a[stage])
-        pulled.append(u + after.y if stage == tableau._solution_stage else u)
     return Cotangents(sum(pulled, y_seed), slope)

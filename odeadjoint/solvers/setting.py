@@ -1,4 +1,4 @@
-"""What a step is given: the method, the clock, the leg and the right-hand side."""
+"""What a step is given: the method, the clock, the leg and the right-hand side. And what it returns."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -80,6 +80,25 @@ class Setting(NamedTuple):
     data: Any  # for the system
     knots: Tensor | None = None  # (rows, count): rising local times at which steps must end, then infinity
     at_knots: Any = None  # for an attempt that does more there
+
+
+class Start(NamedTuple):
+    """Where a step starts. What an earlier step did not hand on is None."""
+
+    clock: Clock
+    y: Tensor
+    slope: Tensor | None = None
+    jacobian: Tensor | None = None
+
+
+class Trial(NamedTuple):
+    """A step that has yet to be judged. The last two entries are for an implicit one."""
+
+    y: Tensor
+    slopes: list[Tensor]
+    kept: Any
+    penalty: Tensor | None = None  # a squared error that is zero unless Newton's iteration failed
+    jacobian: Tensor | None = None  # near the end of the step, if it is small
 
 
 def moments(course: Course, clock: Clock, size: Tensor, fractions: tuple[float, ...]) -> list[Moment]:

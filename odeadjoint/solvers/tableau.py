@@ -30,6 +30,8 @@ class Tableau:
         coarse_error: A second estimate of lower order, which sharpens the first as in DOP853.
     """
 
+    _is_implicit = False
+
     def __init__(
         self,
         a: Sequence[Sequence[float]],
@@ -44,9 +46,14 @@ class Tableau:
         matrix = _stage_matrix(a)
         weights = _vector(b, len(matrix), "b")
         _check_nodes(matrix, c)
+        estimates = [_vector(e, len(matrix), "error") for e in (error, coarse_error) if e is not None]
+        self._define(matrix, weights, order, estimates, dense)
+
+    def _define(
+        self, matrix: Array, weights: Array, order: int, estimates: list[Array], dense: Sequence[Sequence[Any]] | None
+    ) -> None:
         conditions = OrderConditions(matrix)
         _check_order(conditions, weights, order)
-        estimates = [_vector(e, len(matrix), "error") for e in (error, coarse_error) if e is not None]
         powers = [_error_power(conditions, weights, estimate, order) for estimate in estimates]
         self._error_constant = conditions.error_constant(estimates[0], powers[0]) if estimates else 1.0
         if dense is None:
@@ -55,7 +62,7 @@ class Tableau:
         self.order = order
         self.a: tuple[Row, ...] = tuple(tuple(row[:index].tolist()) for index, row in enumerate(matrix))
         self.b: Row = tuple(weights.tolist())
-        self.c: Row = tuple(_node(row) for row in self.a)
+        self.c: Row = tuple(_node(row) for row in matrix.tolist())
         self.dense_order = _check_interpolant(matrix, weights, dense, order)
         self._estimates = tuple((*e.tolist(), *[0.0] * (len(matrix) - len(e))) for e in estimates)
         # The estimate scales as the step size to this power.
@@ -109,8 +116,8 @@ def _vector(values: Any, length: int, name: str) -> Array:
 
 def _node(row: Row) -> float:
     """A stage at either end of the step is exactly there, although its coefficients are rounded."""
-    total = min(max(math.fsum(row), 0.0), 1.0)
-    return float(round(total)) if abs(total - round(total)) < 1e-14 else total
+    total = math.fsum(row)
+    return float(round(total)) if -1e-9 < total < 1e-14 or -1e-14 < total - 1 < 1e-9 else total
 
 
 def _check_nodes(matrix: Array, c: Sequence[float] | None) -> None:

@@ -37,14 +37,15 @@ class FieldTrace:
         self._met_compiler = False
         self.length = len(self._recorder.calls)
         self._verdict: tuple[Program, list[Tensor]] | str | None = None
-        self._activations = activations if field.differentiable else None
+        has_backward = field.differentiable or field.needs_jacobian
+        self._activations = activations if has_backward else None
         self._whole = (field.custom_backward or self._recorder.uploads > 0) if whole is None else whole
         if self._whole:
             self._record_backward()
         self._require_replayable()
         self.signature: Hashable = (
             self._recorder.signature(self.outputs),
-            field.differentiable,
+            has_backward,
             self._recorder.refs(field.parameters),
         )
         self.constants = list(self._recorder.constants)

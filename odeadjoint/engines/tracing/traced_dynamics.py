@@ -3,9 +3,11 @@
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from odeadjoint.core.engine import Usage
+from odeadjoint.core.host import unit_vectors
 from odeadjoint.engines.tracing.program import Program, Ref, needed_for
 
 
@@ -19,6 +21,7 @@ class TracedDynamics:
         slope, *gradients = program.outputs
         self.differentiable = bool(gradients)
         forward = needed_for(program.ops, [slope])
+        self.may_read_time = any(t in op.operands() for op in forward)
         # Views cost nothing to redo, and what depends on constants alone is redone once for a whole step.
         varying, worth_keeping = {t, y}, [t, y]
         for op in forward:
@@ -49,3 +52,12 @@ class TracedDynamics:
         self.usage.pulls += 1
         pulled, *grads = self._backward.run([cotangent.contiguous(), *activations, *self._constants])
         return pulled, grads
+
+    def jacobian(self, activations: list[Tensor], like: Tensor) -> Tensor:
+        return torch.stack([self.pull(activations, unit.clone(), False)[0] for unit in unit_vectors(like)], dim=1)
+
+    def pushforward(self, activations: list[Tensor], like: Tensor) -> None:
+        """A trace has no second derivative."""
+
+    def skips(self, finished: Tensor) -> bool:
+        return False

@@ -1,0 +1,88 @@
+"""An implicit step under plain autograd.
+
+Its stages are solved for on plain tensors. They then get their derivatives by the implicit function theorem, as
+Newton corrections that are zero in value. With the exact Jacobian, each round gets one more derivative right.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from odeadjoint.core.errors import SolveError
+from odeadjoint.core.torch_private import transform_is_active
+from odeadjoint.sensitivity.frame import RIGHT_DERIVATIVES, Frame
+from odeadjoint.sensitivity.problem import Problem
+from odeadjoint.solvers.implicit import linear, matrices
+from odeadjoint.solvers.implicit import step as implicit
+from odeadjoint.solvers.implicit.kvaerno import Kvaerno5
+from odeadjoint.solvers.implicit.overshoot import Extrapolated
+from odeadjoint.solvers.runge_kutta import add_weighted
+from odeadjoint.solvers.setting import Clock, Setting, Start
+
+Solver = Callable[[Tensor], Tensor]
+
+
+class ImplicitReplay:
+    """Takes the steps of a solve in turn."""
+
+    def __init__(self, problem: Problem, tableau: Kvaerno5, frame: Frame) -> None:
+        self._problem, self._tableau, self._frame, self._plain = problem, tableau, frame, problem.y0
+        if not linear.is_dense(problem.y0) and transform_is_active():
+            raise NotImplementedError(
+                f"under torch.func or forward mode, an implicit method needs at most {linear.LARGEST_DENSE} numbers "
+                "in a row of the state. Use per_sample=True, or plain autograd."
+            )
+
+    def step(self, setting: Setting, report: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """The new state and the stages. `setting` and `report` are plain."""
+        tableau, lift, (high, low, size) = self._tableau, self._frame.lift, report.unbind()
+        with self._frame.outside(), torch.no_grad():
+            found, solvers = self._solve(setting, Clock(high, low), size)
+            dt = size * setting.course.direction
+        dt, values = lift(dt), [y]
+        moves, slopes = dt != 0, [self._frame.f(lift(found.times[0][0]), y)]
+        scaled = dt * tableau.diagonal
+        for stage, solver in enumerate(solvers, start=1):
+            explicit, value = add_weighted(y, dt, tableau.a[stage], slopes), lift(found.values[stage])
+            f, times = Extrapolated(self._frame.f, tableau.c[stage]), [lift(t) for t in found.times[stage]]
+            for _ in range(RIGHT_DERIVATIVES):
+                value = value + solver(_derivative_of(torch.addcmul(explicit - value, scaled, f(times, value))))
+            values.append(value)
+            slopes.append(lift(found.trial.slopes[stage]) + _derivative_of(value - explicit) / scaled.where(moves, 1.0))
+        return values[tableau.solution_stage], torch.stack([y, *slopes], dim=1)
+
+    def _solve(self, setting: Setting, clock: Clock, size: Tensor) -> tuple[implicit.Stages, list[Solver]]:
+        field, tableau, is_fixed = self._problem.field, self._tableau, self._problem.forward.is_fixed
+        found = implicit.step(tableau, is_fixed, field, setting, Start(clock, self._plain), size, False)
+        if found.trial.penalty is not None and found.trial.penalty.any():
+            raise SolveError("Newton's iteration failed when a step was retaken for its gradient. Tighten rtol.")
+        self._plain, scaled = found.trial.y, size * setting.course.direction * tableau.diagonal
+        stages = zip(tableau.c, found.times, found.values, strict=True)
+        return found, [self._solver(Extrapolated(field, c), t, y, scaled) for c, t, y in list(stages)[1:]]
+
+    def _solver(self, f: Extrapolated, times: list[Tensor], y: Tensor, scaled: Tensor) -> Solver:
+        activations = f.linearize(times, y)[1]
+        if not linear.is_dense(y):
+            forward = linear.KrylovSystem(linear.jacobian_product(f, times, y), y, scaled)
+            backward = linear.KrylovSystem(partial(linear.pull_state, f, activations), y, scaled)
+            return lambda rhs: _KrylovSolve.apply(rhs, forward, backward)
+        inverse = matrices.inverse(linear.stage_matrix(f.jacobian(activations, y), scaled)).transpose(0, 1)
+        return lambda rhs: (self._frame.lift(inverse) * rhs).sum(dim=2).transpose(0, 1)
+
+
+def _derivative_of(x: Tensor) -> Tensor:
+    return x - x.detach()
+
+
+class _KrylovSolve(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rhs: Tensor, system: linear.KrylovSystem, transposed: linear.KrylovSystem) -> Tensor:
+        ctx.systems = transposed, system
+        return system.solve(rhs) if rhs.any() else torch.zeros_like(rhs)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor, None, None]:
+        return _KrylovSolve.apply(cotangents[0].contiguous(), *ctx.systems), None, None

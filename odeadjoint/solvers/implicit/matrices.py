@@ -1,0 +1,42 @@
+"""Batches of small matrices, of shape (count, size, size)."""
+
+import torch
+from torch import Tensor
+
+from odeadjoint.core.host import constant
+
+SMALLEST_FOR_A_LIBRARY = 17
+
+
+def identity(like: Tensor) -> Tensor:
+    size = like.shape[-1]
+    return torch.eye(size, dtype=like.dtype, device=like.device)
+
+
+def times(matrices: Tensor, vectors: Tensor) -> Tensor:
+    """This is not a matrix product, because TF32 would silently cut that to three digits."""
+    return (matrices * vectors[:, None]).sum(dim=2)
+
+
+def inverse(matrices: Tensor) -> Tensor:
+    """That of a singular matrix is not finite."""
+    size = matrices.shape[1]
+    if size >= SMALLEST_FOR_A_LIBRARY:
+        return torch.linalg.inv_ex(matrices).inverse
+    return _eliminated(matrices) if size > 1 else matrices.reciprocal()
+
+
+def _eliminated(matrices: Tensor) -> Tensor:
+    """Gauss-Jordan elimination with partial pivoting, in operators that a graph can capture and fuse."""
+    size = matrices.shape[1]
+    index = constant(tuple(range(size)), matrices)[:, None]
+    work = torch.cat([matrices, identity(matrices).expand_as(matrices)], dim=2)
+    for column in range(size):
+        pivot, is_pivot = work[:, column : column + 1], index == column
+        if column < size - 1:
+            best = work[:, column:, :1].abs().argmax(dim=1, keepdim=True) + column
+            chosen = work.gather(1, best.expand_as(pivot))
+            work, pivot = torch.where(index == best, pivot.contiguous(), work), chosen
+        scaled = pivot[:, :, 1:] / pivot[:, :, :1]
+        work = torch.where(is_pivot, scaled, work[:, :, 1:] - work[:, :, :1] * scaled)
+    return work

@@ -1,0 +1,124 @@
+"""One step of a diagonally implicit method, and the transpose of its stages by the implicit function theorem."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from odeadjoint.core.engine import StiffDynamics
+from odeadjoint.core.host import fixed_noise
+from odeadjoint.solvers.implicit import linear
+from odeadjoint.solvers.implicit.kvaerno import Kvaerno5
+from odeadjoint.solvers.implicit.newton import Newton
+from odeadjoint.solvers.implicit.overshoot import Extrapolated, stage_times
+from odeadjoint.solvers.implicit.phase import Heading, heading
+from odeadjoint.solvers.runge_kutta import add_weighted
+from odeadjoint.solvers.setting import Setting, Start, Trial
+
+_FIRST_STRAIN = 10.0
+# Newton's iterations in a stage. A step that cannot be rejected gets more.
+_ITERATIONS, _ITERATIONS_TO_RETAKE, _ITERATIONS_IF_FIXED = 5, 8, 50
+
+
+class Kept(NamedTuple):
+    """For the backward pass."""
+
+    activations: list[Any]
+    end: Heading
+
+
+class Stages(NamedTuple):
+    """What a step found."""
+
+    trial: Trial
+    times: list[list[Tensor]]
+    values: list[Tensor]
+
+
+def prepare(dynamics: StiffDynamics, t: Tensor, y: Tensor) -> tuple[Tensor | None, Tensor]:
+    """The Jacobian for a leg's first step, and that step's greatest size.
+
+    The first slope is explicit, so the gradient of `y0` gets rounding errors times the size times the fastest rate.
+    """
+    activations, noise = dynamics.linearize(t, y)[1], fixed_noise(y[:1]).expand_as(y).contiguous()
+    pulled = linear.pull_state(dynamics, activations, noise)
+    rate = pulled.abs().where(pulled - pulled == 0, 0.0).sum(dim=1, keepdim=True) / max(y.shape[1], 1)
+    return linear.newton_jacobian(dynamics, activations, y) if linear.is_dense(y) else None, _FIRST_STRAIN / rate
+
+
+def step(
+    tableau: Kvaerno5,
+    is_fixed: bool,
+    dynamics: StiffDynamics,
+    setting: Setting,
+    start: Start,
+    size: Tensor,
+    keep_activations: bool,
+) -> Stages:
+    """All stages share one Jacobian and its inverse, until the one that gives the solution takes a new one.
+
+    So an old Jacobian that makes corrections look small shows in the error estimate. The next step inherits the new.
+    """
+    y, dt, zero = start.y, size * setting.course.direction, torch.zeros_like(start.y)
+    times, idle, scaled = (
+        stage_times(dynamics, setting.course, start.clock, size, tableau.c),
+        size == 0,
+        dt * tableau.diagonal,
+    )
+    last = tableau.solution_stage
+    iterations = _ITERATIONS_IF_FIXED if is_fixed else _ITERATIONS_TO_RETAKE if start.slope is None else _ITERATIONS
+    slope, kept = (start.slope, None) if start.slope is not None else dynamics.linearize(times[0][0], y)
+    correct, jacobian = _corrector(dynamics, times[0][0], y, scaled, start.jacobian)
+    changes, slopes, activations, penalty = [zero], [slope], [kept], torch.zeros_like(size)
+    for stage in range(1, len(tableau.b)):
+        f, t = Extrapolated(dynamics, tableau.c[stage]), times[stage]
+        explicit = add_weighted(zero, dt, tableau.a[stage], slopes)
+        guess = add_weighted(zero, torch.ones_like(dt), tableau.predictors[stage], changes)
+        if stage == last:
+            correct, jacobian = _corrector(dynamics, t[0], y + guess, scaled, None)
+        newton = Newton(correct, setting.tolerances, iterations + (stage == 1), dynamics.skips)
+        root = newton.solve(partial(_residual, f, t, y, explicit, scaled), y, guess, idle)
+        penalty, idle = penalty + root.penalty, idle | (root.penalty > 0)
+        changes.append(root.value)
+        # `f` itself would multiply what Newton's iteration has left by the stiffness.
+        slopes.append(((root.value - explicit) / scaled).masked_fill(idle, 0.0))
+        activations.append(f.linearize(t, y + root.value)[1] if keep_activations else None)
+    values = [y + change for change in changes]
+    kept = Kept(activations, heading(setting.tolerances, values[last], slopes[last], dt)) if keep_activations else None
+    return Stages(Trial(values[last], slopes, kept, penalty, jacobian), times, values)
+
+
+def _residual(f: Extrapolated, t: list[Tensor], y: Tensor, explicit: Tensor, scaled: Tensor, change: Tensor) -> Tensor:
+    return torch.addcmul(explicit - change, scaled, f(t, y + change))
+
+
+def _corrector(
+    dynamics: StiffDynamics, t: Tensor, y: Tensor, scaled: Tensor, jacobian: Tensor | None
+) -> tuple[linear.Corrector, Tensor | None]:
+    if not linear.is_dense(y):
+        return linear.krylov_corrector(dynamics, t, y, scaled), None
+    if jacobian is None:
+        jacobian = linear.newton_jacobian(dynamics, dynamics.linearize(t, y)[1], y)
+    return linear.dense_corrector(jacobian, scaled), jacobian
+
+
+def stage_transpose(
+    tableau: Kvaerno5,
+    dynamics: StiffDynamics,
+    stage: int,
+    activations: Any,
+    dt: Tensor,
+    of_slope: Tensor,
+    of_value: Tensor | None,
+) -> tuple[Tensor, Sequence[Tensor | None]]:
+    """From the cotangents of a stage's slope and value, those of its explicit part and of the parameters."""
+    if stage == 0:
+        return dynamics.pull(activations, of_slope, True)
+    f, scaled = Extrapolated(dynamics, tableau.c[stage]), dt * tableau.diagonal
+    rhs = of_slope if of_value is None else torch.addcmul(of_slope, scaled, of_value)
+    multiplier = linear.solve_transposed(f, activations, scaled, rhs)
+    # This equals the product with the Jacobian plus `of_value`, in which a stiff component would cancel.
+    pulled = ((multiplier - of_slope) / scaled).where(dt != 0, 0.0 if of_value is None else of_value)
+    return pulled, f.pull(activations, multiplier, True)[1]
