@@ -10,6 +10,7 @@ from odeadjoint.api.solve import solve
 from odeadjoint.auditing.problem_audit import audit
 from odeadjoint.auditing.report import AdjointResult, Finding, Report
 from odeadjoint.compat.odeint import odeint, odeint_adjoint, odeint_dense, odeint_event
+from odeadjoint.compat.sdeint import sdeint, sdeint_adjoint
 from odeadjoint.core.errors import (
     AccuracyWarning,
     FieldChanged,
@@ -58,5 +59,7 @@ __all__ = [
     "odeint_adjoint",
     "odeint_dense",
     "odeint_event",
+    "sdeint",
+    "sdeint_adjoint",
     "solve",
 ]

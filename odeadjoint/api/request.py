@@ -31,6 +31,9 @@ from odeadjoint.sensitivity.adjoints import (
 )
 from odeadjoint.sensitivity.problem import Problem, Stepping
 from odeadjoint.solvers.implicit.matrices import SMALLEST_FOR_A_LIBRARY
+from odeadjoint.solvers.setting import Drive
+
+LACKS_SDES = "the kernels lack SDEs"
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class Request:
     progress: bool = False
     adapt: Adapter | None = None
     obstacle: str = ""  # why only the eager engine will do, if so
+    drive: Drive | None = None
     note: str = ""  # why the adjoint is not the one that was asked for, if so
     tracks_times: bool = False  # whether `t` stands for times that a transform differentiates
 
@@ -106,6 +110,7 @@ def pose(
         backward_rtol=backward_rtol,
         dense=request.dense,
         event=event,
+        drive=request.drive,
         needs_dense_rates=field.needs_jacobian and has_time_gradients,
     )
     return problem, reason
@@ -119,11 +124,20 @@ def _choose_engine(request: Request, field: Field, timeline: Timeline, y0: Tenso
     obstacle = obstacle or implicit_obstacle(request.forward, y0)
     adjoint = request.adjoint if field.collecting else None
     job = fused_job(request.forward, timeline, adjoint, request.event is not None, request.dense)
-    chosen = select_engine(request.engine, field, timeline.probe_times(y0), y0, obstacle, job)
+    job = job._replace(obstacle=LACKS_SDES) if request.drive else job
+    chosen = select_engine(request.engine, field, probe_times(timeline, request.drive, y0), y0, obstacle, job)
     if direct:
         # Its second run starts from here: after whatever the first call of `f` set up, such as lazy layers.
         field.sameness.scope.refresh()
     return chosen
+
+
+def probe_times(timeline: Timeline, drive: Drive | None, y0: Tensor) -> Tensor:
+    """What `f` gets as the time at the start, and somewhere later."""
+    if drive is None:
+        return timeline.probe_times(y0)
+    block = drive.block(0)
+    return torch.stack([block[:1], block[-1:]])
 
 
 def implicit_obstacle(stepping: Stepping, y0: Tensor) -> str:
@@ -167,7 +181,7 @@ def _check_step_count(request: Request, timeline: Timeline) -> None:
 
 def check_time_resolution(problem: Problem) -> None:
     field, timeline, rtol = problem.field, problem.timeline, problem.rtol
-    if not field.reads_time:
+    if not field.reads_time or problem.drive:
         return
     dtype = field.time_dtype
     eps = torch.finfo(dtype).eps

@@ -1,9 +1,10 @@
-"""The methods that are left to torchdiffeq itself."""
+"""What is left to torchdiffeq and torchsde themselves."""
 
 import importlib
 from typing import Any
 
 METHODS = ("explicit_adams", "implicit_adams", "fixed_adams", "scipy_solver")
+_OUR_OPTIONS = ("engine", "checkpoints")
 
 
 def is_needed(*methods: Any) -> bool:
@@ -19,7 +20,26 @@ def call(name: str, *args: Any, **kwargs: Any) -> Any:
             f"the methods {', '.join(METHODS)} are run by torchdiffeq, which is not installed. "
             "Run: pip install 'odeadjoint[torchdiffeq]', or pip install torchdiffeq"
         ) from error
-    for key in ("options", "adjoint_options"):
-        if kwargs.get(key):
-            kwargs[key] = {option: value for option, value in kwargs[key].items() if option != "engine"}
-    return function(*args, **kwargs)
+    return function(*args, **_without_our_options(kwargs))
+
+
+def torchsde() -> Any:
+    try:
+        return importlib.import_module("torchsde")
+    except ImportError as error:
+        raise ImportError(
+            "SDEs take their Brownian motion from torchsde, which is not installed. "
+            "Run: pip install 'odeadjoint[sde]', or pip install torchsde"
+        ) from error
+
+
+def call_torchsde(name: str, arguments: dict[str, Any]) -> Any:
+    torchsde()
+    # By a submodule, in case a program has put our functions in the place of its own.
+    module = importlib.import_module("torchsde._core." + ("sdeint" if name == "sdeint" else "adjoint"))
+    return getattr(module, name)(**_without_our_options(arguments))
+
+
+def _without_our_options(arguments: dict[str, Any]) -> dict[str, Any]:
+    tables = [key for key in ("options", "adjoint_options") if arguments.get(key)]
+    return arguments | {key: {x: y for x, y in arguments[key].items() if x not in _OUR_OPTIONS} for key in tables}

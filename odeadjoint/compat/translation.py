@@ -16,6 +16,7 @@ from odeadjoint.api.request import Request
 from odeadjoint.api.solution import Solution
 from odeadjoint.compat import failures, methods, user_code
 from odeadjoint.compat.grids import backward_grid, forward_grid
+from odeadjoint.compat.unused import zero_from_unused
 from odeadjoint.core.errors import warn_caller
 from odeadjoint.core.flat_function import Adapter
 from odeadjoint.core.host import Array, read_numbers
@@ -85,13 +86,9 @@ class Program:
         return forward_grid(self.func, self.y0, t, self.forward.options) if self.forward.is_fixed else None
 
     def solve(self, request: Request) -> Solution:
-        """A parameter that `func` did not use gets a gradient of zeros, on which optimizers and DDP may count."""
         solution = execute(request)
-        used = {*map(id, solution._parameters)}
-        unused = [x for x in self._shown if id(x) not in used and x.layout == torch.strided] if self.backward else []
-        if not unused:
+        if (zero := zero_from_unused(self._shown if self.backward else (), solution, self.layout.device)) is None:
             return solution
-        zero = torch.stack([x.flatten()[:0].real.sum().float().to(self.layout.device) for x in unused]).sum()
 
         def tied(states: Any) -> Any:
             return self.layout.assemble([x + zero.to(x.dtype) for x in self.layout.split(states, "y")])

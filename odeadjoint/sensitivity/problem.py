@@ -19,7 +19,7 @@ from odeadjoint.core.tolerances import Tolerances
 from odeadjoint.sensitivity.adjoints import Adjoint
 from odeadjoint.solvers.integrator import Limits, Observer
 from odeadjoint.solvers.outputs import Outputs
-from odeadjoint.solvers.setting import Scheme
+from odeadjoint.solvers.setting import Drive, Scheme
 from odeadjoint.solvers.tableau import Tableau
 
 STILL = 10.0  # tolerances within which a state has not moved
@@ -61,6 +61,7 @@ class Problem:
     backward_rtol: float  # for the adjoint itself
     dense: bool
     event: EventFunction | None
+    drive: Drive | None = None
     needs_dense_rates: bool = False  # whether the gradient of a time must come from the dense output
 
     @property

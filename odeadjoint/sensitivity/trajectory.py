@@ -66,13 +66,14 @@ class Trajectory:
         self.reports: list[Array] = []
         self.kept: list[Any] = []
         self.openings: dict[int, Any] = {}  # by step: the first activations of a leg that starts there
-        self.settings: list[Any] = []  # packed
+        self.settings: list[Any] = []  # packed, or else without their block of a drive
         self.crossing: Crossing | None = None
         self.landmarks: dict[
             int, tuple[Array, Tensor]
         ] = {}  # by a checkpoint's step: an output inside it, and its time
         self._dense_stages: list[Tensor] = []
         self._original_steps: Steps | None = None
+        self._driven: tuple[Any, Any] | None = None  # one of `settings`, and the same with its block
         self._retakes: dict[Keep, Body] = {}
         self._keep, count = self._plan = plan or _plan(problem)
         self._keeping = self._keep != "nothing"
@@ -138,7 +139,7 @@ class Trajectory:
         reached = problem.timeline.end.copy()
         waiting: list[Tensor] = []
         for step in self._steps(loop):
-            self._record(step, loop.setting)
+            self._record(step)
             waiting.append(step.stages)
             if search and (ended := search.examine(step.report, step.stages, loop.state.y)).any():
                 loop.halt(ended)
@@ -201,7 +202,13 @@ class Trajectory:
 
     def setting(self, index: int) -> Any:
         """That of step `index`, packed."""
-        return self.settings[index]
+        setting, drive = self.settings[index], self.problem.drive
+        if drive is None:
+            return setting
+        if self._driven is None or self._driven[0] is not setting:
+            block = drive.block(index // drive.block_length)
+            self._driven = setting, self.problem.engine.pack(setting._replace(data=block))
+        return self._driven[1]
 
     def retake(self, index: int, y: Tensor, keep: Keep) -> tuple[Tensor, Any]:
         """Step `index` again, from its first state `y`. Returns its last state, and what `keep` names."""
@@ -230,16 +237,18 @@ class Trajectory:
             if number and loop.is_over:
                 return
             own = knots if knots is None or len(legs) == 1 else knots[(knots > leg.start[0]) & (knots < leg.end[0])]
-            opening = loop.open(leg, loop.state.y if number else problem.y0, problem.tolerances, knots=own)
+            y, block = loop.state.y if number else problem.y0, problem.drive and problem.drive.block(number)
+            opening = loop.open(leg, y, problem.tolerances, block, own)
+            self._leg = problem.engine.unpack(loop.setting)._replace(data=None) if problem.drive else loop.setting
             if self._keeping and self._keep == "activations":
                 self.openings[len(self.reports)] = opening
-            del opening
+            del opening, y, block
             yield from loop.steps(goal)
 
-    def _record(self, step: Step, setting: Any) -> None:
+    def _record(self, step: Step) -> None:
         if self.problem.needs_dense_rates or (self.problem.dense and not isinstance(self.problem.adjoint, Direct)):
             self._dense_stages.append(step.stages.clone() if self._keep == "activations" else step.stages)
-        if self._admit(step.report, setting, step.stages[:, 0]):
+        if self._admit(step.report, self._leg, step.stages[:, 0]):
             self.kept.append(step.kept if self._keep == "activations" else step.stages)
 
     def _admit(self, report: Array, setting: Any, y: Tensor) -> bool:

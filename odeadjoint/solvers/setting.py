@@ -62,14 +62,27 @@ class System(Protocol):
     def __call__(self, dynamics: Dynamics, data: Any, moment: Moment, y: Tensor, /) -> tuple[Tensor, Any]: ...
 
 
+class Drive(Protocol):
+    """Gives each step a row of numbers, which `f` gets in place of the time.
+
+    The clock then counts steps, and each leg has a block of rows as its data.
+    """
+
+    block_length: int
+
+    def block(self, number: int) -> Tensor:
+        """Of shape (block_length, width), and the same each time."""
+
+
 @dataclass(frozen=True)
 class Forward:
-    """The system `y' = f(t, y)`."""
+    """The system `y' = f(t, y)`. Its data is None, or a block of a `Drive`."""
 
     keep_activations: bool
 
     def __call__(self, dynamics: Dynamics, data: Any, moment: Moment, y: Tensor) -> tuple[Tensor, Any]:
-        return dynamics.linearize(moment.t, y) if self.keep_activations else (dynamics(moment.t, y), None)
+        t = moment.t if data is None else data.index_select(0, moment.high.view(1).long() % len(data))
+        return dynamics.linearize(t, y) if self.keep_activations else (dynamics(t, y), None)
 
 
 class Setting(NamedTuple):

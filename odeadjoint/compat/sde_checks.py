@@ -1,0 +1,104 @@
+"""Checking an SDE, and learning the shape of its noise, from one call at the start."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from odeadjoint.core.errors import warn_accuracy
+from odeadjoint.core.host import fixed_noise
+from odeadjoint.solvers.methods import unknown_name
+from odeadjoint.solvers.stochastic.equation import NOISE_TYPES, SDE_TYPES, Equation, find_functions
+from odeadjoint.solvers.stochastic.steppers import METHODS
+
+
+def is_sde(value: Any) -> bool:
+    return hasattr(value, "sde_type") or hasattr(value, "noise_type")
+
+
+def read_equation(sde: Any, names: Mapping[str, str] | None) -> Equation:
+    for attribute, choices in (("sde_type", SDE_TYPES), ("noise_type", NOISE_TYPES)):
+        if not hasattr(sde, attribute):
+            raise ValueError(f"sde needs the attribute {attribute}: one of {', '.join(choices)}")
+        if getattr(sde, attribute) not in choices:
+            raise unknown_name(attribute, str(getattr(sde, attribute)), choices)
+    return Equation(find_functions(sde, names or {}), sde.sde_type, sde.noise_type)
+
+
+def check_method(name: str, equation: Equation) -> None:
+    fitting = [
+        x
+        for x, method in METHODS.items()
+        if equation.sde_type in method.sde_types and equation.noise_type in method.noise_types
+    ]
+    if name not in fitting:
+        raise ValueError(
+            f"method {name!r} cannot solve an SDE of type {equation.sde_type} with {equation.noise_type} noise. "
+            f"Choose one of {', '.join(fitting)}."
+        )
+
+
+def check_state(y0: Any) -> None:
+    if not isinstance(y0, Tensor) or y0.ndim != 2:
+        found = f"one of shape {tuple(y0.shape)}" if isinstance(y0, Tensor) else f"a {type(y0).__name__}"
+        raise ValueError(f"y0 must be a tensor of shape (batch, size), not {found}")
+    if not (y0.is_floating_point() or y0.is_complex()):
+        raise TypeError(f"y0 must be floating point, not {y0.dtype}. Use .float().")
+
+
+def noise_channels(equation: Equation, t0: Tensor, y0: Tensor, bm: Any) -> int:
+    """Shapes that merely broadcast would give another SDE in silence, so they are refused."""
+    if equation.has_diffusion:
+        has_drift = "f" in equation.functions or "f_and_g" in equation.functions
+        f, g = equation.both(t0, y0) if has_drift else (y0, equation.diffusion(t0, y0))
+        last = (
+            1
+            if equation.noise_type == "scalar"
+            else g.shape[-1]
+            if isinstance(g, Tensor) and g.ndim == 3
+            else "channels"
+        )
+        require_shape("f", f, y0.shape)
+        require_shape(
+            f"g, for {equation.noise_type} noise,",
+            g,
+            y0.shape if equation.noise_type == "diagonal" else (*y0.shape, last),
+        )
+        channels = g.shape[-1]
+    elif equation.noise_type in ("diagonal", "scalar"):
+        channels = 1 if equation.noise_type == "scalar" else y0.shape[1]
+    elif bm is None:
+        raise ValueError("the number of noise channels is unknown. Pass bm, or give sde a method g.")
+    else:
+        channels = bm.shape[-1]
+    if not equation.has_diffusion or {"g_prod", "f_and_g_prod"} & equation.functions.keys():
+        f, noise = equation.drift_and_noise(t0, y0, y0.new_zeros(len(y0), channels))
+        require_shape("f", f, y0.shape)
+        require_shape("the product of g", noise, y0.shape)
+    return channels
+
+
+def require_shape(name: str, value: Any, shape: tuple[Any, ...]) -> None:
+    if not isinstance(value, Tensor) or value.shape != shape:
+        found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+        raise ValueError(f"{name} must have shape ({', '.join(map(str, shape))}), but has {found}")
+
+
+def check_elementwise(equation: Equation, t0: Tensor, y0: Tensor) -> None:
+    """Stratonovich's Milstein method is the one that goes to a wrong limit if an entry of `g` reads other entries."""
+    with torch.inference_mode(False), torch.enable_grad():
+        y = (y0.detach() + 0.01 * (1 + fixed_noise(y0))).requires_grad_()
+        if not (g := equation.diffusion(t0.clone(), y)).requires_grad or not y.numel():
+            return
+        # Each row asks about another column.
+        asked = torch.arange(y.shape[1], device=y.device) == torch.arange(len(y), device=y.device)[:, None] % y.shape[1]
+        pulls = [
+            torch.autograd.grad(g, y, x.to(g.dtype), True, materialize_grads=True)[0].masked_fill(x, 0)
+            for x in (asked, ~asked)
+        ]
+    if any((x.abs() > 0).any() for x in pulls):
+        warn_accuracy(
+            "with diagonal noise, Milstein's method needs each entry of g to depend only on the same entry of y. "
+            'This g mixes them, so the solution is that of another SDE. Use method="midpoint" or "heun".'
+        )

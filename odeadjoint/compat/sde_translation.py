@@ -1,0 +1,137 @@
+"""From the arguments of torchsde's functions to a `Request` whose clock counts steps."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odeadjoint.api.options import check_engine
+from odeadjoint.api.request import Request
+from odeadjoint.compat import brownian, sde_checks
+from odeadjoint.core.effects import generator_state
+from odeadjoint.core.host import upload, widened
+from odeadjoint.sensitivity.adjoints import DEFAULT_CHECKPOINTS, Checkpoint, OnePass
+from odeadjoint.sensitivity.problem import Stepping
+from odeadjoint.solvers.methods import named_method
+from odeadjoint.solvers.setting import Scheme
+from odeadjoint.solvers.stochastic import steppers
+from odeadjoint.solvers.stochastic.equation import STRATONOVICH, Equation, with_log_ratio
+from odeadjoint.solvers.stochastic.path import Path, read_row
+from odeadjoint.solvers.stochastic.steppers import Reversible
+
+_MOST_CHECKPOINTS, _CHECKPOINT_BYTES = 512, 2**26  # of `sdeint_adjoint`, by default
+
+
+@dataclass(frozen=True)
+class Call:
+    """The arguments that our own methods use. `checkpoints` is for `is_adjoint`, and None leaves it to us."""
+
+    sde: Any
+    y0: Tensor
+    ts: Any
+    bm: Any
+    method: str
+    dt: Any
+    options: Mapping[str, Any]
+    names: Mapping[str, str] | None
+    logqp: bool
+    solver_state: Sequence[Tensor] | None
+    is_adjoint: bool
+    checkpoints: int | None
+
+
+class Translation:
+    def __init__(self, call: Call) -> None:
+        self._call, given = call, sde_checks.read_equation(call.sde, call.names)
+        sde_checks.check_method(call.method, given)
+        check_engine(call.options.get("engine", "auto"))
+        self._like = widened(call.y0.detach()[:0])
+        self._times = brownian.read_output_times(call.ts, call.y0.dtype)
+        self._grid = brownian.step_grid(self._times, call.dt, self._like.dtype)
+        t0, generators = upload(self._times[:1], self._like)[0], _generators(call.y0)
+        channels = sde_checks.noise_channels(given, t0, call.y0, call.bm)
+        self._is_random = _generators(call.y0) != generators
+        if (call.method, given.sde_type, given.noise_type) == ("milstein", STRATONOVICH, "diagonal"):
+            sde_checks.check_elementwise(given, t0, call.y0)
+        self._equation = with_log_ratio(given) if call.logqp else given
+        self._functions = tuple(given.functions.values())
+        # As in torchsde, the column that `logqp` adds has a channel of diagonal noise, which moves nothing.
+        self._noise_shape = len(call.y0), channels + (call.logqp and given.noise_type == "diagonal")
+        self.start = self._start(t0)
+
+    @property
+    def has_steps(self) -> bool:
+        return len(self._grid) > 1
+
+    def request(self) -> Request:
+        """`f` is the user's object, so that its variables are watched. What is called is one whole step."""
+        call, steps, adjoint = self._call, len(self._grid) - 1, self._adjoint()
+        stepping = Stepping(Scheme(named_method("euler"), None, checks_finite=False), steps, longest_step=1.0)
+        path = self._path(adjoint)
+        request = Request(
+            f=call.sde,
+            y0=self.start,
+            t=brownian.in_steps(self._times, self._grid),
+            forward=stepping,
+            backward=stepping,
+            adjoint=adjoint,
+            rtol=None,
+            atol=None,
+            engine=call.options.get("engine", "auto"),
+            args=self._functions,
+            stops=np.arange(path.block_length, steps, path.block_length),
+            adapt=_stepper(self._change(), self._equation, self._noise_shape, call.y0.dtype),
+            drive=path,
+        )
+        # Dropout gets a new mask in each call, as in torchsde, unless steps have to be retaken.
+        is_plain = self._is_random and not call.is_adjoint and request.engine in ("auto", "eager")
+        return replace(request, adjoint=OnePass()) if is_plain else request
+
+    def _start(self, t0: Tensor) -> Tensor | Reversible:
+        call = self._call
+        y0 = torch.cat([call.y0, call.y0.new_zeros(len(call.y0), 1)], dim=1) if call.logqp else call.y0
+        if call.method != "reversible_heun":
+            return y0
+        if call.solver_state is None:
+            f, g = self._equation.both(t0, y0)
+            return Reversible(y0, f.to(y0.dtype), g.to(y0.dtype), y0)
+        g_shape = y0.shape if self._equation.noise_type == "diagonal" else (*y0.shape, self._noise_shape[1])
+        if len(call.solver_state) != 3:
+            raise ValueError("extra_solver_state must be the three tensors that extra=True returned")
+        for index, shape in enumerate((y0.shape, g_shape, y0.shape)):
+            sde_checks.require_shape(f"extra_solver_state[{index}]", call.solver_state[index], shape)
+        return Reversible(y0, *call.solver_state)
+
+    def _change(self) -> Callable[..., Any]:
+        is_derivative_free = self._call.method == "milstein" and self._call.options.get("grad_free")
+        return steppers.derivative_free_milstein if is_derivative_free else steppers.METHODS[self._call.method].change
+
+    def _adjoint(self) -> Checkpoint:
+        if not self._call.is_adjoint or self._call.checkpoints is not None:
+            return Checkpoint(self._call.checkpoints)
+        parts = self.start if isinstance(self.start, Reversible) else [self.start]
+        fitting = _CHECKPOINT_BYTES // max(1, sum(x.numel() for x in parts) * self._like.element_size())
+        return Checkpoint(max(DEFAULT_CHECKPOINTS, min(_MOST_CHECKPOINTS, fitting)))
+
+    def _path(self, adjoint: Checkpoint) -> Path:
+        call, shape = self._call, self._noise_shape
+        bm = brownian.default_motion(self._grid, shape, self._like) if call.bm is None else call.bm
+        # Activations that are kept include their increments, so then none need to be held for long.
+        room = adjoint.checkpoints or 128
+        return Path(brownian.increments_of(bm, self._grid, call.ts, shape), self._grid, shape, self._like, room)
+
+
+def _stepper(
+    change: Callable[..., Any], equation: Equation, noise_shape: tuple[int, int], dtype: torch.dtype
+) -> Callable[[Any], Callable[..., Any]]:
+    def step(row: Tensor, state: Any, *watched: Any) -> Any:
+        return change(equation, read_row(row, noise_shape, dtype), state)
+
+    return lambda sde: step
+
+
+def _generators(like: Tensor) -> list[bytes]:
+    return [generator_state(x).numpy().tobytes() for x in dict.fromkeys([torch.device("cpu"), like.device])]

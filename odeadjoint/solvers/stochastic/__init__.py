@@ -1,0 +1,1 @@
+"""Fixed-step methods for stochastic differential equations."""
