@@ -10,9 +10,9 @@ from torch import Tensor
 
 import odeadjoint as oa
 from benchmarks.peak_memory import peak_bytes
-from benchmarks.workloads import Field, Workload
+from benchmarks.workloads import SDE_METHODS, Field, Sde, Workload, robertson
 
-Solver = Callable[[Workload, Field, Tensor, Tensor], Tensor]
+Solver = Callable[[Workload, Any, Tensor, Tensor], Tensor]
 
 
 class Contestant(Protocol):
@@ -29,7 +29,7 @@ class TorchContestant:
         self, solver: Solver, work: Workload, device: str, dtype: torch.dtype = torch.float32, threads: bool = True
     ) -> None:
         self._threads = threads
-        field = Field(work, device, dtype)
+        field = (Sde if work.name in SDE_METHODS else Field)(work, device, dtype)
         self._weights = list(field.parameters())
         y0, ts = (torch.tensor(x, dtype=dtype, device=device) for x in (work.y0, work.ts))
         self._solve, self._device = partial(solver, work, field, y0, ts), device
@@ -46,7 +46,7 @@ class TorchContestant:
 
 
 def with_odeadjoint(work: Workload, f: Field, y0: Tensor, ts: Tensor, **options: Any) -> Tensor:
-    return oa.solve(f, y0, ts, rtol=work.tol, atol=work.tol, **options).ys
+    return oa.solve(f, y0, ts, method=work.method, rtol=work.tol, atol=work.atol or work.tol, **options).ys
 
 
 def with_torchdiffeq(work: Workload, f: Field, y0: Tensor, ts: Tensor, function: str, tighten: float = 1.0) -> Tensor:
@@ -66,6 +66,19 @@ def with_torchode(work: Workload, f: Field, y0: Tensor, ts: Tensor) -> Tensor:
     controller = torchode.IntegralController(work.tol, work.tol, term=term)
     solver = torchode.AutoDiffAdjoint(torchode.Tsit5(term), controller, backprop_through_step_size_control=False)
     return solver.solve(torchode.InitialValueProblem(y0.flatten(1), t_eval=ts.expand(len(y0), -1))).ys
+
+
+def with_sde(work: Workload, sde: Sde, y0: Tensor, ts: Tensor, library: str, function: str) -> Tensor:
+    """Each step makes a new Brownian motion, as training does. Equal entropy gives all contestants the same path."""
+    import torchsde
+
+    shape, options = tuple(y0.shape), {}
+    bm = torchsde.BrownianInterval(0, work.ts[-1], shape, torch.float32, y0.device, entropy=0, dt=work.tol)
+    if (function, work.method) == ("sdeint_adjoint", "euler"):
+        options["adjoint_method"] = "euler"  # faster than its default
+    return getattr(torchsde if library == "torchsde" else oa, function)(
+        sde, y0, ts, bm, work.method, dt=work.tol, **options
+    )
 
 
 def _diffrax(adjoint: str, work: Workload, device: str) -> Contestant:
@@ -94,6 +107,18 @@ CONTESTANTS: dict[str, Callable[[Workload, str], Contestant]] = {
     "diffrax checkpoint": partial(_diffrax, "checkpoint"),
     "diffrax backsolve": partial(_diffrax, "backsolve"),
 }
+SDE_CONTESTANTS: dict[str, Callable[[Workload, str], Contestant]] = {
+    f"{library} {function}": _torch(with_sde, library=library, function=function)
+    for library in ("odeadjoint", "torchsde")
+    for function in ("sdeint", "sdeint_adjoint")
+}
+_WITH_A_STIFF_METHOD = ("odeadjoint", "odeadjoint per_sample", "diffrax checkpoint")
+
+
+def contestants_for(work: Workload) -> dict[str, Callable[[Workload, str], Contestant]]:
+    if work.name in SDE_METHODS:
+        return SDE_CONTESTANTS
+    return {x: CONTESTANTS[x] for x in _WITH_A_STIFF_METHOD} if work.method == "kvaerno5" else CONTESTANTS
 
 
 def as_vector(grads: list[Any]) -> np.ndarray:
@@ -101,6 +126,30 @@ def as_vector(grads: list[Any]) -> np.ndarray:
 
 
 def reference_gradient(work: Workload, device: str) -> np.ndarray:
-    """From torchdiffeq in float64, at a thousandth of the tolerance."""
+    """In float64: from torchdiffeq at a thousandth of the tolerance, from SciPy if stiff, or from torchsde's steps."""
+    if work.method == "kvaerno5":
+        return _robertson_gradient(work)
     solver = partial(with_torchdiffeq, function="odeint", tighten=1e-3)
+    if work.name in SDE_METHODS:
+        solver = partial(with_sde, library="torchsde", function="sdeint")
     return as_vector(TorchContestant(solver, work, device, torch.float64)())
+
+
+def _robertson_gradient(work: Workload) -> np.ndarray:
+    """Radau on all systems and their forward sensitivities, whose slopes come from complex steps."""
+    from scipy import integrate, sparse
+
+    count, tiny = len(work.y0), 1e-30
+    rates = np.exp(work.weights[0][:, :, None] + 1j * tiny * np.eye(3)).swapaxes(0, 1)
+
+    def slopes(t: float, z: np.ndarray) -> np.ndarray:
+        z = z.reshape(count, 3, 4).swapaxes(0, 1)
+        both = np.stack(robertson(z[:, :, :1] + 1j * tiny * z[:, :, 1:], rates), axis=1)
+        return np.concatenate([both[:, :, :1].real, both.imag / tiny], axis=2).ravel()
+
+    z0, pattern = np.pad(work.y0[:, :, None], ((0, 0), (0, 0), (0, 3))), sparse.block_diag([np.ones((12, 12))] * count)
+    options = {"rtol": 1e-8, "atol": 1e-12, "jac_sparsity": pattern}
+    z = integrate.solve_ivp(slopes, work.ts[[0, -1]], z0.ravel(), "Radau", work.ts, **options).y.reshape(
+        count, 3, 4, -1
+    )
+    return (2 * z[:, :, :1] * z[:, :, 1:]).sum(axis=(1, 3)).ravel() / z[:, :, 0].size

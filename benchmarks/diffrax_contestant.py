@@ -6,9 +6,10 @@ from typing import Any
 import diffrax
 import jax
 import jax.numpy as jnp
+import optimistix
 from jax import Array
 
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Workload, robertson
 
 jax.config.update("jax_default_matmul_precision", "highest")  # no TF32, as on the PyTorch side
 
@@ -33,6 +34,10 @@ def _lorenz(t: Array, y: Array, weights: list[Array]) -> Array:
     return jnp.stack([sigma * (v - u), u * (rho - w) - v, u * v - beta * w])
 
 
+def _robertson(t: Array, y: Array, weights: list[Array]) -> Array:
+    return jnp.stack(robertson(y, jnp.exp(weights[0])))
+
+
 class DiffraxContestant:
     def __init__(self, adjoint: str, work: Workload, device: str) -> None:
         target = jax.devices(device)[0]
@@ -43,23 +48,25 @@ class DiffraxContestant:
         f = (
             partial(_flow, put(work.probe))
             if work.name == "cnf"
-            else {"conv": _conv, "lorenz": _lorenz}.get(work.name, _mlp)
+            else {"conv": _conv, "lorenz": _lorenz, "robertson": _robertson}.get(work.name, _mlp)
         )
         # Enough checkpoints that no step of any workload is recomputed twice.
         how = diffrax.BacksolveAdjoint() if adjoint == "backsolve" else diffrax.RecursiveCheckpointAdjoint(64)
+        method, first_step = diffrax.Tsit5(), None
+        if work.method == "kvaerno5":
+            # With its default root finder and first step, it takes ten times the steps or fails in float32.
+            method, first_step = diffrax.Kvaerno5(root_finder=optimistix.Chord(work.tol, work.atol)), 1e-5
         settings = {
             "saveat": diffrax.SaveAt(ts=put(work.ts)),
-            "stepsize_controller": diffrax.PIDController(rtol=work.tol, atol=work.tol),
+            "stepsize_controller": diffrax.PIDController(rtol=work.tol, atol=work.atol or work.tol),
             "adjoint": how,
         }
 
         def solve(weights: list[Array], y0: Array) -> Array:
             start, end = work.ts[[0, -1]].tolist()
-            return diffrax.diffeqsolve(
-                diffrax.ODETerm(f), diffrax.Tsit5(), start, end, None, y0, weights, **settings
-            ).ys
+            return diffrax.diffeqsolve(diffrax.ODETerm(f), method, start, end, first_step, y0, weights, **settings).ys
 
-        batched = jax.vmap(solve) if work.name == "lorenz" else solve
+        batched = jax.vmap(solve) if work.name in ("lorenz", "robertson") else solve
         self._gradient = jax.jit(jax.grad(lambda weights, y0: jnp.mean(batched(weights, y0) ** 2)))
         self._inputs = [put(w) for w in work.weights], put(work.y0)
 

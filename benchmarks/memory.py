@@ -20,7 +20,7 @@ ADJOINTS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device", choices=["cpu", "cuda"])
-    parser.add_argument("--workload", choices=workloads.NAMES, default="latent")
+    parser.add_argument("--workload", choices=workloads.EXPLICIT, default="latent")
     parser.add_argument("--steps", type=int, default=30)
     options = parser.parse_args()
     work = workloads.build(options.workload)

@@ -1,8 +1,10 @@
-"""The five workloads. Their numbers are NumPy arrays, so that PyTorch and JAX start from the same ones."""
+"""The workloads. Their numbers are NumPy arrays, so that PyTorch and JAX start from the same ones."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,9 +18,11 @@ class Workload:
     weights: list[np.ndarray]
     y0: np.ndarray
     ts: np.ndarray
-    tol: float = 1e-5  # both rtol and atol
+    tol: float = 1e-5  # rtol, and as a rule atol
     error_bound: float = 3e-4  # a time counts only if the gradient's relative error is within this
     probe: np.ndarray | None = None  # for Hutchinson's trace estimate
+    method: str = "tsit5"
+    atol: float | None = None  # if it is not `tol`
 
 
 def _layers(rng: np.random.Generator, *widths: int) -> list[np.ndarray]:
@@ -51,8 +55,26 @@ def _lorenz(rng: np.random.Generator) -> Workload:
     return Workload("lorenz", [rates], np.tile([1.0, 0.0, 0.0], (count, 1)), np.array([0.0, 1.0]))
 
 
-_BUILDERS = {"small": _small, "latent": _latent, "cnf": _cnf, "conv": _conv, "lorenz": _lorenz}
+def _robertson(rng: np.random.Generator) -> Workload:
+    """Each system has its own three rates, of which the logarithms are trained."""
+    log_rates = np.log([0.04, 3e7, 1e4]) + rng.uniform(-0.5, 0.5, (1024, 3))
+    y0, ts = np.tile([1.0, 0.0, 0.0], (1024, 1)), np.array([0, 0.04, 0.4, 4, 40])
+    return Workload("robertson", [log_rates], y0, ts, method="kvaerno5", atol=1e-8)
+
+
+def _sde(name: str, method: str, rng: np.random.Generator) -> Workload:
+    """A drift and a diagonal diffusion, each a network with one hidden layer. `tol` is the step size."""
+    weights, y0 = _layers(rng, 32, 256, 32) + _layers(rng, 32, 256, 32), rng.normal(size=(1024, 32))
+    return Workload(name, weights, y0, np.linspace(0, 200 / 256, 11), 1 / 256, method=method)
+
+
+SDE_METHODS = {"sde": "euler", "sde_midpoint": "midpoint", "sde_reversible": "reversible_heun"}
+_BUILDERS: dict[str, Callable[[np.random.Generator], Workload]] = {
+    **{"small": _small, "latent": _latent, "cnf": _cnf, "conv": _conv, "lorenz": _lorenz, "robertson": _robertson},
+    **{name: partial(_sde, name, method) for name, method in SDE_METHODS.items()},
+}
 NAMES = tuple(_BUILDERS)
+EXPLICIT = NAMES[:5]
 
 
 def build(name: str) -> Workload:
@@ -73,6 +95,7 @@ class Field(nn.Module):
             "cnf": self.flow,
             "conv": self.conv,
             "lorenz": self.lorenz,
+            "robertson": self.robertson,
         }
         return special[self.kind](t, y) if self.kind in special else self.mlp(y)
 
@@ -94,3 +117,30 @@ class Field(nn.Module):
     def lorenz(self, t: Tensor, y: Tensor) -> Tensor:
         (sigma, rho, beta), (u, v, w) = self.weights[0].unbind(-1), y.unbind(-1)
         return torch.stack([sigma * (v - u), u * (rho - w) - v, u * v - beta * w], dim=-1)
+
+    def robertson(self, t: Tensor, y: Tensor) -> Tensor:
+        return torch.stack(robertson(y.unbind(-1), self.weights[0].exp().unbind(-1)), dim=-1)
+
+
+def robertson(y: Any, rates: Any) -> list[Any]:
+    slow, fast, back = rates[0] * y[0], rates[1] * y[1] * y[1], rates[2] * y[1] * y[2]
+    return [back - slow, slow - back - fast, fast]
+
+
+class Sde(nn.Module):
+    noise_type = "diagonal"
+
+    def __init__(self, work: Workload, device: str, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.sde_type = "ito" if work.method == "euler" else "stratonovich"
+        self.weights = nn.ParameterList(torch.tensor(w, dtype=dtype, device=device) for w in work.weights)
+
+    def f(self, t: Tensor, y: Tensor) -> Tensor:
+        return self.mlp(y, 0)
+
+    def g(self, t: Tensor, y: Tensor) -> Tensor:
+        return self.mlp(y, 4).sigmoid()
+
+    def mlp(self, y: Tensor, first: int) -> Tensor:
+        w1, b1, w2, b2 = (self.weights[first + index] for index in range(4))
+        return functional.linear(functional.linear(y, w1, b1).tanh(), w2, b2)

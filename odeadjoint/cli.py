@@ -17,7 +17,7 @@ from odeadjoint.auditing.report import Report
 from odeadjoint.auditing.terminal import show
 
 Target = StrEnum("Target", ["mps", "cuda", "cpu"])
-Solver = StrEnum("Solver", ["odeadjoint", "torchdiffeq"])
+Solver = StrEnum("Solver", ["odeadjoint", "torchdiffeq", "torchsde"])
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 
@@ -39,7 +39,7 @@ def audit(
 ) -> None:
     """Find what a problem would run into on a device: float64, missing kernels, mixed devices, waits and more.
 
-    FILE is executed as Python code, so audit only files that you trust. It defines f, y0 and t, and optionally
+    FILE is executed as Python code, so audit only files that you trust. It defines f (or sde), y0 and t, and optionally
     args, loss and options. NAME picks a function in it that returns them.
 
     Exits with 0 if there are no errors, 1 if there are, and 2 if the audit cannot start.

@@ -46,15 +46,17 @@ def test_the_manuals_code_runs_and_its_links_lead_somewhere(page):
     assert all((page.parent / target).exists() for target in re.findall(r"\]\((?!http)([^)#]+)", text))
 
 
-@pytest.mark.parametrize("name", workloads.NAMES)
+@pytest.mark.parametrize("name", [*workloads.EXPLICIT, "robertson", "sde"])
 def test_a_slice_of_each_benchmark_workload_has_an_accurate_gradient(name):
     work = workloads.build(name)
-    weights = [work.weights[0][:4]] if name == "lorenz" else work.weights
+    weights = [work.weights[0][:4]] if name in ("lorenz", "robertson") else work.weights
     work = dataclasses.replace(
         work, weights=weights, y0=work.y0[:4], probe=None if work.probe is None else work.probe[:4]
     )
-    work = dataclasses.replace(work, tol=work.tol / 10)  # so few rows do not average their errors out
-    found = contestants.as_vector(contestants.CONTESTANTS["odeadjoint"](work, "cpu")())
+    if name in workloads.EXPLICIT:
+        work = dataclasses.replace(work, tol=work.tol / 10)  # so few rows do not average their errors out
+    ours = next(iter(contestants.contestants_for(work).values()))
+    found = contestants.as_vector(ours(work, "cpu")())
     expected = contestants.reference_gradient(work, "cpu")
     assert np.linalg.norm(found - expected) <= work.error_bound * np.linalg.norm(expected)
 

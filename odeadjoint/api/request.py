@@ -94,6 +94,7 @@ def pose(
     backward_tolerances, backward_rtol = make(*own) if own else (tolerances, rtol)
     _check_step_count(request, timeline)
     field.sameness.is_lenient = isinstance(request.adjoint, DropInBacksolve)
+    field.sameness.gives_changes = request.drive is not None
     engine, reason = _choose_engine(request, field, timeline, y0.detach())
     has_time_gradients = request.dense or event is not None or request.times_need_gradients
     problem = Problem(

@@ -5,10 +5,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from odeadjoint.api import options
-from odeadjoint.api.request import fused_job
-from odeadjoint.auditing.problem import Problem, leaves_of
+from odeadjoint.api.caller import Caller
+from odeadjoint.api.request import LACKS_SDES, Request, fused_job, implicit_obstacle, probe_times
+from odeadjoint.auditing.libraries import Library
+from odeadjoint.auditing.problem import Problem
+from odeadjoint.auditing.sde_library import SdeLibrary
+from odeadjoint.core.field import Field
 from odeadjoint.core.timeline import make_timeline
 from odeadjoint.engines import selection
 from odeadjoint.engines.fused import plan
@@ -26,12 +31,45 @@ class Forecast(NamedTuple):
     not_fused_reason: str | None = None
 
 
-def forecast_engine(problem: Problem, target: str, downloads: bool) -> Forecast:
+class _Solve(NamedTuple):
+    """What the choice of an engine depends on."""
+
+    field: Field
+    times: Tensor
+    y0: Tensor
+    job: plan.Job
+    obstacle: str
+
+
+def forecast_engine(library: Library, problem: Problem, target: str, downloads: bool) -> Forecast:
     """`downloads` says whether `f` moves a tensor to the host."""
-    trial, name = _Trial(problem, target, downloads), problem.options.get("engine", "auto")
+    if not isinstance(library, SdeLibrary):
+        solve = _ode_solve(problem)
+    elif isinstance(translation := library.translation(problem), str):
+        return Forecast("eager", translation, False, translation)
+    else:
+        solve = _sde_solve(translation.request())
+    trial = _Trial(solve, target, downloads)
     unfusable = _refusal(trial.row_program)
-    engine, reason = trial.choose(name)
+    engine, reason = trial.choose(problem.engine)
     return Forecast(engine, reason, unfusable is None, unfusable)
+
+
+def _ode_solve(problem: Problem) -> _Solve:
+    (field, times, y0), given = problem.start(), problem.options
+    adjoint = options.read_adjoint(given.get("adjoint", "checkpoint"))
+    stepping = options.read_stepping(given.get("method", "tsit5"), given.get("dt"), given.get("controller"), 1)
+    timeline = make_timeline(problem.t, given.get("stops"), field.function.layout)
+    job = fused_job(stepping, timeline, adjoint, given.get("event") is not None, bool(given.get("dense")))
+    obstacle = selection.NEEDS_AUTOGRAD if isinstance(adjoint, Direct) else implicit_obstacle(stepping, y0)
+    return _Solve(field, times, y0, job, obstacle)
+
+
+def _sde_solve(request: Request) -> _Solve:
+    caller = Caller(request)
+    field, y0 = Field(request.f, request.args, caller.layout, True, request.adapt), caller.y0.detach()
+    times = probe_times(make_timeline(request.t, None, caller.layout), request.drive, y0)
+    return _Solve(field, times, y0, plan.Job(request.forward.scheme, None, LACKS_SDES), "")
 
 
 def _refusal(check: Callable[[], object]) -> str | None:
@@ -45,15 +83,10 @@ def _refusal(check: Callable[[], object]) -> str | None:
 class _Trial:
     """Each check raises `CannotReplay` where the engine would."""
 
-    def __init__(self, problem: Problem, target: str, downloads: bool) -> None:
-        self._target, self._downloads, given = target, downloads, problem.options
-        self._field, self._times, self._y0 = problem.start()
-        self._layout, self._size = self._field.function.layout, sum(x.numel() for x in leaves_of(problem.y0))
-        adjoint = options.read_adjoint(given.get("adjoint", "checkpoint"))
-        self._obstacle = selection.NEEDS_AUTOGRAD if isinstance(adjoint, Direct) else ""
-        stepping = options.read_stepping(given.get("method", "tsit5"), given.get("dt"), given.get("controller"), 1)
-        timeline = make_timeline(problem.t, given.get("stops"), self._layout)
-        self._job = fused_job(stepping, timeline, adjoint, given.get("event") is not None, bool(given.get("dense")))
+    def __init__(self, solve: _Solve, target: str, downloads: bool) -> None:
+        self._target, self._downloads = target, downloads
+        self._field, self._times, self._y0, self._job, self._obstacle = solve
+        self._layout, self._size = self._field.function.layout, self._y0.numel()
 
     def choose(self, name: str) -> tuple[str, str]:
         if refusal := _refusal(lambda: selection.require_compiling_allowed(name, self._obstacle, self._size)):

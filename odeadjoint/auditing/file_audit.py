@@ -22,7 +22,7 @@ def audit_problem_file(spec: str, target: str, solver: str) -> Report:
     with as_python_runs(path, []):
         problem = load_problem(path, name, recorder)
         try:
-            library = find_library(solver)
+            library = find_library(solver, problem)
             problem = checked(problem, library)
         except (ValueError, TypeError) as error:
             raise CannotAudit(f"{path.name}: {' '.join(str(error).split())}") from error

@@ -1,8 +1,7 @@
 """The solvers under which a problem can be audited, behind one interface."""
 
 import inspect
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -10,16 +9,15 @@ from torch import Tensor, nn
 from odeadjoint.api.options import read_adjoint
 from odeadjoint.api.solution import Stats
 from odeadjoint.api.solve import solve
-from odeadjoint.auditing.problem import Problem, leaves_of
+from odeadjoint.auditing.problem import Problem, Solved, leaves_of
+from odeadjoint.auditing.sde_library import SdeLibrary
+from odeadjoint.compat.sde_checks import is_sde
 from odeadjoint.core.host import read_numbers
 from odeadjoint.core.layout import Layout
 from odeadjoint.sensitivity.adjoints import NAMED_ADJOINTS
 from odeadjoint.solvers.methods import unknown_name
 
-
-class Solved(NamedTuple):
-    ys: Any
-    stats: Stats
+SOLVERS = ("odeadjoint", "torchdiffeq", "torchsde")
 
 
 class Library(Protocol):
@@ -36,11 +34,14 @@ class Library(Protocol):
     def solve(self, problem: Problem, y0: Any, adjoint: str, parameters: list[Tensor]) -> Solved: ...
 
 
-def find_library(name: str) -> Library:
-    libraries: dict[str, Callable[[], Library]] = {"odeadjoint": Odeadjoint, "torchdiffeq": Torchdiffeq}
-    if name not in libraries:
-        raise unknown_name("solver", str(name), libraries)
-    return libraries[name]()
+def find_library(name: str, problem: Problem) -> Library:
+    if name not in SOLVERS:
+        raise unknown_name("solver", str(name), SOLVERS)
+    if is_sde(problem.f):
+        return SdeLibrary(name)
+    if name == "torchsde":
+        raise ValueError("torchsde needs an SDE, which has the attributes sde_type and noise_type")
+    return Odeadjoint() if name == "odeadjoint" else Torchdiffeq()
 
 
 class Odeadjoint:

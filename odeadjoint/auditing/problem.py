@@ -3,12 +3,16 @@
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from itertools import cycle
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from odeadjoint.api.solution import Stats
 from odeadjoint.auditing.sites import Place, definition_of
+from odeadjoint.compat.sde_checks import is_sde, read_equation
 from odeadjoint.core.discovery import tensors_in
 from odeadjoint.core.field import Field
 from odeadjoint.core.host import fixed_noise, widened
@@ -24,11 +28,19 @@ def arbitrary_loss(ys: Any) -> Tensor:
     return torch.stack([(x * fixed_noise(x)).sum() for x in reals]).sum()
 
 
+class Solved(NamedTuple):
+    ys: Any
+    stats: Stats
+
+
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """`lines` says where a file defines a name, such as "t" or "rtol". `source` stands in for the others."""
+    """`f` is a field or an SDE. For an SDE, `args` are its functions, so that what they can see is found.
 
-    f: Callable[..., Any]
+    `lines` says where a file defines a name, such as "t" or "rtol". `source` stands in for the others.
+    """
+
+    f: Any
     y0: Any
     t: Any
     args: tuple[Any, ...] = ()
@@ -37,15 +49,27 @@ class Problem:
     lines: Mapping[str, Place] = field(default_factory=dict)
     source: Place | None = None
 
+    @property
+    def engine(self) -> str:
+        """The one that was asked for."""
+        return ((self.options.get("options") or {}) if is_sde(self.f) else self.options).get("engine", "auto")
+
     def line_of(self, *names: str) -> Place | None:
         """That of the first of `names` that has one."""
-        lines = {**self.lines, "f": definition_of(self.f) or self.lines.get("f")}
+        lines = {
+            **self.lines,
+            "f": definition_of(self.args[0] if is_sde(self.f) and self.args else self.f) or self.lines.get("f"),
+        }
         return next(filter(None, map(lines.get, names)), self.source)
 
     def modules(self) -> list[nn.Module]:
         """Those that `f` can see."""
         seen: list[Any] = [self.f, getattr(self.f, "__self__", None), *Scope(self.f, self.args).values()]
         return list({id(x): x for x in seen if issubclass(type(x), nn.Module)}.values())
+
+    def registered_parameters(self) -> list[Tensor]:
+        """Those of `f`, if it is a module."""
+        return list(self.f.parameters()) if isinstance(self.f, nn.Module) else []
 
     def trainable(self) -> dict[str, Tensor]:
         """The tensors that `f` can see and that require grad, by name."""
@@ -71,27 +95,36 @@ class Problem:
 
     def under(self, context: Callable[[], AbstractContextManager[Any]]) -> "Problem":
         """The same problem, with `f` and the loss running in a context."""
-        f, loss = self.f, self.loss
 
-        def f_in_context(*args: Any) -> Any:
-            with context():
-                return f(*args)
+        def in_context(function: Callable[..., Any]) -> Callable[..., Any]:
+            def call(*args: Any) -> Any:
+                with context():
+                    return function(*args)
 
-        def loss_in_context(ys: Any) -> Tensor:
-            with context():
-                return loss(ys)
+            return call
 
-        return replace(self, f=f_in_context, loss=loss_in_context)
+        return replace(self.wrapped(in_context), loss=in_context(self.loss))
+
+    def wrapped(self, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> "Problem":
+        """The same problem, with `f` or each function of an SDE replaced."""
+        if not is_sde(self.f):
+            return replace(self, f=wrap(self.f))
+        equation = read_equation(self.f, self.options.get("names"))
+        functions = {name: wrap(function) for name, function in equation.functions.items()}
+        sde = SimpleNamespace(sde_type=equation.sde_type, noise_type=equation.noise_type, **functions)
+        return replace(self, f=sde, options={**self.options, "names": None})
 
     def with_slopes_cast(self) -> "Problem":
         """The same problem, with the result of `f` cast to the state's dtype."""
-        f = self.f
 
-        def f_with_cast(t: Tensor, y: Any, *args: Any) -> Any:
-            slopes, structure = tree_flatten(f(t, y, *args))
-            return tree_unflatten([x.to(like.dtype) for x, like in zip(slopes, leaves_of(y), strict=True)], structure)
+        def with_cast(f: Callable[..., Any]) -> Callable[..., Any]:
+            def call(t: Tensor, y: Any, *args: Any) -> Any:
+                slopes, structure = tree_flatten(f(t, y, *args))
+                return tree_unflatten([x.to(like.dtype) for x, like in zip(slopes, cycle(leaves_of(y)))], structure)
 
-        return replace(self, f=f_with_cast)
+            return call
+
+        return self.wrapped(with_cast)
 
 
 def leaves_of(tree: Any) -> list[Tensor]:

@@ -15,7 +15,7 @@ from odeadjoint.api.options import read_args
 from odeadjoint.auditing import advice, inspections
 from odeadjoint.auditing.engine_forecast import Forecast, forecast_engine
 from odeadjoint.auditing.findings import Findings
-from odeadjoint.auditing.libraries import Library, Odeadjoint, find_library
+from odeadjoint.auditing.libraries import Library, find_library
 from odeadjoint.auditing.problem import Problem, arbitrary_loss, leaves_of
 from odeadjoint.auditing.python_effects import PythonEffects
 from odeadjoint.auditing.recorder import Recorder, describe
@@ -24,6 +24,7 @@ from odeadjoint.auditing.report import AdjointResult, Report
 from odeadjoint.auditing.sites import Place, Site
 from odeadjoint.auditing.trial import Trial, attempt, timed
 from odeadjoint.auditing.untouched import state_kept
+from odeadjoint.compat.sde_checks import is_sde, read_equation
 from odeadjoint.core.host import Array
 from odeadjoint.core.layout import Layout
 from odeadjoint.core.timeline import make_timeline
@@ -34,7 +35,7 @@ _BLAMED_NAMES = {"tolerance": ("rtol", "adjoint", "options"), "time": ("t",), "a
 
 
 def audit(
-    f: Callable[..., Any],
+    f: Any,
     y0: Any,
     t: Any,
     *,
@@ -48,9 +49,9 @@ def audit(
     It leaves `.grad`, the buffers of modules and the random generators as they were.
 
     Args:
-        f, y0, t, options: As for `solve`.
+        f, y0, t, options: As for `solve`. Or an SDE in place of `f`, with the options of `sdeint_adjoint`.
         target: "mps", "cuda" or "cpu".
-        solver: "odeadjoint" or "torchdiffeq".
+        solver: "odeadjoint", "torchdiffeq" or "torchsde".
         loss: From `ys` to a scalar. The default is a weighted sum of all outputs.
 
     Raises:
@@ -59,7 +60,7 @@ def audit(
     caller = sys._getframe(1)
     source = Place(caller.f_code.co_filename, caller.f_lineno)
     problem = Problem(f, y0, t, loss=arbitrary_loss if loss is None else loss, options=options, source=source)
-    library = find_library(solver)
+    library = find_library(solver, problem)
     return ProblemAudit(checked(problem, library), library, Recorder(target)).report()
 
 
@@ -67,8 +68,12 @@ def checked(problem: Problem, library: Library) -> Problem:
     """`problem` with its `args` in one place. Raises if any part of it is invalid."""
     options = dict(problem.options)
     problem = replace(problem, args=read_args(options.pop("args", problem.args)), options=options)
+    if is_sde(problem.f):
+        if problem.args:
+            raise ValueError("an SDE takes no args")
+        problem = replace(problem, args=tuple(read_equation(problem.f, options.get("names")).functions.values()))
     for name, function in (("f", problem.f), ("loss", problem.loss)):
-        if not callable(function):
+        if not (callable(function) or is_sde(function)):
             raise TypeError(f"{name} must be callable, not {type(function).__name__}")
     library.check(problem)
     make_timeline(problem.t, options.get("stops"), Layout(problem.y0, bool(options.get("per_sample"))))
@@ -117,7 +122,7 @@ class ProblemAudit:
                 k: x for (k, x), grad in zip(self._trainable.items(), trial.gradients, strict=True) if grad is None
             }
             fields = called.intersection(self._given.modules())
-            fix = "If f does not detach it, list it in adjoint_params." if adjoint == "odeint_adjoint" else ""
+            fix = "If f does not detach it, list it in adjoint_params." if adjoint.endswith("_adjoint") else ""
             self._findings.merge(inspections.check_gradients(self._given, lacking, fields, recorder.placement, fix))
         return trial
 
@@ -134,7 +139,7 @@ class ProblemAudit:
         return trial
 
     def _conclude(self, watched: Trial) -> Report:
-        ours, solves = isinstance(self._library, Odeadjoint), watched.phase == "backward"
+        ours, solves = self._library.name == "odeadjoint", watched.phase == "backward"
         self._inspect_after(ours)
         expected, unmeasured = self._reference() if solves else (None, "")
         # A forward pass that fails does so under every adjoint, and may take long to.
@@ -150,8 +155,8 @@ class ProblemAudit:
         )
 
     def _inspect_after(self, ours: bool) -> None:
-        inspections.check_times(self._given, self._findings, has_exact_clock=ours)
-        if not ours:
+        inspections.check_times(self._given, self._findings, has_exact_clock=ours and not is_sde(self._given.f))
+        if self._library.name == "torchdiffeq":
             inspections.check_foreign_tolerance(self._given, self._findings)
 
         def solve() -> None:
@@ -167,7 +172,7 @@ class ProblemAudit:
                 message = "Two identical runs give different gradients, so f or the loss is random or keeps state."
                 self._findings.add("random", Site(self._given.line_of("f"), "forward"), message)
             return None, "they differ from run to run"
-        trial = reference_trial(self._problem, self._parameters)
+        trial = reference_trial(self._library, self._problem, self._parameters)
         if trial.error is not None or trial.warning:
             return None, f"the float64 run failed ({describe(trial.error) if trial.error else trial.warning})"
         return trial.vectors(self._given, self._parameters), "in float64 they are zero or not finite"
@@ -207,8 +212,8 @@ class ProblemAudit:
     def _engine(self, ours: bool) -> Forecast:
         if not ours:
             return Forecast("eager", f"{self._library.name} has no other")
-        forecast = forecast_engine(self._problem, self._target, self._recorder.rules.downloads)
-        if (wanted := self._given.options.get("engine", "auto")) not in ("auto", forecast.engine):
+        forecast = forecast_engine(self._library, self._problem, self._target, self._recorder.rules.downloads)
+        if (wanted := self._given.engine) not in ("auto", forecast.engine):
             site = Site(self._given.line_of("engine", "options"))
             message = f'engine="{wanted}" cannot run: {forecast.engine_reason}.'
             self._findings.add("failure", site, message, 'Use engine="auto".')

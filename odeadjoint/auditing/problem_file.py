@@ -12,9 +12,11 @@ from typing import Any
 from odeadjoint.auditing.problem import Problem
 from odeadjoint.auditing.recorder import Recorder, describe
 from odeadjoint.auditing.sites import Place
+from odeadjoint.compat.sde_checks import is_sde
 
 _NO_COMPILING = "TORCHDYNAMO_DISABLE"
 _REQUIRED, _OPTIONAL = ("f", "y0", "t"), ("args", "loss", "options")
+_SDE_NAMES = {"sde": "f", "ts": "t"}
 
 
 class CannotAudit(Exception):
@@ -78,6 +80,7 @@ def load_problem(path: Path, name: str | None, recorder: Recorder) -> Problem:
         scopes += [node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name == name]
     parts = _parts(found, path.name if name is None else f"the result of {path.name}:{name}")
     lines = {key: Place(str(path), line) for scope in scopes for key, line in _definitions(scope)}
+    lines |= {name: lines[alias] for alias, name in _SDE_NAMES.items() if alias in lines and is_sde(parts["f"])}
     return Problem(**parts, lines=lines, source=Place(str(path), getattr(scopes[-1], "lineno", 1)))
 
 
@@ -96,7 +99,9 @@ def _parts(found: Any, owner: str) -> dict[str, Any]:
     if isinstance(found, tuple | list) and not hasattr(found, "_fields"):
         found = dict(zip(names, found, strict=False))
     elif not isinstance(found, Mapping):
-        found = {name: getattr(found, name, None) for name in names}
+        found = {name: getattr(found, name, None) for name in (*names, *_SDE_NAMES)}
+    if is_sde(found.get("sde")):
+        found = {**found, **{name: found[alias] for alias, name in _SDE_NAMES.items() if found.get(alias) is not None}}
     parts = {name: found[name] for name in names if found.get(name) is not None}
     if missing := [name for name in _REQUIRED if name not in parts]:
         raise CannotAudit(f"{owner} lacks {', '.join(missing)}. A problem needs f, y0 and t. For a script, pass --run.")

@@ -11,16 +11,18 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from odeadjoint.api.options import read_event
-from odeadjoint.auditing.libraries import Odeadjoint
+from odeadjoint.auditing.libraries import Library, Odeadjoint
 from odeadjoint.auditing.placement import call_on_the_cpu, named_device
 from odeadjoint.auditing.problem import Problem, leaves_of, map_tensors
+from odeadjoint.auditing.sde_library import SdeLibrary
 from odeadjoint.auditing.trial import Trial, timed
 from odeadjoint.core.host import Array
 from odeadjoint.core.scope import Scope
 from odeadjoint.core.tolerances import PRECISION
+from odeadjoint.solvers.methods import STIFF_METHOD
 
 _NARROWING = {"float": "double", "half": "double", "bfloat16": "double", "cfloat": "cdouble"}
-_MARGIN = 1e-3  # of the reference's tolerances below the problem's
+_MARGIN, _STIFF_MARGIN = 1e-3, 1e-2  # of the reference's tolerances below the problem's
 _MOST_STEPS = 20_000
 _NEGLIGIBLE = 1e-4  # a part of the gradient that is this much smaller than the other is measured on the other's scale
 
@@ -66,7 +68,22 @@ def _double_precision() -> Iterator[None]:
         torch.set_default_dtype(default)
 
 
-def reference_trial(problem: Problem, parameters: list[Tensor]) -> Trial:
+def reference_trial(library: Library, problem: Problem, parameters: list[Tensor]) -> Trial:
+    library, adjoint = (library, "sdeint") if isinstance(library, SdeLibrary) else (Odeadjoint(), "checkpoint")
+    tight = library.for_reference(problem) if isinstance(library, SdeLibrary) else _tightened(problem)
+    exact = replace(tight.under(_double_precision), y0=map_tensors(_in_double, problem.y0))
+    scope = Scope(problem.f, problem.args)
+    try:
+        if not isinstance(library, SdeLibrary):
+            _require_same_slope(problem, exact)
+        return timed(library, exact, adjoint, parameters, repeats=False)
+    except Exception as error:
+        return Trial(error=error)
+    finally:
+        scope.rewind()  # whatever `f` stores would otherwise stay in float64
+
+
+def _tightened(problem: Problem) -> Problem:
     """It keeps only the options that define the problem, and none of those that say how to solve it."""
     options = {name: problem.options[name] for name in ("stops", "per_sample", "throw") if name in problem.options}
     if event := read_event(problem.options.get("event")):
@@ -77,15 +94,9 @@ def reference_trial(problem: Problem, parameters: list[Tensor]) -> Trial:
     options["rtol"] = min(max(rtol * _MARGIN, 1e-13), 1e-8)
     options["atol"] = min(given.get("atol", defaults.atol) * _MARGIN, 1e-10)
     options["max_steps"] = _MOST_STEPS
-    exact = replace(problem.under(_double_precision), y0=map_tensors(_in_double, problem.y0), options=options)
-    scope = Scope(problem.f, problem.args)
-    try:
-        _require_same_slope(problem, exact)
-        return timed(Odeadjoint(), exact, "checkpoint", parameters, repeats=False)
-    except Exception as error:
-        return Trial(error=error)
-    finally:
-        scope.rewind()  # whatever `f` stores would otherwise stay in float64
+    if problem.options.get("method") == STIFF_METHOD:  # which no explicit one can stand in for
+        options |= {"method": STIFF_METHOD, "rtol": max(rtol * _STIFF_MARGIN, 1e-11)}
+    return replace(problem, options=options)
 
 
 def _require_same_slope(problem: Problem, exact: Problem) -> None:

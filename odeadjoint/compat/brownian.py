@@ -46,10 +46,10 @@ def in_steps(times: Array, grid: Array) -> Array:
     return np.interp(times, grid, np.arange(len(grid), dtype=float))
 
 
-def default_motion(grid: Array, shape: tuple[int, int], like: Tensor) -> Any:
+def default_motion(grid: Array, shape: tuple[int, int], like: Tensor, **options: Any) -> Any:
     """Without its hint of the step size, a sliver of a last step can cost it seconds."""
     start, end = grid[[0, -1]].tolist()
-    options = {"dtype": like.dtype, "device": like.device, "dt": (end - start) / (len(grid) - 1)}
+    options |= {"dtype": like.dtype, "device": like.device, "dt": (end - start) / max(len(grid) - 1, 1) or None}
     return legacy.torchsde().BrownianInterval(start, end, shape, **options)
 
 

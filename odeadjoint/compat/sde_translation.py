@@ -22,7 +22,7 @@ from odeadjoint.solvers.stochastic.equation import STRATONOVICH, Equation, with_
 from odeadjoint.solvers.stochastic.path import Path, read_row
 from odeadjoint.solvers.stochastic.steppers import Reversible
 
-_MOST_CHECKPOINTS, _CHECKPOINT_BYTES = 512, 2**26  # of `sdeint_adjoint`, by default
+_MOST_CHECKPOINTS, _CHECKPOINT_BYTES = 512, 2**28  # of `sdeint_adjoint`, by default
 
 
 @dataclass(frozen=True)
@@ -52,14 +52,12 @@ class Translation:
         self._times = brownian.read_output_times(call.ts, call.y0.dtype)
         self._grid = brownian.step_grid(self._times, call.dt, self._like.dtype)
         t0, generators = upload(self._times[:1], self._like)[0], _generators(call.y0)
-        channels = sde_checks.noise_channels(given, t0, call.y0, call.bm)
+        self._noise_shape = noise_shape(call, given, t0)
         self._is_random = _generators(call.y0) != generators
         if (call.method, given.sde_type, given.noise_type) == ("milstein", STRATONOVICH, "diagonal"):
             sde_checks.check_elementwise(given, t0, call.y0)
         self._equation = with_log_ratio(given) if call.logqp else given
         self._functions = tuple(given.functions.values())
-        # As in torchsde, the column that `logqp` adds has a channel of diagonal noise, which moves nothing.
-        self._noise_shape = len(call.y0), channels + (call.logqp and given.noise_type == "diagonal")
         self.start = self._start(t0)
 
     @property
@@ -120,8 +118,14 @@ class Translation:
         call, shape = self._call, self._noise_shape
         bm = brownian.default_motion(self._grid, shape, self._like) if call.bm is None else call.bm
         # Activations that are kept include their increments, so then none need to be held for long.
-        room = adjoint.checkpoints or 128
+        room = (adjoint.checkpoints or _MOST_CHECKPOINTS // 2) // 2
         return Path(brownian.increments_of(bm, self._grid, call.ts, shape), self._grid, shape, self._like, room)
+
+
+def noise_shape(call: Call, equation: Equation, t0: Tensor) -> tuple[int, int]:
+    """As in torchsde, the column that `logqp` adds has a channel of diagonal noise, which moves nothing."""
+    channels = sde_checks.noise_channels(equation, t0, call.y0, call.bm)
+    return len(call.y0), channels + (call.logqp and equation.noise_type == "diagonal")
 
 
 def _stepper(

@@ -86,15 +86,15 @@ def _solve(function: str, given: dict[str, Any]) -> Any:
     if unused := given.pop("unused"):
         warn_caller(UserWarning(f"Unexpected arguments {unused} are ignored by {function}"))
     call = read_call(given, is_adjoint=function == "sdeint_adjoint")
-    if why_handed_over(call, given):
-        return legacy.call_torchsde(function, given)
+    if reason := why_handed_over(call, given):
+        return _hand_over(function, given, reason)
     translation = Translation(call)
     if not translation.has_steps:
         start = translation.start
         return _result(Reversible(*(x[None] for x in start)) if isinstance(start, Reversible) else start[None], given)
     request = translation.request()
-    if request.drive and request.drive.block(0).requires_grad:  # the Brownian motion itself is being learned
-        return legacy.call_torchsde(function, given)
+    if request.drive and request.drive.block(0).requires_grad:
+        return _hand_over(function, given, "torchsde runs a Brownian motion that requires grad")
     solution = execute(request)
     zero = zero_from_unused(_listed_parameters(given), solution, call.y0.device) if call.is_adjoint else None
     return _result(solution.ys, given, zero)
@@ -127,10 +127,13 @@ def why_handed_over(call: Call, given: Mapping[str, Any]) -> str:
         "a complex state": call.y0.is_complex(),
         "torch.func and forward mode": transform_is_active(),
     }
-    reason = next((f"torchsde runs {what}" for what, applies in reasons.items() if applies), "")
-    if reason and (engine := call.options.get("engine", "auto")) not in ("auto", "eager"):
+    return next((f"torchsde runs {what}" for what, applies in reasons.items() if applies), "")
+
+
+def _hand_over(function: str, given: dict[str, Any], reason: str) -> Any:
+    if (engine := (given["options"] or {}).get("engine", "auto")) not in ("auto", "eager"):
         raise ValueError(f'engine="{engine}" cannot run this solve: {reason}. Use engine="auto".')
-    return reason
+    return legacy.call_torchsde(function, given)
 
 
 def _listed_parameters(given: Mapping[str, Any]) -> Iterable[Tensor]:

@@ -18,7 +18,7 @@ from odeadjoint.core.torch_private import DispatchMode, Operator, onednn_linear
 _aten = torch.ops.aten
 _MM, _ADDMM, _TANH = _aten.mm.default, _aten.addmm.default, _aten.tanh.default
 _SMALLEST_PRODUCT = 2**22  # multiplications, below which oneDNN's set-up costs more than it saves
-_SMALLEST_TANH = 2**16
+_SMALLEST_TANH, _TANH_WORK = 2**16, 64  # elements, and the multiplications that each is worth
 _WORK_PER_OPERATOR = 2**20  # multiplications that pay for passing one operator through Python
 
 
@@ -29,14 +29,16 @@ class OneDnnKernels(DispatchMode):
         if (func is _MM or func is _ADDMM) and not kwargs and _multiplications(func, args):
             *bias, left, right = args
             return onednn_linear(left, right.t(), bias[0].contiguous() if bias else None)
-        if func is _TANH and _is_plain(args[0]) and args[0].numel() >= _SMALLEST_TANH and args[0].is_contiguous():
+        if func is _TANH and _tanh_size(func, args):
             return args[0].reshape(-1).to_mkldnn().tanh_().to_dense().view(args[0].shape)
         return func(*args, **kwargs) if kwargs else func(*args)
 
 
 def onednn_pays(calls: list[Call]) -> bool:
     """Whether a function that makes these calls would be faster under `OneDnnKernels`."""
-    work = sum(_multiplications(call.operator, call.args) for call in calls)
+    work = sum(
+        _multiplications(call.operator, call.args) + _TANH_WORK * _tanh_size(call.operator, call.args) for call in calls
+    )
     return work > _WORK_PER_OPERATOR * len(calls) and bool(torch.backends.mkldnn.enabled) and mkl_is_held_back()
 
 
@@ -64,6 +66,12 @@ def _multiplications(operator: Operator, args: tuple[Any, ...]) -> int:
     dense = right.is_contiguous() or right.t().is_contiguous()
     size = left.numel() * right.shape[1]
     return size if worthwhile and dense and size >= _SMALLEST_PRODUCT and min(*left.shape, right.shape[1]) >= 16 else 0
+
+
+def _tanh_size(operator: Operator, args: tuple[Any, ...]) -> int:
+    """That of a `tanh` that oneDNN should take, or zero for any other call."""
+    is_suitable = operator is _TANH and _is_plain(args[0]) and args[0].is_contiguous()
+    return args[0].numel() if is_suitable and args[0].numel() >= _SMALLEST_TANH else 0
 
 
 def _is_plain(x: Tensor) -> bool:

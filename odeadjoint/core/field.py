@@ -190,13 +190,15 @@ class Field:
             return self.pull(activations, cotangent, False)[0]
 
         units = unit_vectors(like)
+        if not like.numel():
+            return units.transpose(0, 1)
         if self._can_vectorize and len(units) > _FEW_PULLS:
             try:
                 parts = units.split(max(1, _MOST_BATCHED_BYTES // max(self.activation_bytes, 1)))
                 return torch.cat([vectorized(row, part) for part in parts]).transpose(0, 1).contiguous()
             except RuntimeError:
                 self._can_vectorize = False  # any real fault of `f` shows again below
-        return torch.stack([row(unit) for unit in units], dim=1) if len(units) else like[:, :, None]
+        return torch.stack([row(unit) for unit in units], dim=1)
 
     def pushforward(self, activations: Activations, like: Tensor) -> Callable[[Tensor], Tensor] | None:
         """The backward pass is linear in its cotangent, and its own backward pass is the product that is wanted."""

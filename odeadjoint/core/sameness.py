@@ -33,6 +33,7 @@ class Sameness:
         self.scope = scope
         self.witnesses: list[Witness] = []
         self.is_lenient = False  # whether this is `odeint_adjoint`, in which an `f` that differs only warns
+        self.gives_changes = False  # whether `f` returns a change of the state, and so has the state's rounding
         self._eps = eps
         self._captured: dict[int, _Captured] = {}
         self._own_state: dict[int, Tensor] = {}  # what `f` itself writes to
@@ -103,7 +104,8 @@ class Sameness:
         """The context in which `f` may be called again."""
         with self.restored(), self.writes_undone():
             for witness in self.witnesses:
-                if self._differs(f(witness.t, witness.y), witness.slope):
+                base = witness.y if self.gives_changes else 0
+                if self._differs(f(witness.t, witness.y) + base, witness.slope + base):
                     message = (
                         f"f no longer returns what it did during the solve, at t={witness.t.flatten()[0].item():g}. "
                         "It keeps state of its own, draws random numbers outside PyTorch, or reads something that has "

@@ -13,6 +13,8 @@ from odeadjoint.core.host import Array, constant, unit_of
 from odeadjoint.sensitivity.totals import accumulate, zero_totals
 from odeadjoint.sensitivity.trajectory import Trajectory
 from odeadjoint.solvers.implicit.kvaerno import Kvaerno5
+from odeadjoint.solvers.implicit.linear import is_dense
+from odeadjoint.solvers.implicit.overshoot import Extrapolated
 from odeadjoint.solvers.implicit.phase import Phase, restore
 from odeadjoint.solvers.implicit.step import stage_transpose
 from odeadjoint.solvers.outputs import Outputs
@@ -93,10 +95,14 @@ class ReverseImplicitStep(ReverseStep):
     def __call__(self, dynamics: Any, sweep: Sweep, kept: Any, seeds: Tensor) -> tuple[Sweep]:
         (dt, (activations, end)), tableau = kept, self.tableau
         after, totals, phase = sweep.cotangents, list(sweep.totals), sweep.phase
+        # With one more, the sweep that estimates errors also shows those of rounding. A Krylov solve refines itself.
+        refinements = 1 + self.embedded if is_dense(after.y) else 0
 
         def pull_at(stage: int, of_slope: Tensor, of_value: Tensor | None) -> Tensor:
-            result, grads = stage_transpose(tableau, dynamics, stage, activations[stage], dt, of_slope, of_value)
-            accumulate(totals, grads)
+            f, scaled = Extrapolated(dynamics, tableau.c[stage]), dt * tableau.diagonal
+            result, parts = stage_transpose(f, activations[stage], scaled, of_slope, of_value, refinements)
+            for grads in parts:
+                accumulate(totals, grads)
             return result
 
         if phase:
@@ -131,11 +137,11 @@ def discrete_gradients(
     reverse = {inherited: engine.bind(body(tableau, inherited, embedded)) for inherited in (False, True)}
     reverse_first = engine.bind(reverse_opening)
     with nullcontext() if trajectory.is_whole else engine.reevaluating():
-        for index, kept, inherited in _last_first(trajectory):
+        for kept, inherited, opening in _last_first(trajectory):
             (sweep,) = reverse[inherited](sweep, kept, next(seeds))
-            del kept
-            if inherited and index in trajectory.openings:
-                (sweep,) = reverse_first(sweep, trajectory.openings[index])
+            if opening is not None:
+                (sweep,) = reverse_first(sweep, opening)
+            del kept, opening
             if embedded:
                 strains.append(engine.unpack(sweep).strain.latest.clone())
     sweep = engine.unpack(sweep)
@@ -143,10 +149,19 @@ def discrete_gradients(
     return Gradients(sweep.cotangents.y + first, sweep.totals, sweep.strain and sweep.strain.total, each)
 
 
-def _last_first(trajectory: Trajectory) -> Iterator[tuple[int, Any, bool]]:
-    """Each step's index, its activations, and whether it inherited its first slope."""
+def _last_first(trajectory: Trajectory) -> Iterator[tuple[Any, bool, Any]]:
+    """Each step's activations, whether it inherited its first slope, and that slope's own if it began a leg."""
     for index, _, y in trajectory.recomputed(span=1):
-        yield index, trajectory.retake(index, y, "activations")[1], False
-    inherited = bool(trajectory.openings) and trajectory.problem.tableau._solution_stage is not None
-    for index in reversed(range(len(trajectory.kept))):
-        yield index, trajectory.kept[index], inherited
+        yield _retaken(trajectory, index, trajectory.retake(index, y, "activations")[1])
+    inherited = trajectory.problem.tableau._solution_stage is not None
+    for index, kept in reversed(list(enumerate(trajectory.kept))):
+        opening = trajectory.openings.get(index) if inherited else None
+        yield (kept, inherited, opening) if trajectory.openings else _retaken(trajectory, index, kept)
+
+
+def _retaken(trajectory: Trajectory, index: int, kept: Any) -> tuple[Any, bool, Any]:
+    """An implicit step is undone as if it had inherited its slope. That keeps stiffness from magnifying rounding."""
+    if not trajectory.problem.tableau._is_implicit:
+        return kept, False, None
+    begins_leg = index == 0 or trajectory.settings[index] is not trajectory.settings[index - 1]
+    return kept, True, trajectory.problem.engine.unpack(kept)[1].activations[0] if begins_leg else None

@@ -77,8 +77,8 @@ class PlainReadout:
         return values
 
     def mover(self, times: Array, states: Tensor, is_start: bool = False) -> Mover:
-        problem, (f, lift, _), steps = self._trajectory.problem, self._frame, self._steps
-        if not is_start and steps.stages and isinstance(problem.tableau, Kvaerno5):
+        problem, (f, lift, _) = self._trajectory.problem, self._frame
+        if not is_start and (steps := self._steps).stages and isinstance(problem.tableau, Kvaerno5):
             rate = partial(dense_rates, problem.tableau, problem.timeline, steps, times, problem.y0, lift=lift)
             return partial(time_gradients.move_along, states, [rate(x + 1) for x in range(RIGHT_DERIVATIVES)])
 

@@ -40,6 +40,7 @@ _LEAST_GAIN = 3.0  # of a round that is worth another. Kinks in `f` hold it belo
 _ROUND_GAIN = 8.0  # what a round is trusted to have gained, where a smooth `f` gives 32
 _MOST_STEPS, _MOST_GROWTH = 4096, 16  # refinement ends when it passes both
 _MOST_ROUNDS, _MOST_PIECES = 24, 8
+_MOST_STALLS = 3  # rounds that gain little, after which an implicit method is taken to be at its rounding error
 _WIDEST_GAP = 0.036  # between two stages as a share of the interval, where a term may hide there. Tsit5 needs 16 steps.
 _HOPELESS = 1000  # strain can overstate the steps that are needed, but not by this much
 _EXPLICIT_REMEDY = f'Use adjoint="interpolate" or a small dt, or method="{STIFF_METHOD}" if f is stiff.'
@@ -112,7 +113,6 @@ class Refinement(Generic[T]):
             # No estimate can show a term that lies between the stages of a step.
             gap = np.diff(np.clip(sorted([*self._problem.tableau.c, 1.0]), 0, 1)).max()
             pieces, self._may_alias = np.maximum(pieces, np.ceil(self._shares() * gap / _WIDEST_GAP).astype(int)), True
-        self._may_alias |= jumps
         if self._is_implicit and (change := nudge(trajectory := as_trajectory(self.tape), self._failed)) is not None:
             with self._retaking():
                 nudged = nudged_pieces(trajectory, change, self._room)
@@ -137,7 +137,8 @@ class Refinement(Generic[T]):
         elif not estimate.finite:
             self.note = f"the gradient of {name} is not finite"
             if torch.isfinite(self._cotangent).all():
-                warn_accuracy(f"{self.note}. The derivative of f overflows, or is infinite as that of sqrt is at zero.")
+                cause = "The derivative of f overflows, or is infinite as that of sqrt is at zero."
+                warn_accuracy(f"{self.note}. {cause}" + self._is_implicit * " Or f is too stiff for this dtype.")
         elif steps > before:
             self.note = f"the gradient took {steps} steps in place of {before}, because {reason}"
         elif self._in_phase:
@@ -151,6 +152,7 @@ class Refinement(Generic[T]):
         return np.max([(sizes / spans[rows]).max(axis=1) for rows, sizes in self.tape.sizes()], axis=0)
 
     def _refine(self, found: Gradients, estimate: _Estimate) -> tuple[Gradients, _Estimate]:
+        stalls = 0
         for _ in range(_MOST_ROUNDS):
             pieces, before = _pieces(estimate.strains), estimate.error
             if pieces.sum() > self._room or estimate.strains.sum() > _HOPELESS * self._room:
@@ -159,6 +161,9 @@ class Refinement(Generic[T]):
             coarser, found = found, self._sweep()
             estimate = self._estimate(found, coarser)
             if estimate.error <= _GOOD or before / _LEAST_GAIN < estimate.error <= _BAD:
+                break
+            stalls += estimate.error > before / _LEAST_GAIN
+            if self._is_implicit and stalls == _MOST_STALLS:
                 break
         return found, estimate
 
@@ -181,8 +186,8 @@ class Refinement(Generic[T]):
         rate = (strains[seen] / shares[seen].clip(min=1e-30))[:2].max(initial=0)
         strains = np.where(seen, strains, rate * shares)
         errors = self._errors(found, rough)
-        if coarser is not None and self._may_alias:
-            # Two methods on the same stages alias a fast forcing alike.
+        if coarser is not None and (self._may_alias or self._is_implicit):
+            # Two methods on the same stages alias a fast forcing alike, and share much of their rounding.
             errors = np.maximum(errors, np.nan_to_num(self._errors(found, coarser), posinf=0) / _ROUND_GAIN)
         if np.isfinite(errors).all():
             return _Estimate(float(errors.max()), int(errors.argmax()), strains, True)
@@ -207,7 +212,9 @@ class Refinement(Generic[T]):
         eps = problem.field.gradient_eps
         noise = min(100 * eps, 1e-3)
         # A gradient that decays or cancels to nothing is held to what the solution's error means for the loss.
-        ends = torch.stack([problem.y0, self._original.final_state]).nan_to_num(0, 0, 0).abs().amax(0)
+        ends = torch.stack([problem.y0, self._original.final_state]).nan_to_num(0, 0, 0).abs()
+        # A stiff state may end many decades below its start.
+        ends = ends[1] + problem.tolerances.atol / problem.tolerances.rtol if self._is_implicit else ends.amax(0)
         loss_sizes = _norms([self._cotangent, self._cotangent * ends], unit)
         floors = max(problem.rtol, noise) * loss_sizes.repeat([1, len(sizes) - 1])
         floors[1:] += noise * sizes[1:].max(initial=0)

@@ -18,6 +18,7 @@ from odeadjoint.solvers.setting import Scheme
 # Explicit methods are stable up to |step * eigenvalue| of 2 to 6, and accurate only well below that.
 _STIFF_PRODUCT = 1.5
 _POWER_ITERATIONS = 8
+_NO_ROOT = "Newton's iteration did not converge in the step from {}. Reduce dt, or omit it."
 
 
 class Wreck(NamedTuple):
@@ -80,9 +81,7 @@ class Diagnosis:
         if self.status[row] == Status.NOT_FINITE:
             return errors.NotFinite, self._non_finite_cause(row, y0, at, now)
         if self._is_implicit and self._fixed_steps:
-            return errors.StepSizeUnderflow, (
-                f"Newton's iteration did not converge in the step of {size:.1e} from {at}. Reduce dt, or omit it."
-            )
+            return errors.StepSizeUnderflow, _NO_ROOT.format(at)
         if now > 1e3 * start:
             return errors.StepSizeUnderflow, (
                 f"the step fell to {size:.0e} at {at} while |y| grew to {now:.0e}. "
@@ -109,6 +108,8 @@ class Diagnosis:
                 else "its domain and range"
             )
             return f"f(t, y){place} is not finite at {at}, where |y| is {size:.1e}. Check {suspect}."
+        if self._is_implicit and self._fixed_steps:
+            return _NO_ROOT.format(at)
         remedy = "Reduce dt, or omit it" if self._fixed_steps else "Shorten the interval, or clamp the input of f"
         return f"the step from {at} is not finite: y, of size {size:.1e}, blows up or leaves f's domain. {remedy}."
 

@@ -1,4 +1,7 @@
-"""BiCGStab (van der Vorst 1992) for one linear system in each row. It stores a few vectors however long it runs."""
+"""BiCGstab(2) (Sleijpen and Fokkema 1993) for one linear system in each row.
+
+It stores a few vectors however long it runs, unlike GMRES, and does not stall on oscillations, unlike BiCGStab.
+"""
 
 from collections.abc import Callable
 
@@ -7,7 +10,6 @@ from torch import Tensor
 
 Operator = Callable[[Tensor], Tensor]
 
-_LEAST_COSINE = 0.7  # Sleijpen and van der Vorst (1995): without it, the method stalls on oscillatory problems
 _PASSES = 2
 
 
@@ -28,30 +30,39 @@ def solve(operator: Operator, rhs: Tensor, target: Tensor, limit: int) -> tuple[
     return x, converged
 
 
-def _iterate(operator: Operator, residual: Tensor, target: Tensor, limit: int) -> tuple[Tensor, Tensor, int]:
-    x, shadow, direction, rho = torch.zeros_like(residual), residual, residual, _dot(residual, residual)
-    used, active = 0, _norm(residual) > target
+def _iterate(operator: Operator, shadow: Tensor, target: Tensor, limit: int) -> tuple[Tensor, Tensor, int]:
+    """From the residual `shadow`. `r[i]` and `u[i]` are the operator's `i`-th power on the residual and direction."""
+    x, r, u, rho = torch.zeros_like(shadow), [shadow], [torch.zeros_like(shadow)], torch.ones_like(target)
+    used, active, alpha = 0, _norm(shadow) > target, torch.zeros_like(target)
     while used < limit and active.any():
         used += 1
-        image = operator(direction)
-        alpha = _ratio(rho, _dot(shadow, image), active)
-        x, residual = torch.addcmul(x, alpha, direction), torch.addcmul(residual, alpha, image, value=-1)
-        if not (active := active & (_norm(residual) > target)).any():
+        last_rho, rho = rho, _dot(r[-1], shadow)
+        beta = _ratio(alpha * rho, last_rho, active)
+        u = [_less(a, beta, b) for a, b in zip(r, u, strict=True)]
+        u.append(operator(u[-1]))
+        alpha = _ratio(rho, _dot(u[-1], shadow), active)
+        x, r = _less(x, -alpha, u[0]), [_less(a, alpha, b) for a, b in zip(r, u[1:], strict=True)]
+        if not (active := active & (_norm(r[0]) > target)).any():
             break
-        bent = operator(residual)
-        omega = _stabilizer(residual, bent, active)
-        x, residual = torch.addcmul(x, omega, residual), torch.addcmul(residual, omega, bent, value=-1)
-        last_rho, rho = rho, _dot(shadow, residual)
-        beta = _ratio(rho * alpha, last_rho * omega, active)
-        direction = torch.addcmul(residual, beta, torch.addcmul(direction, omega, image, value=-1))
-        active = active & (_norm(residual) > target)
-    return x, _norm(residual) <= target, used
+        r.append(operator(r[-1]))
+        if len(r) == 3:
+            first, second = _least_squares(*r, active)
+            x, rho = _less(_less(x, -first, r[0]), -second, r[1]), -second * rho
+            r, u = ([_less(_less(v[0], first, v[1]), second, v[2])] for v in (r, u))
+    return x, _norm(r[0]) <= target, used
 
 
-def _stabilizer(residual: Tensor, image: Tensor, active: Tensor) -> Tensor:
-    product, lengths = _dot(image, residual), _norm(image) * _norm(residual)
-    least = _LEAST_COSINE * lengths
-    return _ratio(torch.where(product < 0, product.minimum(-least), product.maximum(least)), _dot(image, image), active)
+def _least_squares(goal: Tensor, a: Tensor, b: Tensor, active: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights of `a` and `b` that come nearest to `goal`."""
+    length = _dot(a, a)
+    overlap = _ratio(_dot(a, b), length, active)
+    rest = _less(b, overlap, a)
+    second = _ratio(_dot(goal, rest), _dot(rest, rest), active)
+    return _ratio(_dot(goal, a), length, active) - overlap * second, second
+
+
+def _less(a: Tensor, weight: Tensor, b: Tensor) -> Tensor:
+    return torch.addcmul(a, weight, b, value=-1)
 
 
 def _ratio(top: Tensor, bottom: Tensor, active: Tensor) -> Tensor:

@@ -53,15 +53,12 @@ def krylov_corrector(dynamics: StiffDynamics, t: Tensor, y: Tensor, step: Tensor
     return correct
 
 
-def solve_transposed(dynamics: StiffDynamics, activations: Any, step: Tensor, rhs: Tensor) -> Tensor:
-    """With the exact Jacobian, to rounding error."""
-    if not is_dense(rhs):
-        return KrylovSystem(partial(pull_state, dynamics, activations), rhs, step).solve(rhs)
-    matrix = stage_matrix(dynamics.jacobian(activations, rhs), step)
-    matrix, inverse = matrix.transpose(1, 2), matrices.inverse(matrix).transpose(1, 2)
-    x = matrices.times(inverse, rhs)
-    # One refinement makes up for rows of very different sizes (Skeel 1980).
-    return x + matrices.times(inverse, rhs - matrices.times(matrix, x))
+def transposed_solver(dynamics: StiffDynamics, activations: Any, step: Tensor, like: Tensor) -> Operator:
+    """With the exact Jacobian."""
+    if not is_dense(like):
+        return KrylovSystem(partial(pull_state, dynamics, activations), like, step).solve
+    inverse = matrices.inverse(stage_matrix(dynamics.jacobian(activations, like), step))
+    return partial(matrices.times, inverse.transpose(1, 2))
 
 
 def pull_state(dynamics: StiffDynamics, activations: Any, cotangent: Tensor) -> Tensor:

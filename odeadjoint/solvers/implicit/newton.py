@@ -34,7 +34,7 @@ class Newton(NamedTuple):
         (rtol, atol), rounding = self.tolerances, _ROUNDING * torch.finfo(y.dtype).eps * y.shape[1] ** 0.5
         relative, absolute = rtol * _SHARE + rounding, atol * _SHARE + torch.finfo(y.dtype).tiny
         value, done, last = guess.masked_fill(idle, 0.0), idle, None
-        size = torch.zeros_like(y[:, :1])  # squared, of the error that is left, in units of what is allowed
+        size = torch.zeros_like(idle, dtype=y.dtype)  # squared, of the error that is left, in units of what is allowed
         for _ in range(self.most_iterations):
             if self.skips(done):
                 break

@@ -105,20 +105,20 @@ def _corrector(
 
 
 def stage_transpose(
-    tableau: Kvaerno5,
-    dynamics: StiffDynamics,
-    stage: int,
-    activations: Any,
-    dt: Tensor,
-    of_slope: Tensor,
-    of_value: Tensor | None,
-) -> tuple[Tensor, Sequence[Tensor | None]]:
-    """From the cotangents of a stage's slope and value, those of its explicit part and of the parameters."""
-    if stage == 0:
-        return dynamics.pull(activations, of_slope, True)
-    f, scaled = Extrapolated(dynamics, tableau.c[stage]), dt * tableau.diagonal
-    rhs = of_slope if of_value is None else torch.addcmul(of_slope, scaled, of_value)
-    multiplier = linear.solve_transposed(f, activations, scaled, rhs)
+    f: Extrapolated, activations: Any, scaled: Tensor, of_slope: Tensor, of_value: Tensor | None, refinements: int
+) -> tuple[Tensor, list[Sequence[Tensor | None]]]:
+    """From the cotangents of a stage's slope and value, that of its explicit part, and parts of the parameters'.
+
+    `scaled` is the signed step size times the diagonal. A fast rate's gradient is a small difference between entries
+    of the multiplier, which float32 may not hold. So each refinement of that is pulled back on its own.
+    """
+    solve = linear.transposed_solver(f, activations, scaled, of_slope)
+    residual = of_slope if of_value is None else torch.addcmul(of_slope, scaled, of_value)
+    total, parts = -of_slope, []
+    for _ in range(1 + refinements):
+        multiplier = solve(residual)
+        pulled, grads = f.pull(activations, multiplier, True)
+        residual, total = torch.addcmul(residual - multiplier, scaled, pulled), total + multiplier
+        parts.append(grads)
     # This equals the product with the Jacobian plus `of_value`, in which a stiff component would cancel.
-    pulled = ((multiplier - of_slope) / scaled).where(dt != 0, 0.0 if of_value is None else of_value)
-    return pulled, f.pull(activations, multiplier, True)[1]
+    return (total / scaled).where(scaled != 0, 0.0 if of_value is None else of_value), parts

@@ -1,0 +1,114 @@
+"""Auditing an SDE, under our `sdeint` or torchsde's. All runs follow one Brownian path."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from odeadjoint.api.solution import Stats
+from odeadjoint.auditing.problem import Problem, Solved
+from odeadjoint.compat import brownian, legacy, sde_checks, sdeint
+from odeadjoint.compat.sde_translation import Translation, noise_shape
+from odeadjoint.core.host import upload, widened
+from odeadjoint.solvers.methods import unknown_name
+
+_DEFAULTS = {x.name: x.default for x in list(inspect.signature(sdeint.sdeint_adjoint).parameters.values())[3:-1]}
+_LEVY_AREAS = {"srk": "space-time", "log_ode": "foster"}
+
+
+class SdeLibrary:
+    adjoints: tuple[str, ...] = ("sdeint", "sdeint_adjoint")
+    adjoints_run_alike = False
+
+    def __init__(self, name: str) -> None:
+        if name == "torchdiffeq":
+            raise ValueError('torchdiffeq cannot solve an SDE. Use the solver "torchsde".')
+        try:
+            legacy.torchsde()
+        except ImportError as error:
+            raise ValueError(str(error)) from error
+        self.name = name
+        self._motion: Any = None
+
+    def check(self, problem: Problem) -> None:
+        for name in problem.options:
+            if name not in _DEFAULTS:
+                raise unknown_name("option", str(name), _DEFAULTS)
+        given = _arguments(problem, problem.y0)
+        call = sdeint.read_call(given, is_adjoint=False)
+        brownian.read_output_times(problem.t, problem.y0.dtype)
+        if not sdeint.why_handed_over(call, given):
+            sde_checks.check_method(call.method, sde_checks.read_equation(call.sde, call.names))
+
+    def chosen(self, problem: Problem) -> str:
+        return "sdeint_adjoint" if any(name.startswith("adjoint") for name in problem.options) else "sdeint"
+
+    def solve(self, problem: Problem, y0: Any, adjoint: str, parameters: list[Tensor]) -> Solved:
+        counter = _Counter()
+        given = self._on_the_path(_arguments(problem.wrapped(counter.counted), y0))
+        given["options"] = {**(given["options"] or {}), "engine": "eager"}
+        if adjoint == "sdeint":
+            given = {name: value for name, value in given.items() if not name.startswith("adjoint")}
+        elif given["adjoint_params"] is None:
+            given["adjoint_params"] = problem.registered_parameters() or parameters
+        ys = getattr(sdeint, adjoint)(**given) if self.name == "odeadjoint" else legacy.call_torchsde(adjoint, given)
+        counter.is_forward = False
+        return Solved(ys, counter.stats)
+
+    def for_reference(self, problem: Problem) -> Problem:
+        """The same steps, because others would sample another path."""
+        times = torch.from_numpy(brownian.read_output_times(problem.t, problem.y0.dtype))
+        options = {**problem.options, "bm": _Widened(self._motion)}
+        return replace(problem, t=times, options=options)
+
+    def translation(self, problem: Problem) -> Translation | str:
+        """That of our own methods, or why there is none."""
+        given = self._on_the_path(_arguments(problem, problem.y0))
+        call = sdeint.read_call(given, is_adjoint=False)
+        return sdeint.why_handed_over(call, given) or Translation(call)
+
+    def _on_the_path(self, given: dict[str, Any]) -> dict[str, Any]:
+        if self._motion is None:
+            self._motion = _new_motion(given) if given["bm"] is None else given["bm"]
+        return given | {"bm": self._motion} if given["bm"] is None else given
+
+
+def _arguments(problem: Problem, y0: Any) -> dict[str, Any]:
+    return {**_DEFAULTS, **problem.options, "sde": problem.f, "y0": y0, "ts": problem.t}
+
+
+def _new_motion(given: dict[str, Any]) -> Any:
+    call, like = sdeint.read_call(given, is_adjoint=False), widened(given["y0"].detach())
+    times = brownian.read_output_times(call.ts, like.dtype)
+    shape = noise_shape(call, sde_checks.read_equation(call.sde, call.names), upload(times[:1], like)[0])
+    area = {"levy_area_approximation": _LEVY_AREAS.get(call.method, "none"), "entropy": 0}
+    return brownian.default_motion(brownian.step_grid(times, call.dt, like.dtype), shape, like, **area)
+
+
+class _Counter:
+    """Of the calls of an SDE's functions, each on its own."""
+
+    def __init__(self) -> None:
+        self.stats, self.is_forward = Stats(0, 0, 0, 0, "eager", ""), True
+
+    def counted(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            self.stats.f_evals += self.is_forward
+            self.stats.backward_f_evals += not self.is_forward
+            return function(*args)
+
+        return call
+
+
+class _Widened:
+    """A Brownian motion's own numbers, in float64 on the CPU."""
+
+    def __init__(self, motion: Any) -> None:
+        self._motion, self.shape, self.levy_area_approximation = motion, motion.shape, motion.levy_area_approximation
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        drawn = self._motion(*args, **kwargs)
+        return drawn.cpu().double() if isinstance(drawn, Tensor) else tuple(x.cpu().double() for x in drawn)
