@@ -362,7 +362,7 @@ def changed(**attributes):
         ({"sde": lambda t, y: y}, "attribute sde_type"),
         ({"sde": changed(noise_type="diag")}, "Did you mean 'diagonal'"),
         ({"sde": changed(g=lambda t, y: y[:, :1])}, r"g, for diagonal noise, must have shape \(5, 3\)"),
-        ({"sde": changed(noise_type="general")}, r"must have shape \(5, 3, channels\)"),
+        ({"sde": changed(noise_type="general", g=lambda t, y: y)}, r"must have shape \(5, 3, channels\)"),
         ({"sde": changed(f=lambda t, y: y[0])}, "f must have shape"),
         ({"sde": changed(h=None), "logqp": True}, "prior's drift"),
         ({"y0": torch.ones(3)}, r"\(batch, size\)"),

@@ -136,7 +136,7 @@ def test_float32_holds_a_gradient_over_twelve_decades_of_time(adjoint):
 
 def test_float32_is_loud_where_it_cannot():
     with pytest.warns(oa.AccuracyWarning, match="wider dtype|too stiff for this dtype"):
-        late_robertson(1e11, max_steps=150)
+        late_robertson(1e10, max_steps=150)
 
 
 def test_a_fast_transition_under_a_forcing_is_checked_on_finer_steps():

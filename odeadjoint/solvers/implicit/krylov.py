@@ -10,30 +10,45 @@ from torch import Tensor
 
 Operator = Callable[[Tensor], Tensor]
 
-_PASSES = 2
+_MOST_PASSES = 8
+_FEW_ITERATIONS = 4  # in which a recurrence cannot drift
 
 
 def solve(operator: Operator, rhs: Tensor, target: Tensor, limit: int) -> tuple[Tensor, Tensor]:
-    """The solution, and the rows whose residual's norm came down to `target` within `limit` iterations.
+    """The solution, and the rows whose residual's norm came down to `target` within about `limit` iterations.
 
-    The residual of a long recurrence drifts from the true one, so a second pass starts from that.
+    A long recurrence drifts from the true residual, or breaks down. So further passes start from that.
     """
     x, residual = torch.zeros_like(rhs), rhs
-    for remaining in reversed(range(_PASSES)):
+    for number in range(_MOST_PASSES):
         # At unit size, no inner product underflows.
         size = _norm(residual).clamp(min=torch.finfo(rhs.dtype).tiny)
-        change, converged, used = _iterate(operator, residual / size, target / size, limit)
-        x, limit = torch.addcmul(x, size, change), limit - used
-        if not remaining or not limit or (used <= 2 and converged.all()):
+        first, rest = _descend(operator, residual / size, target / size)
+        second, converged, used = _iterate(operator, rest, target / size, limit)
+        x, limit = torch.addcmul(x, size, first + second), limit - used
+        is_trusted = number > 0 or used <= _FEW_ITERATIONS
+        if not limit or (is_trusted and (converged | ~torch.isfinite(size)).all()):
             break
         residual = rhs - operator(x)
     return x, converged
 
 
+def _descend(operator: Operator, residual: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Minimal-residual steps, while they gain much. They finish what is nearly the identity, on which BiCG breaks."""
+    x, active = torch.zeros_like(residual), _norm(residual) > target
+    while active.any():
+        image, before = operator(residual), _norm(residual)
+        weight = _ratio(_dot(image, residual), _dot(image, image), active)
+        x, residual = _less(x, -weight, residual), _less(residual, weight, image)
+        active = active & ((after := _norm(residual)) > target) & (after < before / 2)
+    return x, residual
+
+
 def _iterate(operator: Operator, shadow: Tensor, target: Tensor, limit: int) -> tuple[Tensor, Tensor, int]:
     """From the residual `shadow`. `r[i]` and `u[i]` are the operator's `i`-th power on the residual and direction."""
     x, r, u, rho = torch.zeros_like(shadow), [shadow], [torch.zeros_like(shadow)], torch.ones_like(target)
-    used, active, alpha = 0, _norm(shadow) > target, torch.zeros_like(target)
+    best, least, wild = x, _norm(shadow), torch.finfo(shadow.dtype).eps ** -0.5
+    used, active, alpha = 0, least > target, torch.zeros_like(target)
     while used < limit and active.any():
         used += 1
         last_rho, rho = rho, _dot(r[-1], shadow)
@@ -42,14 +57,16 @@ def _iterate(operator: Operator, shadow: Tensor, target: Tensor, limit: int) -> 
         u.append(operator(u[-1]))
         alpha = _ratio(rho, _dot(u[-1], shadow), active)
         x, r = _less(x, -alpha, u[0]), [_less(a, alpha, b) for a, b in zip(r, u[1:], strict=True)]
-        if not (active := active & (_norm(r[0]) > target)).any():
+        is_better = (norm := _norm(r[0])) < least
+        best, least = torch.where(is_better, x, best), torch.where(is_better, norm, least)
+        if not (active := active & (least > target) & (norm < wild * least) & (rho != 0)).any():
             break
         r.append(operator(r[-1]))
         if len(r) == 3:
-            first, second = _least_squares(*r, active)
+            first, second = _least_squares(r[0], r[1], r[2], active)
             x, rho = _less(_less(x, -first, r[0]), -second, r[1]), -second * rho
             r, u = ([_less(_less(v[0], first, v[1]), second, v[2])] for v in (r, u))
-    return x, _norm(r[0]) <= target, used
+    return best, least <= target, used
 
 
 def _least_squares(goal: Tensor, a: Tensor, b: Tensor, active: Tensor) -> tuple[Tensor, Tensor]:
