@@ -99,6 +99,8 @@ def kernel(operator, *args, **kwargs):
     check(operator, [original for original, _ in aliases.values()])
     if operator in DROP_NAN and host_args[0].is_floating_point():
         host_args[0] = host_args[0].masked_fill(host_args[0].isnan(), -torch.inf)
+    if operator is aten.remainder.Tensor_out:  # whose binding refuses the number that the dispatcher hands us
+        host_args[1] = torch.as_tensor(host_args[1])
     return to_device(operator(*host_args, **host_kwargs))
 
 

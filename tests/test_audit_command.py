@@ -48,6 +48,20 @@ def test_the_function_reports_the_callers_lines():
     assert not report.ok and {x.file for x in report.findings} == {__file__} and "cpu_tensor" in str(report)
 
 
+@pytest.mark.parametrize("solver", ["odeadjoint", "torchsde"])
+def test_a_file_may_hold_an_sde(solver, capfd):
+    code = (
+        "import torch, types\n"
+        "functions = {'f': lambda t, y: -y, 'g': lambda t, y: y * torch.ones(2)}\n"
+        "sde = types.SimpleNamespace(sde_type='ito', noise_type='diagonal', **functions)\n"
+        "y0, ts, options = torch.ones(1, 2), [0, 1], {'method': 'euler', 'dt': 0.5}\n"
+    )
+    audit("problem.py", "--json", "--solver", solver, code=code)
+    report = json.loads(capfd.readouterr().out)
+    assert ("cpu_tensor", 2) in [(x["kind"], x["line"]) for x in report["findings"]]
+    assert [x["adjoint"] for x in report["adjoints"]] == ["sdeint", "sdeint_adjoint"]
+
+
 def test_the_gradient_error_is_that_against_the_true_gradient():
     report = oa.audit(Decay(), torch.ones(1), [0, 1], loss=lambda ys: ys[-1].sum(), method="euler", dt=0.25)
     by_y0, by_k = 0.75**4, -(0.75**3)  # of four Euler steps, where the solution has 1 / e and -1 / e

@@ -27,6 +27,8 @@ SELECTION = [
     "each_row_has_its_own and interpolate-4 or logistic and backsolve or failed_rows_leave and checkpoint-4",
     "every_method_at_rest and dopri5 or new_mask and checkpoint-4 or statistics_of_a_batch_norm and interpolate-4",
     "declared_pulse or float32_are_the_same and 0.1 or each_row_stops and backsolve or vmap_over_any and grad",
+    "test_stiff and (small_matrices or a_band_is and 301) or nor_does and default32 and not direct",
+    "match_torchsde and (milstein and scalar and ito or heun and general) or logqp_against",
 ]
 
 

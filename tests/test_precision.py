@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -61,6 +62,27 @@ def test_a_float32_problem_makes_no_float64_tensor(rig, adjoint, default_dtype, 
         loss.backward()
     assert forward.operators > 50 and backward.operators > 20
     assert forward.offenders == backward.offenders == []
+
+
+@pytest.mark.parametrize(
+    ("width", "adjoint"), [(2, "checkpoint"), (2, "direct"), (20, "checkpoint"), (300, "checkpoint")]
+)
+def test_nor_does_the_implicit_method(eager, default_dtype, width, adjoint):
+    rate, y0, t = eager.leaf(1e3), eager.leaf(np.ones(width)), torch.tensor([0, 0.3, 0.5], dtype=torch.float64)
+    steps = {"rtol": 1e-2} if width == 2 else {"rtol": 1e-2, "dt": 0.5}
+    with WideTensors() as mode:
+        eager.solve(lambda t, y: rate * (2 - y), y0, t, method="kvaerno5", adjoint=adjoint, **steps).ys.sum().backward()
+    assert mode.offenders == [] and abs(rate.grad) > 0
+
+
+@pytest.mark.parametrize("method", ["milstein", "reversible_heun"])
+def test_nor_does_an_sde(eager, default_dtype, method):
+    eager.require_real_device("it has no generator for torchsde's Brownian motion")
+    rate, y0, t = eager.leaf(0.5), eager.leaf([[1.0, 2.0]]), np.array([0, 0.3, 1])
+    sde = SimpleNamespace(sde_type="stratonovich", noise_type="diagonal", f=decay, g=lambda t, y: rate * y)
+    with WideTensors() as mode:
+        oa.sdeint_adjoint(sde, y0, t, method=method, dt=0.25, adjoint_options={"checkpoints": 2}).sum().backward()
+    assert mode.offenders == [] and abs(rate.grad) > 0
 
 
 def test_a_failure_makes_no_float64_tensor_either(rig, default_dtype):

@@ -274,6 +274,12 @@ def test_a_motion_that_does_not_repeat_itself_is_caught():
         ys.sum().backward()
 
 
+def test_the_rounding_of_a_tiny_change_is_not_taken_for_another_f(graph):
+    """A graph and an eager call round differently, and reversible Heun's changes are differences of states."""
+    options = {"method": "reversible_heun", "dt": 1e-5, "adjoint_options": {"checkpoints": 2}, "ts": (0, 8e-5)}
+    assert_like_torchsde(oa.sdeint_adjoint, Neural("stratonovich"), SIZE, graph.device, "graph", **options)
+
+
 def test_a_context_that_is_rebound_before_backward_gets_its_own_gradient():
     class Latent(nn.Module):
         sde_type, noise_type = "ito", "diagonal"

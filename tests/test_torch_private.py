@@ -88,6 +88,15 @@ def test_vector_jacobian():
     x, unused = leaf(), leaf()
     assert private.vector_jacobian([(x * 3, torch.tensor(2.0))], [x, unused], False) == (6, None)
     assert x.grad is None
+    (slope,) = private.vector_jacobian([(x**3, torch.tensor(1.0))], [x], True, create_graph=True)
+    assert torch.autograd.grad(slope, x) == (6,)
+
+
+def test_vectorized():
+    x = torch.tensor([1.0, 2.0], requires_grad=True)
+    y = x * x.flip(0) ** 2
+    jacobian = private.vectorized(lambda v: private.vector_jacobian([(y, v)], [x], True)[0], torch.eye(2))
+    assert jacobian.tolist() == [[4, 4], [4, 1]]
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")

@@ -52,19 +52,8 @@ def noise_channels(equation: Equation, t0: Tensor, y0: Tensor, bm: Any) -> int:
     if equation.has_diffusion:
         has_drift = "f" in equation.functions or "f_and_g" in equation.functions
         f, g = equation.both(t0, y0) if has_drift else (y0, equation.diffusion(t0, y0))
-        last = (
-            1
-            if equation.noise_type == "scalar"
-            else g.shape[-1]
-            if isinstance(g, Tensor) and g.ndim == 3
-            else "channels"
-        )
         require_shape("f", f, y0.shape)
-        require_shape(
-            f"g, for {equation.noise_type} noise,",
-            g,
-            y0.shape if equation.noise_type == "diagonal" else (*y0.shape, last),
-        )
+        require_shape(f"g, for {equation.noise_type} noise,", g, _diffusion_shape(equation.noise_type, y0, g))
         channels = g.shape[-1]
     elif equation.noise_type in ("diagonal", "scalar"):
         channels = 1 if equation.noise_type == "scalar" else y0.shape[1]
@@ -77,6 +66,12 @@ def noise_channels(equation: Equation, t0: Tensor, y0: Tensor, bm: Any) -> int:
         require_shape("f", f, y0.shape)
         require_shape("the product of g", noise, y0.shape)
     return channels
+
+
+def _diffusion_shape(noise_type: str, y0: Tensor, g: Any) -> tuple[Any, ...]:
+    if noise_type in ("diagonal", "scalar"):
+        return y0.shape if noise_type == "diagonal" else (*y0.shape, 1)
+    return (*y0.shape, g.shape[-1] if isinstance(g, Tensor) and g.ndim == 3 else "channels")
 
 
 def require_shape(name: str, value: Any, shape: tuple[Any, ...]) -> None:

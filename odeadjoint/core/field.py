@@ -12,9 +12,10 @@ from odeadjoint.core.discovery import Edge, Watcher, owner, walk_graph
 from odeadjoint.core.engine import Usage
 from odeadjoint.core.errors import FieldChanged
 from odeadjoint.core.flat_function import Adapter, FlatFunction, Mode, autocast_off
-from odeadjoint.core.host import unit_of, unit_vectors, widened
+from odeadjoint.core.host import unit_of, widened
 from odeadjoint.core.interrupts import allow_interrupt
 from odeadjoint.core.isolation import isolated
+from odeadjoint.core.jacobians import DenseJacobians, Product, transposed
 from odeadjoint.core.layout import Layout
 from odeadjoint.core.randomness import Randomness
 from odeadjoint.core.sameness import Sameness, Witness
@@ -25,14 +26,12 @@ from odeadjoint.core.torch_private import (
     is_custom_node,
     next_node_number,
     vector_jacobian,
-    vectorized,
 )
 
 Activations = tuple[list[Tensor], list[Tensor]]  # the inputs and outputs of one call, joined by its autograd graph
 W = TypeVar("W", bound=Watcher)
 
 _NEEDS_GRAD = "not require grad"  # in the error that `autograd.grad` gives for an untracked tensor
-_FEW_PULLS, _MOST_BATCHED_BYTES = 2, 2**26
 
 
 class Field:
@@ -67,7 +66,7 @@ class Field:
         self.custom_backward = False  # whether hooks or custom Functions have a say in the derivative
         self.state_requires_grad = state_requires_grad and self.collecting
         self.needs_jacobian = needs_jacobian  # and so needs autograd even if nothing needs a gradient
-        self._can_vectorize = True
+        self._jacobians = DenseJacobians()
         self._kernels: Callable[[], Any] = nullcontext
         self._calls_autograd = False
         self._watch_next_call = False
@@ -186,37 +185,10 @@ class Field:
         return pulled / scale, [None if x is None else widened(x) / scale.to(x.device) for x in grads]
 
     def jacobian(self, activations: Activations, like: Tensor) -> Tensor:
-        def row(cotangent: Tensor) -> Tensor:
-            return self.pull(activations, cotangent, False)[0]
+        return self._jacobians(lambda v: self.pull(activations, v, False)[0], like, self.activation_bytes)
 
-        units = unit_vectors(like)
-        if not like.numel():
-            return units.transpose(0, 1)
-        if self._can_vectorize and len(units) > _FEW_PULLS:
-            try:
-                parts = units.split(max(1, _MOST_BATCHED_BYTES // max(self.activation_bytes, 1)))
-                return torch.cat([vectorized(row, part) for part in parts]).transpose(0, 1).contiguous()
-            except RuntimeError:
-                self._can_vectorize = False  # any real fault of `f` shows again below
-        return torch.stack([row(unit) for unit in units], dim=1)
-
-    def pushforward(self, activations: Activations, like: Tensor) -> Callable[[Tensor], Tensor] | None:
-        """The backward pass is linear in its cotangent, and its own backward pass is the product that is wanted."""
-        cotangent = torch.zeros_like(like, requires_grad=True)
-
-        def push(tangent: Tensor) -> Tensor:
-            allow_interrupt()
-            self.usage.slopes += 1
-            (pushed,) = vector_jacobian([(pulled, tangent)] if pulled.requires_grad else [], [cotangent], True)
-            return torch.zeros_like(like) if pushed is None else pushed
-
-        try:
-            with torch.enable_grad():
-                pulled = self._pull(activations, cotangent, False, create_graph=True)[0]
-            push(like)
-        except RuntimeError:
-            return None
-        return push
+    def pushforward(self, activations: Activations, like: Tensor) -> Product | None:
+        return transposed(lambda v: self._pull(activations, v, False, create_graph=True)[0], like, self.usage)
 
     def skips(self, finished: Tensor) -> bool:
         return bool(finished.all())

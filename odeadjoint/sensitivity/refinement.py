@@ -6,7 +6,7 @@ dearer and rarer than the last: look for a symptom, estimate the error, and spli
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Generic, NamedTuple, cast
 
@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 
 from odeadjoint.core.errors import warn_accuracy
-from odeadjoint.core.host import Array, unit_of
+from odeadjoint.core.host import Array
 from odeadjoint.sensitivity.discrete import Gradients
+from odeadjoint.sensitivity.gradient_error import differences
 from odeadjoint.sensitivity.nudging import nudge, nudged_pieces
 from odeadjoint.sensitivity.symptoms import (
     AT_REST,
@@ -194,33 +195,9 @@ class Refinement(Generic[T]):
         # Unless wild steps overflowed, this is f's own derivative or an overflowed loss, as autograd gives them.
         return _Estimate(math.inf if strains.max() > 3 else 0.0, int(np.isfinite(errors).argmin()), strains, False)
 
-    @np.errstate(all="ignore")
     def _errors(self, found: Gradients, other: Gradients) -> Array:
-        values, rough = [found.y0, *found.parameters], [other.y0, *other.parameters]
-        rough += [torch.zeros_like(x) for x in values[len(rough) :]]  # finer steps may have met a new branch of `f`
-        problem, unit = self._problem, unit_of(self._cotangent)
-        if self._is_implicit:  # whose rates span many decades, so that a small gradient may matter most
-            scales = [
-                1.0,
-                *(
-                    x.detach().abs().clamp(min=1) if x.layout == torch.strided else 1.0
-                    for x in problem.field.parameters
-                ),
-            ]
-            values, rough = ([x * scale for x, scale in zip(xs, scales, strict=True)] for xs in (values, rough))
-        sizes, errors = _norms(values, unit), _norms([a - b for a, b in zip(values, rough, strict=True)], unit)
-        eps = problem.field.gradient_eps
-        noise = min(100 * eps, 1e-3)
-        # A gradient that decays or cancels to nothing is held to what the solution's error means for the loss.
-        ends = torch.stack([problem.y0, self._original.final_state]).nan_to_num(0, 0, 0).abs()
-        # A stiff state may end many decades below its start.
-        ends = ends[1] + problem.tolerances.atol / problem.tolerances.rtol if self._is_implicit else ends.amax(0)
-        loss_sizes = _norms([self._cotangent, self._cotangent * ends], unit)
-        floors = max(problem.rtol, noise) * loss_sizes.repeat([1, len(sizes) - 1])
-        floors[1:] += noise * sizes[1:].max(initial=0)
-        errors[0] = errors[0] if problem.field.state_requires_grad else 0
-        allowed = (min(self._long_steps() * problem.rtol, _LARGEST_ERROR / _BAD) + 2 * eps) * sizes + floors
-        return np.where(errors == 0, 0.0, errors / allowed)
+        share = min(self._long_steps() * self._problem.rtol, _LARGEST_ERROR / _BAD)
+        return differences(found, other, self._original, self._cotangent, share)
 
     def _long_steps(self) -> float:
         """How many times the longest step fits in the interval. A state at rest has many steps, but few that matter."""
@@ -234,10 +211,3 @@ def _pieces(strains: Array) -> Array:
     if not (strains > 1).any():
         return np.full(len(strains), 2)
     return np.where(strains > 1, np.clip(strains / 2, 2, _MOST_PIECES), 1).astype(int)
-
-
-def _norms(tensors: Sequence[Tensor], unit: Tensor) -> Array:
-    """The norms, times `unit`."""
-    dense = [x if x.layout == torch.strided else x.to_dense() for x in tensors]
-    norms = [torch.linalg.vector_norm(x * unit.to(x.device)).to(unit) for x in dense]
-    return torch.stack(norms).numpy(force=True).astype(float)

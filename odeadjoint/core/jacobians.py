@@ -1,0 +1,53 @@
+"""Jacobians and their products for implicit methods, from nothing but a vector-Jacobian product."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from odeadjoint.core.engine import Usage
+from odeadjoint.core.host import unit_vectors
+from odeadjoint.core.interrupts import allow_interrupt
+from odeadjoint.core.torch_private import vector_jacobian, vectorized
+
+Product = Callable[[Tensor], Tensor]
+
+_FEW_PULLS, _MOST_BATCHED_BYTES = 2, 2**26
+
+
+class DenseJacobians:
+    """Batches the products, until it has met a backward pass that cannot be batched."""
+
+    def __init__(self) -> None:
+        self._can_vectorize = True
+
+    def __call__(self, pull: Product, like: Tensor, activation_bytes: int) -> Tensor:
+        units = unit_vectors(like)
+        if not like.numel():
+            return units.transpose(0, 1)
+        if self._can_vectorize and len(units) > _FEW_PULLS:
+            try:
+                parts = units.split(max(1, _MOST_BATCHED_BYTES // max(activation_bytes, 1)))
+                return torch.cat([vectorized(pull, part) for part in parts]).transpose(0, 1).contiguous()
+            except RuntimeError:
+                self._can_vectorize = False  # any real fault of `f` shows again below
+        return torch.stack([pull(unit) for unit in units], dim=1)
+
+
+def transposed(differentiable_pull: Product, like: Tensor, usage: Usage) -> Product | None:
+    """A backward pass is linear in its cotangent, so its own backward pass, if it has one, is its transpose."""
+    cotangent = torch.zeros_like(like, requires_grad=True)
+
+    def push(tangent: Tensor) -> Tensor:
+        allow_interrupt()
+        usage.slopes += 1
+        (pushed,) = vector_jacobian([(pulled, tangent)] if pulled.requires_grad else [], [cotangent], True)
+        return torch.zeros_like(like) if pushed is None else pushed
+
+    try:
+        with torch.enable_grad():
+            pulled = differentiable_pull(cotangent)
+        push(like)
+    except RuntimeError:
+        return None
+    return push
