@@ -45,7 +45,7 @@ class Layout:
 
     def time_of(self, t: Tensor) -> Tensor:
         """Times of shape (rows, 1) as the user's functions get them. A wider row, from a `Drive`, stays as it is."""
-        if t.shape[-1] > 1:
+        if t.ndim == 2 and t.shape[1] > 1:
             return t
         time = t.reshape((self.rows,) if self.per_sample else ())
         return time if time.dtype == self.time_dtype else time.to(self.time_dtype)

@@ -152,7 +152,7 @@ class _BackwardSolve:
         cuts = self._times.size + len(self._trajectory.reports) * len(self._problem.timeline.legs)
         problem, stepping = self._problem, self._stepping
         sums = 4 * self._quadrature.in_attempt * sum(x.numel() * x.element_size() for x in problem.field.parameters)
-        burst = memory.steps_in_flight(problem.y0.device, 2 * problem.stage_bytes + sums, bounded=True)
+        burst = memory.steps_in_flight(problem.y0.device, 2 * problem.stage_bytes + sums, bound=0)
         limits = stepping._replace(max_steps=stepping.max_steps + cuts).limits(problem.timeline.span, burst)
         if not stepping.is_fixed and may_hide_fast_terms(self._trajectory):
             longest = np.where(problem.timeline.span > 0, problem.timeline.span / _FEWEST_STEPS, 1)

@@ -27,12 +27,12 @@ def tape_room(device: torch.device, wanted: int, bound: int | None) -> int:
     return wanted if wanted <= allowance(device) else tape_budget(device)
 
 
-def steps_in_flight(device: torch.device, step_bytes: int, bounded: bool) -> int:
-    """How many steps may wait, whole, for the host to look at them."""
+def steps_in_flight(device: torch.device, step_bytes: int, bound: int | None) -> int:
+    """How many steps may wait, whole, for the host to look at them. `bound` is the bytes of the checkpoints."""
     size = max(step_bytes, 1)
     # Under a bound only a few may, unless all of them together take too little to matter.
-    fitting = max(min(4, 16 * _MIB // size), _MIB // size) if bounded else allowance(device) // size
-    return max(1, min(128, fitting))
+    room = allowance(device) if bound is None else max(min(4 * size, 16 * _MIB), _MIB, bound // 8)
+    return max(1, min(128, room // size))
 
 
 @functools.cache

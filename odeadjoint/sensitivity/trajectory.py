@@ -82,7 +82,7 @@ class Trajectory:
         activations = len(problem.tableau.b) * problem.engine.activation_bytes if self._keep == "activations" else 0
         self._step_bytes = problem.stage_bytes + activations
         self._budget = 0
-        self.window = memory.steps_in_flight(problem.y0.device, self._step_bytes, bounded=count is not None)
+        self.window = memory.steps_in_flight(problem.y0.device, self._step_bytes, count and count * problem.state_bytes)
 
     @property
     def is_whole(self) -> bool:

@@ -19,8 +19,10 @@ def add_weighted(base: Tensor, scale: Tensor, weights: Sequence[float], terms: S
     """
     total = None
     for weight, term in zip(weights, terms, strict=False):
-        if weight:
-            total = term * weight if total is None else torch.add(total, term, alpha=weight)
+        if weight and total is not None:
+            total = torch.add(total, term, alpha=weight)
+        elif weight:
+            total = term if weight == 1 else term * weight
     return base if total is None else torch.addcmul(base, scale, total)
 
 
