@@ -148,7 +148,7 @@ class Additive(Geometric):
 def test_the_strong_order(method, sde_type, options, noise):
     sde, y0 = (Additive if noise == "additive" else Geometric)(sde_type, noise), torch.ones(2000, 1).double()
     bm, steps = motion(1, len(y0), y0), (16, 128)
-    ends = [oa.sdeint(sde, y0, [0, 1], bm, method, 1 / n, options=options)[1] for n in steps]
+    ends = [oa.sdeint(sde, y0, [0, 1], bm, method, 1 / n, options=options)[1].detach() for n in steps]
     coarse, fine = ((y - sde.exact(bm(0, 1))).abs().mean() for y in ends)
     is_half = method in ("euler", "reversible_heun") and noise != "additive"
     order = math.log(coarse / fine) / math.log(steps[1] / steps[0])
@@ -171,9 +171,11 @@ def test_milstein_is_right_for_scalar_noise_that_mixes_the_state(sde_type):
 
 
 def test_milstein_warns_of_a_diagonal_noise_that_mixes_the_state():
-    sde = SimpleNamespace(sde_type="stratonovich", noise_type="diagonal", f=lambda t, y: y, g=lambda t, y: y.flip(1))
+    sde = SimpleNamespace(
+        sde_type="stratonovich", noise_type="diagonal", f=lambda t, y: y, g=lambda t, y: t * y[:, [0, 2, 1]]
+    )
     with pytest.warns(oa.AccuracyWarning, match="same entry"):
-        oa.sdeint(sde, torch.ones(1, 2), [0, 1], method="milstein", dt=0.5)
+        oa.sdeint(sde, torch.ones(1, 3), [0, 1], method="milstein", dt=0.5)
 
 
 @pytest.mark.parametrize("noise", NOISE_TYPES)
@@ -319,6 +321,71 @@ def test_dropout_draws_anew_in_each_step_unless_steps_are_retaken():
     )
     assert_near(oa.sdeint(sde, torch.zeros(5000, 1), [0, 1], **options)[1].std(), 1 / 4, 0.05)
     assert_near(oa.sdeint_adjoint(sde, torch.zeros(5000, 1), [0, 1], **options)[1].std(), 1, 0.05)
+
+
+def diagonal(f, g=lambda t, y: 0 * y, **more):
+    return SimpleNamespace(**{"sde_type": "ito", "noise_type": "diagonal", "f": f, "g": g} | more)
+
+
+def test_sdeint_holds_no_random_numbers_that_come_late_or_from_another_generator(rig):
+    if rig.engine == "fused":
+        pytest.skip("the kernels lack SDEs")
+    own, y0 = torch.Generator().manual_seed(0), rig.tensor(np.zeros((2000, 1)))
+    late = diagonal(lambda t, y: nn.functional.dropout(torch.ones_like(y), training=bool(t > 0)))
+    for sde in (late, diagonal(lambda t, y: 2 * torch.bernoulli(torch.full(y.shape, 0.5), generator=own).to(y))):
+        ys = oa.sdeint(sde, y0, [0, 1], Moved(motion(1, 2000), y0), "euler", 1 / 16)
+        assert_near(ys[1].std(), 1 / 4, 0.1)
+
+
+def delayed(function, device="cpu"):
+    """The drift reads the state of two steps ago, and the loss what the drift has stored."""
+    k, y0, past = torch.ones(1, device=device).requires_grad_(), torch.ones(1, 1, device=device).requires_grad_(), {}
+
+    def f(t, y):
+        past[round(8 * float(t))] = y
+        return -k * past[max(round(8 * float(t)) - 2, 0)]
+
+    ys = function(diagonal(f, lambda t, y: y / 4), y0, [0, 1], Moved(motion(1, 1), y0), "euler", dt=1 / 8)
+    return as_vector([ys, *torch.autograd.grad(ys[1].sum() + sum(past.values()).sum(), [y0, k])])
+
+
+def test_sdeint_lets_the_functions_keep_tensors(graph):
+    assert_near(delayed(oa.sdeint, graph.device), delayed(torchsde.sdeint), 1e-5)
+
+
+def test_an_adjoint_warns_of_functions_that_remember_the_state():
+    with pytest.warns(oa.AccuracyWarning, match="earlier call"):
+        delayed(oa.sdeint_adjoint)
+
+
+def test_float64_times_are_not_rounded_across_the_knots_of_a_context():
+    ts = torch.linspace(0, 1, 11, dtype=torch.float64)
+    sde = diagonal(lambda t, y: torch.searchsorted(ts, t, right=True) + 0 * y)
+    assert_near(*(f(sde, torch.zeros(1, 1), ts, method="euler", dt=0.05) for f in (oa.sdeint, torchsde.sdeint)), 1e-6)
+
+
+def test_half_precision_functions_get_a_time_that_joins_their_state():
+    layer, y0 = nn.Linear(2, 1).bfloat16(), torch.ones(1, 1).bfloat16()
+    sde = diagonal(lambda t, y: layer(torch.cat([t.expand(1, 1), y], dim=1)), sde_type="stratonovich")
+    assert_near(*(f(sde, y0, [0, 1], dt=0.25).float() for f in (oa.sdeint, torchsde.sdeint)), 2e-2)
+
+
+@pytest.mark.parametrize("noise", ["scalar", "diagonal"])
+def test_milstein_refuses_a_diffusion_without_a_second_derivative(noise):
+    class Once(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, y: y.clone())
+        backward = staticmethod(torch.autograd.function.once_differentiable(lambda ctx, grad: grad))
+
+    sde = diagonal(lambda t, y: 0 * y, lambda t, y: (y + t * Once.apply(y))[(..., *[None][: noise == "scalar"])])
+    sde.noise_type = noise
+    with pytest.raises(ValueError, match="grad_free"):
+        oa.sdeint(sde, torch.ones(1, 1), [0, 1], method="milstein", dt=0.25)
+
+
+@torch.no_grad()
+def test_milstein_leaves_the_drift_out_of_autograd():
+    sde, bm = diagonal(lambda t, y: torch.from_numpy(-y.numpy()), lambda t, y: y / 2), motion(1, 1)
+    assert_near(*(f(sde, torch.ones(1, 1), [0, 1], bm, "milstein", 0.25) for f in (oa.sdeint, torchsde.sdeint)), 1e-6)
 
 
 def test_half_precision_is_summed_in_float32():

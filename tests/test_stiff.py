@@ -135,8 +135,22 @@ def test_float32_holds_a_gradient_over_twelve_decades_of_time(adjoint):
 
 
 def test_float32_is_loud_where_it_cannot():
-    with pytest.warns(oa.AccuracyWarning, match="wider dtype|too stiff for this dtype"):
-        late_robertson(1e10, max_steps=150)
+    """The gradient is off by several percent, but two sweeps agree on it."""
+    with pytest.warns(oa.AccuracyWarning, match="too stiff for torch.float32"):
+        late_robertson(3e9)
+
+
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.jacfwd])
+def test_a_transform_of_the_dense_output_is_right_or_refused(transform):
+    def slope(amplitude, **options):
+        solution = oa.solve(tracking(1e4, amplitude), amplitude, [0, 1], dense=True, **options, **STIFF)
+        return transform(solution)(torch.tensor(0.5))
+
+    amplitude = torch.tensor(2.0, requires_grad=True)
+    assert_near(slope(amplitude.detach()), -2 * math.sin(0.5), 1e-3)
+    assert_near(torch.autograd.grad(slope(amplitude, adjoint="direct"), amplitude)[0], -math.sin(0.5), 1e-3)
+    with pytest.raises(NotImplementedError, match="direct"):
+        slope(amplitude)
 
 
 def test_a_fast_transition_under_a_forcing_is_checked_on_finer_steps():

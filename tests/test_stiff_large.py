@@ -117,8 +117,8 @@ def test_a_backward_pass_that_has_no_derivative_falls_back_on_differences(leaves
 
 def test_a_krylov_solve_that_fails_in_the_backward_pass_is_loud(monkeypatch):
     monkeypatch.setattr(linear, "_EXACT_ITERATIONS", 1)
-    mixing, y0 = torch.randn(300, 300) / 17, torch.ones(300, requires_grad=True)
-    ys = oa.solve(lambda t, y: mixing @ y, y0, [0, 1], dt=1, rtol=1e-2, **STIFF).ys
+    mixing, y0 = torch.randn(300, 300) / 5, torch.ones(300, requires_grad=True)
+    ys = oa.solve(lambda t, y: (mixing - mixing.t()) @ y, y0, [0, 1], dt=1, rtol=1e-2, **STIFF).ys
     with pytest.warns(oa.AccuracyWarning, match="Krylov"):
         ys.sum().backward()
 

@@ -57,6 +57,7 @@ class Request:
     adapt: Adapter | None = None
     obstacle: str = ""  # why only the eager engine will do, if so
     drive: Drive | None = None
+    is_plain_if_eager: bool = False  # whether `OnePass` replaces the adjoint if no engine compiles `f`
     note: str = ""  # why the adjoint is not the one that was asked for, if so
     tracks_times: bool = False  # whether `t` stands for times that a transform differentiates
 

@@ -44,9 +44,9 @@ class Results:
         note = "; ".join(filter(None, [lowering.note if lowering else "", outcome.note]))
         self._stats = Stats(counts[0], counts[1], 0, 0, problem.engine.name, outcome.engine_reason, note)
         self._readout = self._choose_readout(outcome)
-        self._plain = (
-            PlainReadout(as_trajectory(outcome.trajectory), self._frame, retake=False) if problem.dense else None
-        )
+        self._plain = self._readout
+        if problem.dense and isinstance(self._readout, SweptReadout):
+            self._plain = PlainReadout(as_trajectory(outcome.trajectory), self._frame, retake=False)
         self._dense_steps = dense_steps(outcome.trajectory)
         self._stop: _Stop | None = None
 
@@ -170,8 +170,13 @@ class Results:
             with transforms_suspended() if is_late else nullcontext():
                 states = self._readout.states(problem.outputs(local), None)
             with problem.field.sameness.restored() if is_late else nullcontext():
-                readout = self._plain if is_late and self._plain else self._readout
-                states = self._finished(local, states, self._caller.shifts(times), readout)
+                readout, shifts = self._plain if is_late else self._readout, self._caller.shifts(times)
+                if readout is not self._readout and self._dense_steps and states.requires_grad and shifts is not None:
+                    raise NotImplementedError(  # the rates of its dense output have no history
+                        'with an implicit method, a transform of the dense output in time needs adjoint="direct", '
+                        "or a solve under torch.no_grad()."
+                    )
+                states = self._finished(local, states, shifts, readout)
         return self._caller.layout.unflatten(states[0] if is_scalar else states)
 
     def _read_times(self, times: Any) -> tuple[Array, bool]:

@@ -43,9 +43,13 @@ class Run:
     def __init__(self, request: Request, caller: Caller) -> None:
         self._request, self._caller = request, caller
         self._timeline = make_timeline(request.t, request.stops, caller.layout)
-        differentiable = caller.y0.requires_grad or requires_grad(request.t)
-        self._field = Field(request.f, request.args, caller.layout, differentiable, request.adapt, request.is_implicit)
+        self._field = self._new_field()
         self._lost_rows = np.zeros(1, dtype=bool)
+
+    def _new_field(self) -> Field:
+        request, caller = self._request, self._caller
+        differentiable = caller.y0.requires_grad or requires_grad(request.t)
+        return Field(request.f, request.args, caller.layout, differentiable, request.adapt, request.is_implicit)
 
     def outcome(self) -> Outcome:
         if self._request.per_sample and not self._request.throw:
@@ -89,6 +93,10 @@ class Run:
         with torch.no_grad(), saved_tensor_hooks_suspended():
             problem, reason = pose(request, self._field, self._timeline, self._caller.y0, self._caller.event)
         plain = isinstance(problem.adjoint, OnePass)
+        if request.is_plain_if_eager and not plain and problem.engine.name == "eager":
+            self._field.sameness.scope.rewind()
+            self._field = self._new_field()
+            return self._integrate_once(replace(request, adjoint=OnePass()))
         if plain and (shifts := self._caller.shifts(request.t)) is not None:
             start = field_times(problem, self._timeline.outputs[:1])
             (y0,) = time_gradients.move(self._field.under_autograd, start, problem.y0[None], shifts[:1], is_start=True)

@@ -53,6 +53,7 @@ class Lowering:
         self._sizes = [x.size for x in self._mapped]
         self._members = math.prod(self._sizes)
         self._tracked = [x for x in tensors_in(Scope(request.f, request.args).values()) if requires_grad(x)]
+        self._tracks_times = request.times_need_gradients
         # A later branch of `f` may use what is being differentiated, so no look at the start can rule that out.
         only_maps = all(x.kind == "Vmap" for x in self._transforms) and not private.tangents_exist()
         self._differentiates = not only_maps or requires_grad([caller.y0, request.t, results, self._tracked])
@@ -76,7 +77,7 @@ class Lowering:
             adapt=self._lowered_field,
             event=request.event and replace(request.event, function=self._lowered_event, direction=self._direction()),
             obstacle=_REASON,
-            tracks_times=request.times_need_gradients,
+            tracks_times=self._tracks_times,
         )
 
     @contextmanager

@@ -62,6 +62,8 @@ class SdeLibrary:
         """The same steps, because others would sample another path."""
         times = torch.from_numpy(brownian.read_output_times(problem.t, problem.y0.dtype))
         options = {**problem.options, "bm": _Widened(self._motion)}
+        if state := options.get("extra_solver_state"):
+            options["extra_solver_state"] = [x.detach().cpu().double() for x in state]
         return replace(problem, t=times, options=options)
 
     def translation(self, problem: Problem) -> Translation | str:
@@ -107,7 +109,12 @@ class _Widened:
     """A Brownian motion's own numbers, in float64 on the CPU."""
 
     def __init__(self, motion: Any) -> None:
-        self._motion, self.shape, self.levy_area_approximation = motion, motion.shape, motion.levy_area_approximation
+        self._motion = motion
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("shape", "levy_area_approximation"):
+            raise AttributeError(name)
+        return getattr(self._motion, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         drawn = self._motion(*args, **kwargs)

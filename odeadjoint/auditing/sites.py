@@ -20,7 +20,7 @@ from odeadjoint.core.torch_private import BACKWARD_ENTRY, next_node_number, node
 
 T = TypeVar("T")
 
-_SOLVERS = ("torchdiffeq", "torchode", "torchsde", "torchcde", "torchdyn")
+_SOLVERS = ("torchdiffeq", "torchode", "torchsde", "torchcde", "torchdyn", "trampoline")  # torchsde runs on the last
 _PASSING_ON = ("__torch_dispatch__", "__torch_function__", "run_under_mode")  # what another frame asked for
 _THE_CPU = re.compile(r"""["']cpu["']|\.type\(["']?torch\.\w+Tensor""")
 _REMEMBERED_NODES = 500_000
@@ -157,7 +157,9 @@ def _owner_of_file(name: str) -> _Owner:
         return _Owner.HIDDEN if path.is_relative_to(package / "auditing") else _Owner.OURS
     if path.is_relative_to(Path(torch.__file__).resolve().parent):
         return _Owner.HIDDEN
-    for index, part in enumerate(path.parts[:-1]):
-        if part in ("site-packages", "dist-packages"):
-            return _Owner.SOLVER if path.parts[index + 1] in _SOLVERS else _Owner.LIBRARY
+    folders = (folder for solver in _SOLVERS for folder in getattr(sys.modules.get(solver), "__path__", ()))
+    if any(path.is_relative_to(Path(folder).resolve()) for folder in folders):
+        return _Owner.SOLVER
+    if {"site-packages", "dist-packages"} & {*path.parts[:-1]}:
+        return _Owner.LIBRARY
     return _Owner.HIDDEN if path.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve()) else _Owner.USER

@@ -41,6 +41,13 @@ def step_grid(times: Array, dt: Any, dtype: torch.dtype) -> Array:
     return np.append(grid[grid < end], end)
 
 
+def rounded_beside(grid: Array, times: Array, dtype: torch.dtype) -> Array:
+    """`grid` in `dtype`, with no point rounded across one of the `times`, by which `f` may look up its data."""
+    rounded = grid.astype(numpy_dtype(dtype))
+    crossed = np.searchsorted(times, grid, "right") - np.searchsorted(times, rounded, "right")
+    return np.where(crossed == 0, rounded, np.nextafter(rounded, np.copysign(np.inf, crossed).astype(rounded.dtype)))
+
+
 def in_steps(times: Array, grid: Array) -> Array:
     """Each time as a number of steps, with a fraction."""
     return np.interp(times, grid, np.arange(len(grid), dtype=float))

@@ -3,11 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from odeadjoint.core.errors import warn_accuracy
-from odeadjoint.core.host import fixed_noise
 from odeadjoint.solvers.methods import unknown_name
 from odeadjoint.solvers.stochastic.equation import NOISE_TYPES, SDE_TYPES, Equation, find_functions
 from odeadjoint.solvers.stochastic.steppers import METHODS
@@ -78,22 +75,3 @@ def require_shape(name: str, value: Any, shape: tuple[Any, ...]) -> None:
     if not isinstance(value, Tensor) or value.shape != shape:
         found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
         raise ValueError(f"{name} must have shape ({', '.join(map(str, shape))}), but has {found}")
-
-
-def check_elementwise(equation: Equation, t0: Tensor, y0: Tensor) -> None:
-    """Stratonovich's Milstein method is the one that goes to a wrong limit if an entry of `g` reads other entries."""
-    with torch.inference_mode(False), torch.enable_grad():
-        y = (y0.detach() + 0.01 * (1 + fixed_noise(y0))).requires_grad_()
-        if not (g := equation.diffusion(t0.clone(), y)).requires_grad or not y.numel():
-            return
-        # Each row asks about another column.
-        asked = torch.arange(y.shape[1], device=y.device) == torch.arange(len(y), device=y.device)[:, None] % y.shape[1]
-        pulls = [
-            torch.autograd.grad(g, y, x.to(g.dtype), True, materialize_grads=True)[0].masked_fill(x, 0)
-            for x in (asked, ~asked)
-        ]
-    if any((x.abs() > 0).any() for x in pulls):
-        warn_accuracy(
-            "with diagonal noise, Milstein's method needs each entry of g to depend only on the same entry of y. "
-            'This g mixes them, so the solution is that of another SDE. Use method="midpoint" or "heun".'
-        )

@@ -11,14 +11,16 @@ from torch import Tensor
 from odeadjoint.api.options import check_engine
 from odeadjoint.api.request import Request
 from odeadjoint.compat import brownian, sde_checks
+from odeadjoint.compat.milstein_checks import check_milstein
 from odeadjoint.core.effects import generator_state
 from odeadjoint.core.host import upload, widened
+from odeadjoint.engines.selection import has_backend
 from odeadjoint.sensitivity.adjoints import DEFAULT_CHECKPOINTS, Checkpoint, OnePass
 from odeadjoint.sensitivity.problem import Stepping
 from odeadjoint.solvers.methods import named_method
 from odeadjoint.solvers.setting import Scheme
 from odeadjoint.solvers.stochastic import steppers
-from odeadjoint.solvers.stochastic.equation import STRATONOVICH, Equation, with_log_ratio
+from odeadjoint.solvers.stochastic.equation import Equation, with_log_ratio, with_times_in
 from odeadjoint.solvers.stochastic.path import Path, read_row
 from odeadjoint.solvers.stochastic.steppers import Reversible
 
@@ -48,16 +50,22 @@ class Translation:
         self._call, given = call, sde_checks.read_equation(call.sde, call.names)
         sde_checks.check_method(call.method, given)
         check_engine(call.options.get("engine", "auto"))
+        self._functions = tuple(given.functions.values())
+        if (time_dtype := (call.ts if isinstance(call.ts, Tensor) else call.y0).dtype) in (
+            torch.float16,
+            torch.bfloat16,
+        ):
+            given = with_times_in(time_dtype, given)
         self._like = widened(call.y0.detach()[:0])
         self._times = brownian.read_output_times(call.ts, call.y0.dtype)
         self._grid = brownian.step_grid(self._times, call.dt, self._like.dtype)
         t0, generators = upload(self._times[:1], self._like)[0], _generators(call.y0)
         self._noise_shape = noise_shape(call, given, t0)
         self._is_random = _generators(call.y0) != generators
-        if (call.method, given.sde_type, given.noise_type) == ("milstein", STRATONOVICH, "diagonal"):
-            sde_checks.check_elementwise(given, t0, call.y0)
+        if call.method == "milstein":
+            times = upload(self._grid[[0, len(self._grid) * 3 // 5]], self._like)
+            check_milstein(given, times, call.y0, bool(call.options.get("grad_free")))
         self._equation = with_log_ratio(given) if call.logqp else given
-        self._functions = tuple(given.functions.values())
         self.start = self._start(t0)
 
     @property
@@ -83,9 +91,10 @@ class Translation:
             stops=np.arange(path.block_length, steps, path.block_length),
             adapt=_stepper(self._change(), self._equation, self._noise_shape, call.y0.dtype),
             drive=path,
+            is_plain_if_eager=not call.is_adjoint,  # as torchsde is, so that the functions may keep state or be random
         )
-        # Dropout gets a new mask in each call, as in torchsde, unless steps have to be retaken.
-        is_plain = self._is_random and not call.is_adjoint and request.engine in ("auto", "eager")
+        may_compile = request.engine != "eager" and has_backend(call.y0.device) and not self._is_random
+        is_plain = not (call.is_adjoint or may_compile) and request.engine in ("auto", "eager")
         return replace(request, adjoint=OnePass()) if is_plain else request
 
     def _start(self, t0: Tensor) -> Tensor | Reversible:
@@ -119,7 +128,8 @@ class Translation:
         bm = brownian.default_motion(self._grid, shape, self._like) if call.bm is None else call.bm
         # Activations that are kept include their increments, so then none need to be held for long.
         room = (adjoint.checkpoints or _MOST_CHECKPOINTS // 2) // 2
-        return Path(brownian.increments_of(bm, self._grid, call.ts, shape), self._grid, shape, self._like, room)
+        shown = brownian.rounded_beside(self._grid, self._times, self._like.dtype)
+        return Path(brownian.increments_of(bm, self._grid, call.ts, shape), self._grid, shown, shape, self._like, room)
 
 
 def noise_shape(call: Call, equation: Equation, t0: Tensor) -> tuple[int, int]:

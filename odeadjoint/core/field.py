@@ -18,6 +18,7 @@ from odeadjoint.core.isolation import isolated
 from odeadjoint.core.jacobians import DenseJacobians, Product, transposed
 from odeadjoint.core.layout import Layout
 from odeadjoint.core.randomness import Randomness
+from odeadjoint.core.remembering import Memory
 from odeadjoint.core.sameness import Sameness, Witness
 from odeadjoint.core.scope import Scope
 from odeadjoint.core.torch_private import (
@@ -66,6 +67,7 @@ class Field:
         self.custom_backward = False  # whether hooks or custom Functions have a say in the derivative
         self.state_requires_grad = state_requires_grad and self.collecting
         self.needs_jacobian = needs_jacobian  # and so needs autograd even if nothing needs a gradient
+        self._memory = Memory()
         self._jacobians = DenseJacobians()
         self._kernels: Callable[[], Any] = nullcontext
         self._calls_autograd = False
@@ -257,7 +259,7 @@ class Field:
         one_thread = torch.autograd.set_multithreading_enabled(False)
         with one_thread, torch.enable_grad(), self._kernels(), watcher or nullcontext():
             first_node, hooks = next_node_number(), hooks_registered()
-            leaves = [x.detach().requires_grad_() for x in self.function.layout.leaves_of(y)]
+            leaves = [self._memory.marked(x) for x in self.function.layout.leaves_of(y)]
             # A leaf that `f` returns as it is has no node from which to walk.
             slopes = [x if x.grad_fn else x.view_as(x) for x in self.function.on_leaves(t, leaves)]
             inside = range(first_node, next_node_number())
@@ -299,6 +301,7 @@ class Field:
                     f"that begins and ends. Otherwise: {self.sameness.remedy}"
                 )
             else:
+                self._memory.review(tensor)
                 self.parameters.append(tensor)
                 self._edges.add(edge)
                 self._has_computed_parameter |= not tensor.is_leaf

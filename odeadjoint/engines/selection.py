@@ -76,6 +76,12 @@ def find_backend(device: torch.device) -> Backend:
         raise CannotReplay(f"graphs need the package cuda-bindings and a working NVRTC ({error})") from error
 
 
+def has_backend(device: torch.device) -> bool:
+    with suppress(CannotReplay):
+        return find_backend(device) is not None
+    return False
+
+
 def _compilers(name: str, field: Field, job: Job, refusals: dict[str, str]) -> list[Compiler]:
     """Those that may serve, fastest first."""
     layout, compilers = field.function.layout, list[Compiler]()

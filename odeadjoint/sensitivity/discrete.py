@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from odeadjoint.core.host import Array, constant, unit_of
 from odeadjoint.sensitivity.totals import accumulate, zero_totals
 from odeadjoint.sensitivity.trajectory import Trajectory
 from odeadjoint.solvers.implicit.kvaerno import Kvaerno5
-from odeadjoint.solvers.implicit.linear import is_dense
+from odeadjoint.solvers.implicit.linear import TransposedDenseSystem, is_dense, transposed_system
 from odeadjoint.solvers.implicit.overshoot import Extrapolated
 from odeadjoint.solvers.implicit.phase import Phase, restore
 from odeadjoint.solvers.implicit.step import stage_transpose
@@ -88,19 +89,29 @@ class ReverseStep:
 
 
 class ReverseImplicitStep(ReverseStep):
-    """It measures no strain, because a large one is what the method is for."""
+    """A large strain is what the method is for. So in its place, the embedded sweep measures the cancellation."""
 
     tableau: Kvaerno5
 
     def __call__(self, dynamics: Any, sweep: Sweep, kept: Any, seeds: Tensor) -> tuple[Sweep]:
         (dt, (activations, end)), tableau = kept, self.tableau
-        after, totals, phase = sweep.cotangents, list(sweep.totals), sweep.phase
+        after, totals, strain, phase = sweep.cotangents, list(sweep.totals), sweep.strain, sweep.phase
         # With one more, the sweep that estimates errors also shows those of rounding. A Krylov solve refines itself.
         refinements = 1 + self.embedded if is_dense(after.y) else 0
 
         def pull_at(stage: int, of_slope: Tensor, of_value: Tensor | None) -> Tensor:
+            nonlocal strain
             f, scaled = Extrapolated(dynamics, tableau.c[stage]), dt * tableau.diagonal
-            result, parts = stage_transpose(f, activations[stage], scaled, of_slope, of_value, refinements)
+            system = transposed_system(f, activations[stage], scaled, of_slope)
+            pull = partial(f.pull, activations[stage], parameters=True)
+            result, parts = stage_transpose(pull, system.solve, scaled, of_slope, of_value, refinements)
+            if (
+                strain
+                and self.embedded
+                and stage == tableau.solution_stage
+                and isinstance(system, TransposedDenseSystem)
+            ):
+                strain = strain._replace(latest=system.cancellation())
             for grads in parts:
                 accumulate(totals, grads)
             return result
@@ -110,7 +121,7 @@ class ReverseImplicitStep(ReverseStep):
             change, phase = restore(phase, end, after.y + dynamics.pull(at_end, after.slope, False)[0], dt, seeds[:, 0])
             after = after._replace(y=after.y + change)
         cotangents = self._undo(pull_at, after, seeds, dt, [tableau._estimates[0], tableau.dense_error])
-        return (Sweep(cotangents, totals, sweep.strain, phase),)
+        return (Sweep(cotangents, totals, strain, phase),)
 
 
 def reverse_opening(dynamics: Dynamics, sweep: Sweep, activations: Any) -> tuple[Sweep]:

@@ -64,10 +64,11 @@ class PlainReadout:
 
     def __init__(self, trajectory: Trajectory, frame: Frame, retake: bool) -> None:
         self._trajectory, self._frame, self._retake = trajectory, frame, retake
+        self._steps = trajectory.steps
 
     def start(self, y0: Tensor) -> None:
-        trajectory = self._trajectory
-        self._steps = direct.retake_under_autograd(trajectory, self._frame, y0) if self._retake else trajectory.steps
+        if self._retake:
+            self._steps = direct.retake_under_autograd(self._trajectory, self._frame, y0)
 
     def states(self, outputs: Outputs, values: Tensor | None) -> Tensor:
         if values is not None and not self._retake:

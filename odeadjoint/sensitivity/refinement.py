@@ -44,6 +44,7 @@ _MOST_ROUNDS, _MOST_PIECES = 24, 8
 _MOST_STALLS = 3  # rounds that gain little, after which an implicit method is taken to be at its rounding error
 _WIDEST_GAP = 0.036  # between two stages as a share of the interval, where a term may hide there. Tsit5 needs 16 steps.
 _HOPELESS = 1000  # strain can overstate the steps that are needed, but not by this much
+_MOST_ROUNDING = 0.5  # Beyond it, errors pass half a percent, and all steps and estimates share them.
 _EXPLICIT_REMEDY = f'Use adjoint="interpolate" or a small dt, or method="{STIFF_METHOD}" if f is stiff.'
 _IMPLICIT_REMEDY = "Tighten rtol and atol, or solve in a wider dtype."
 
@@ -76,6 +77,7 @@ class Refinement(Generic[T]):
         self._original, self._problem = tape, tape.problem
         self._outputs, self._cotangent, self._failed, self._retaking = outputs, cotangent, failed, retaking
         self._may_alias = self._in_phase = False
+        self._rounding = 0.0  # of an implicit method's linear systems, summed over the steps
         self._is_implicit = tape.problem.tableau._is_implicit
 
     def run(self) -> Gradients:
@@ -95,7 +97,7 @@ class Refinement(Generic[T]):
             self._subdivide(pieces)
             coarser, found = found, self._sweep()
         estimate = self._estimate(found, coarser)
-        if estimate.error > (_GOOD if symptom == AT_REST else _BAD):
+        if estimate.error > (_GOOD if symptom == AT_REST else _BAD) and self._rounding <= _MOST_ROUNDING:
             found, estimate = self._refine(found, estimate)
         self._conclude(symptom or (TRANSITION if jumps else ""), estimate)
         return found
@@ -131,7 +133,12 @@ class Refinement(Generic[T]):
         name = field.sameness.name_of(field.parameters[index - 1]) if index else "y0"
         steps, before = self.tape.step_count, self._original.step_count
         reason = symptom or FASTER
-        if estimate.error > _BAD:
+        if self._rounding > _MOST_ROUNDING:
+            self.note = (
+                f"the gradient may be inaccurate: over this interval, f is too stiff for {self._problem.y0.dtype}"
+            )
+            warn_accuracy(f"{self.note}. Solve in a wider dtype.")
+        elif estimate.error > _BAD:
             cause = reason if estimate.finite else f"{reason}, and it overflows on these: f is stiff or very fast"
             self.note = f"the gradient of {name} is inaccurate: it needs far smaller steps, because {cause}"
             warn_accuracy(f"{self.note}. {_IMPLICIT_REMEDY if self._is_implicit else _EXPLICIT_REMEDY}")
@@ -182,6 +189,8 @@ class Refinement(Generic[T]):
         rough = sweep(self.tape, self._outputs, self._cotangent, "each", self._in_phase)
         assert rough.strains is not None
         strains = rough.strains / resolved_strain(self._problem)
+        if self._is_implicit:
+            self._rounding, strains = rough.strains.sum() * np.finfo(strains.dtype).eps, np.zeros(len(strains))
         # Once the sweep has overflowed, it shows nothing of earlier steps. They get the last rate that it did show.
         shares, seen = self._shares(), np.isfinite(strains)
         rate = (strains[seen] / shares[seen].clip(min=1e-30))[:2].max(initial=0)

@@ -75,7 +75,7 @@ class Diagnosis:
                 f"max_steps={max_steps}. Raise max_steps or loosen the tolerances. If f jumps, declare `stops`. "
                 "If it draws random numbers outside PyTorch, draw them before the solve."
                 + self._is_implicit
-                * " Newton's iteration also needs autograd to see all that f does with y."
+                * " Newton's iteration also needs autograd to see all that f does with y, and may need float64."
             )
         now, start = (float(x[row].abs().max()) for x in (self._wreck.y, y0))
         if self.status[row] == Status.NOT_FINITE:

@@ -53,16 +53,30 @@ def krylov_corrector(dynamics: StiffDynamics, t: Tensor, y: Tensor, step: Tensor
     return correct
 
 
-def transposed_solver(dynamics: StiffDynamics, activations: Any, step: Tensor, like: Tensor) -> Operator:
+def transposed_system(
+    dynamics: StiffDynamics, activations: Any, step: Tensor, like: Tensor
+) -> "TransposedDenseSystem | KrylovSystem":
     """With the exact Jacobian."""
     if not is_dense(like):
-        return KrylovSystem(partial(pull_state, dynamics, activations), like, step).solve
-    inverse = matrices.inverse(stage_matrix(dynamics.jacobian(activations, like), step))
-    return partial(matrices.times, inverse.transpose(1, 2))
+        return KrylovSystem(partial(pull_state, dynamics, activations), like, step)
+    return TransposedDenseSystem(stage_matrix(dynamics.jacobian(activations, like), step))
 
 
 def pull_state(dynamics: StiffDynamics, activations: Any, cotangent: Tensor) -> Tensor:
     return dynamics.pull(activations, cotangent, False)[0]
+
+
+class TransposedDenseSystem:
+    def __init__(self, matrix: Tensor) -> None:
+        self._matrix, self._inverse = matrix, matrices.inverse(matrix).transpose(1, 2)
+
+    def solve(self, rhs: Tensor) -> Tensor:
+        return matrices.times(self._inverse, rhs)
+
+    def cancellation(self) -> Tensor:
+        """The most by which a solve magnifies the rounding of the matrix, in a measure that the units do not change."""
+        sums = (self._inverse * self._matrix).abs().sum(dim=2)
+        return sums.where(sums - sums == 0, 0.0).amax()
 
 
 class KrylovSystem:

@@ -1,6 +1,6 @@
 """One step of a diagonally implicit method, and the transpose of its stages by the implicit function theorem."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -105,19 +105,23 @@ def _corrector(
 
 
 def stage_transpose(
-    f: Extrapolated, activations: Any, scaled: Tensor, of_slope: Tensor, of_value: Tensor | None, refinements: int
+    pull: Callable[[Tensor], tuple[Tensor, Sequence[Tensor | None]]],
+    solve: Callable[[Tensor], Tensor],
+    scaled: Tensor,
+    of_slope: Tensor,
+    of_value: Tensor | None,
+    refinements: int,
 ) -> tuple[Tensor, list[Sequence[Tensor | None]]]:
     """From the cotangents of a stage's slope and value, that of its explicit part, and parts of the parameters'.
 
     `scaled` is the signed step size times the diagonal. A fast rate's gradient is a small difference between entries
     of the multiplier, which float32 may not hold. So each refinement of that is pulled back on its own.
     """
-    solve = linear.transposed_solver(f, activations, scaled, of_slope)
     residual = of_slope if of_value is None else torch.addcmul(of_slope, scaled, of_value)
     total, parts = -of_slope, []
     for _ in range(1 + refinements):
         multiplier = solve(residual)
-        pulled, grads = f.pull(activations, multiplier, True)
+        pulled, grads = pull(multiplier)
         residual, total = torch.addcmul(residual - multiplier, scaled, pulled), total + multiplier
         parts.append(grads)
     # This equals the product with the Jacobian plus `of_value`, in which a stiff component would cancel.

@@ -78,6 +78,14 @@ class Equation:
         return "g" in self.functions or "f_and_g" in self.functions
 
 
+def with_times_in(dtype: torch.dtype, equation: Equation) -> Equation:
+    def narrowed(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda t, *rest: function(t.to(dtype), *rest)
+
+    functions = {name: narrowed(x) for name, x in equation.functions.items()}
+    return Equation(functions, equation.sde_type, equation.noise_type)
+
+
 def with_log_ratio(equation: Equation) -> Equation:
     """One more column of the state, whose drift is `|u|^2 / 2` for `g u = f - h` (Li et al. 2020).
 

@@ -1,6 +1,7 @@
 """A Brownian path on a grid, drawn ahead in blocks. Each step's times and increment are one row of a block."""
 
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -20,13 +21,20 @@ class Path:
 
     Args:
         increment: That of the Brownian motion between two times of `grid`, of this `shape`.
+        shown: The same times as the SDE's functions are to get them.
         like: Has the solver's dtype and device.
     """
 
     def __init__(
-        self, increment: Callable[[float, float], Tensor], grid: Array, shape: tuple[int, int], like: Tensor, room: int
+        self,
+        increment: Callable[[float, float], Tensor],
+        grid: Array,
+        shown: Array,
+        shape: tuple[int, int],
+        like: Tensor,
+        room: int,
     ) -> None:
-        self._increment, self._grid, self._like = increment, grid, like
+        self._increment, self._grid, self._shown, self._like = increment, grid, shown, like
         fitting = _BLOCK_BYTES // max(1, shape[0] * shape[1] * like.element_size())
         self.block_length = max(1, min(_LONGEST_BLOCK, fitting, room // 2))
         self._samples: dict[int, Tensor] = {}
@@ -42,9 +50,9 @@ class Path:
 
     def _draw(self, number: int) -> Tensor:
         """A short last block is padded, so that an engine sees one shape."""
-        edges = self._grid[number * self.block_length :][: self.block_length + 1]
-        times = np.stack([edges[:-1], edges[1:], np.diff(edges), 0 * edges[1:]], axis=1)
-        increments = [self._increment(*pair) for pair in times[:, :2].tolist()]
+        edges, shown = (x[number * self.block_length :][: self.block_length + 1] for x in (self._grid, self._shown))
+        times = np.stack([shown[:-1], shown[1:], np.diff(edges), 0 * edges[1:]], axis=1)
+        increments = [self._increment(*pair) for pair in pairwise(edges.tolist())]
         rows = torch.cat([upload(times, self._like), torch.stack(increments).flatten(1).to(self._like)], dim=1)
         self._require_same(number, rows[:, _TIMES:][:, -_SAMPLE:].detach().clone())
         return (

@@ -62,12 +62,13 @@ def milstein(sde: Equation, step: Interval, y: Tensor) -> Tensor:
     if sde.noise_type == "additive":
         return euler(sde, step, y)
     is_tracked = torch.is_grad_enabled()
+    f = None if "f_and_g" in sde.functions else sde.drift(step.start, y)  # which need not be fit for autograd
     with torch.enable_grad():
         y = y if y.requires_grad else y.detach().requires_grad_()
-        f, g = sde.both(step.start, y)
+        f, g = sde.both(step.start, y) if f is None else (f, sde.diffusion(step.start, y))
         column = g if sde.noise_type == "diagonal" else g[:, :, 0]
         # A diagonal noise's Jacobian is diagonal, and so is its own transpose.
-        product = _pull if sde.noise_type == "diagonal" else _push
+        product = pull if sde.noise_type == "diagonal" else push
         correction = product(column, y, column * (0.5 * _iterated(sde, step)), is_tracked)
     return f * step.length + column * step.dw + correction
 
@@ -92,16 +93,16 @@ def _iterated(sde: Equation, step: Interval) -> Tensor:
     return step.dw * step.dw - step.length if sde.sde_type == ITO else step.dw * step.dw
 
 
-def _pull(output: Tensor, y: Tensor, cotangent: Tensor, is_tracked: bool) -> Tensor:
+def pull(output: Tensor, y: Tensor, cotangent: Tensor, is_tracked: bool) -> Tensor:
     if not output.requires_grad:
         return torch.zeros_like(y)
     (pulled,) = torch.autograd.grad(output, y, cotangent, True, is_tracked, allow_unused=True)
     return torch.zeros_like(y) if pulled is None else pulled
 
 
-def _push(output: Tensor, y: Tensor, tangent: Tensor, is_tracked: bool) -> Tensor:
+def push(output: Tensor, y: Tensor, tangent: Tensor, is_tracked: bool) -> Tensor:
     cotangent = torch.zeros_like(output, requires_grad=True)
-    return _pull(_pull(output, y, cotangent, True), cotangent, tangent, is_tracked)
+    return pull(pull(output, y, cotangent, True), cotangent, tangent, is_tracked)
 
 
 class Method(NamedTuple):

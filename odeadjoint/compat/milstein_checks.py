@@ -1,0 +1,57 @@
+"""Milstein's method asks more of `g` than the others do, and without it goes to a wrong limit."""
+
+from contextlib import nullcontext, suppress
+
+import torch
+from torch import Tensor
+
+from odeadjoint.core.errors import warn_accuracy
+from odeadjoint.core.host import fixed_noise, widened
+from odeadjoint.solvers.stochastic.equation import STRATONOVICH, Equation
+from odeadjoint.solvers.stochastic.steppers import pull, push
+
+_SLACK = 0.02  # for the rounding of half precision
+
+
+def check_milstein(equation: Equation, times: Tensor, y0: Tensor, is_derivative_free: bool) -> None:
+    """At a state near `y0`, for each of the `times`."""
+    noise = equation.noise_type
+    must_not_mix = (equation.sde_type, noise) == (STRATONOVICH, "diagonal")
+    needs_two = not is_derivative_free and (noise == "scalar" or (noise == "diagonal" and torch.is_grad_enabled()))
+    if not ((must_not_mix or needs_two) and y0.numel()):
+        return
+    # The derivative-free method also takes a `g` that autograd cannot run.
+    with (
+        suppress(RuntimeError) if is_derivative_free else nullcontext(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
+        y = (y0.detach() + 0.01 * (1 + fixed_noise(y0))).requires_grad_()
+        diffusions = [equation.diffusion(t.clone(), y).reshape(y.shape) for t in times]
+        if needs_two and any(_lacks_second_derivative(g, y) for g in diffusions):
+            raise ValueError(
+                "Milstein's method needs autograd to differentiate the backward pass of g, which it cannot. "
+                'Pass options={"grad_free": True}.'
+            )
+        if must_not_mix and any(_mixes(g, y) for g in diffusions):
+            warn_accuracy(
+                "with diagonal noise, Milstein's method needs each entry of g to depend only on the same entry of y. "
+                'This g mixes them, so the solution is that of another SDE. Use method="midpoint" or "heun".'
+            )
+
+
+def _mixes(g: Tensor, y: Tensor) -> bool:
+    """Only a diagonal Jacobian commutes with an arbitrary scaling of the entries."""
+    scales = fixed_noise(g)
+    return _differ(pull(g, y, scales, False), scales * pull(g, y, torch.ones_like(g), False))
+
+
+def _lacks_second_derivative(g: Tensor, y: Tensor) -> bool:
+    """Autograd may take it for zero without an error. The product with the Jacobian then is not its transpose's."""
+    u = fixed_noise(g)
+    pulled = pull(g, y, u, False)
+    return _differ((widened(u) * push(g, y, pulled, False)).sum(), widened(pulled).square().sum())
+
+
+def _differ(a: Tensor, b: Tensor) -> bool:
+    return bool((a - b).abs().max() > _SLACK * b.abs().max())
