@@ -175,6 +175,63 @@ def test_the_gradient_of_a_time_is_not_the_slope_of_a_noisy_state(eager, adjoint
 
 
 @pytest.mark.parametrize("adjoint", ["checkpoint", "direct"])
+def test_an_output_at_the_start_moves_as_the_start_does(eager, adjoint):
+    times = eager.leaf([[0.0, 2.0], [1.0, 2.0]])  # the second row does not move
+    options = {"per_sample": True, "dt": 0.5, "adjoint": adjoint}
+    eager.solve(lambda t, y: -1e3 * y, eager.tensor([[1.0], [1e-3]]), times, **options, **STIFF).ys.sum().backward()
+    assert_near(times.grad[:, 1], [1, -1])
+    assert abs(times.grad[0, 0]) < 1  # of a slope of a thousand
+
+
+def test_the_gradient_of_the_start_time_is_loud_where_it_cancels():
+    times = torch.tensor([0.0, 1.0], requires_grad=True)
+    ys = oa.solve(lambda t, y: torch.stack([-1e6 * y[0], 1e6 * y[0] - y[1]]), torch.eye(2)[0], times, **STIFF).ys
+    with pytest.warns(oa.AccuracyWarning, match=r"t\[0\]"):
+        ys[1, 1].backward()
+
+
+def relaxation(y, stiffness, pull, library):
+    x, v = y[..., 0], y[..., 1]
+    return library.stack([v, stiffness * ((1 - x * x) * v - pull * x)], -1)
+
+
+@pytest.mark.parametrize(("adjoint", "starts"), [("direct", [2.0]), ("checkpoint", [2.0, 1.999])])
+def test_a_fast_transition_under_plain_autograd_and_in_rows_that_share_steps(adjoint, starts):
+    pulls, y0 = torch.ones(len(starts)).double().requires_grad_(), torch.tensor([[x, 0.0] for x in starts]).double()
+    options = {"rtol": 1e-3, "atol": 1e-3, "adjoint": adjoint}
+    oa.solve(lambda t, y: relaxation(y, 1e3, pulls, torch), y0, [0, 1.2], **options, **STIFF).ys[1, 0, 0].backward()
+    ends = [
+        solve_ivp(lambda t, y, x=x: relaxation(y, 1e3, x, np), (0, 1.2), [2, 0], "LSODA", rtol=1e-10, atol=1e-10).y[
+            0, -1
+        ]
+        for x in (0.999, 1.001)
+    ]
+    assert_near(pulls.grad, [(ends[1] - ends[0]) / 0.002, 0][: len(starts)], 3e-2)
+
+
+def test_a_seed_below_atol_grows(rig):
+    y0 = rig.tensor([1.0, 1e-9])
+    ys = rig.solve(lambda t, y: torch.stack([-0.1 * y[0], 50 * y[1] * (1 - y[1])]), y0, [0, 10], **STIFF).ys
+    assert_near(ys[1], [1 / math.e, 1])
+
+
+def test_a_nudge_keeps_a_fraction_within_its_range():
+    def f(t, y):
+        assert y[0] <= 1
+        return torch.stack([10 * (1 - y[0]), -y[1]])
+
+    y0 = torch.ones(2, requires_grad=True)
+    oa.solve(f, y0, [0, 0.1], **STIFF).ys[1].sum().backward()
+    assert_near(y0.grad, np.exp([-1, -0.1]))
+
+
+@torch.inference_mode()
+def test_in_inference_mode_f_may_use_what_was_made_there(eager):
+    rates = eager.tensor([1e4, 1.0])
+    assert_near(eager.solve(lambda t, y: -rates * y, eager.tensor([1, 1]), [0, 1], **STIFF).ys[1], [0, 1 / math.e])
+
+
+@pytest.mark.parametrize("adjoint", ["checkpoint", "direct"])
 def test_an_event_and_a_dense_output(eager, adjoint):
     speed, level, time = eager.leaf(2.0), eager.leaf(0.5), eager.leaf(0.25)
     options = {"event": lambda t, y: y[0] - level, "dense": True, "adjoint": adjoint}

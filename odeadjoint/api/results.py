@@ -21,7 +21,8 @@ from odeadjoint.core.torch_private import transform_is_active, transforms_suspen
 from odeadjoint.sensitivity import time_gradients
 from odeadjoint.sensitivity.adjoints import Direct, OnePass
 from odeadjoint.sensitivity.frame import Frame
-from odeadjoint.sensitivity.readout import PlainReadout, Readout, SweptReadout, dense_steps, field_times, slopes_at
+from odeadjoint.sensitivity.readout import PlainReadout, Readout, SweptReadout
+from odeadjoint.sensitivity.slopes import dense_steps, field_times, slopes_at, watch_start_time
 from odeadjoint.sensitivity.tapes import as_trajectory
 from odeadjoint.sensitivity.trajectory import Trajectory
 from odeadjoint.solvers.events import Crossing
@@ -83,6 +84,8 @@ class Results:
             y0 = y0.where(self._lifted(self._status[:, None] == 0), self._frame.lift(self._problem.y0))  # not NaN
         if shifts is not None and not isinstance(self._problem.adjoint, OnePass):  # which has started from there
             y0 = self._readout.mover(times[:1], y0[None], is_start=True)(shifts[:1])[0]
+            if self._problem.tableau._is_implicit and y0.requires_grad and not self._lowering:
+                watch_start_time(self._problem, y0)
         self._readout.start(y0)
         states = self._readout.states(outcome.trajectory.outputs, outcome.values)
         if crossing := outcome.trajectory.crossing:

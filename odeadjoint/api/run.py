@@ -22,7 +22,7 @@ from odeadjoint.engines.fused.engine import FusedEngine
 from odeadjoint.sensitivity import direct, time_gradients
 from odeadjoint.sensitivity.adjoints import Direct, OnePass
 from odeadjoint.sensitivity.fused_tape import FusedTape
-from odeadjoint.sensitivity.readout import field_times
+from odeadjoint.sensitivity.slopes import field_times
 from odeadjoint.sensitivity.symptoms import is_at_rest
 from odeadjoint.sensitivity.tapes import Tape
 from odeadjoint.sensitivity.trajectory import Fate, Trajectory

@@ -13,6 +13,7 @@ from odeadjoint.core.engine import Usage
 from odeadjoint.core.errors import FieldChanged
 from odeadjoint.core.flat_function import Adapter, FlatFunction, Mode, autocast_off
 from odeadjoint.core.host import unit_of, widened
+from odeadjoint.core.inference import CopiesOfInferenceTensors
 from odeadjoint.core.interrupts import allow_interrupt
 from odeadjoint.core.isolation import isolated
 from odeadjoint.core.jacobians import DenseJacobians, Product, transposed
@@ -138,8 +139,9 @@ class Field:
         except RuntimeError as error:
             if self.needs_jacobian and "numpy()" in str(error):
                 raise ValueError("an implicit method takes the Jacobian by autograd, so f cannot use NumPy") from error
-            if not track and "inference tensor" in str(error) and not self.function.inference:
-                self.function.inference = True
+            is_spoilt = "inference tensor" in str(error).lower() and self.function.inference is nullcontext
+            if is_spoilt and not self.collecting and (self.needs_jacobian or not track):
+                self.function.inference = CopiesOfInferenceTensors if track else torch.inference_mode
                 return self._probe(t, y, new_watcher)
             if not track and _NEEDS_GRAD in str(error):
                 self._calls_autograd = True

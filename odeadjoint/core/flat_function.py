@@ -42,7 +42,7 @@ class FlatFunction:
         self.eps = max(torch.finfo(dtype).eps for dtype in [*dtypes, self.autocast or dtypes[0]])
         self.uses_float16 = torch.float16 in (*dtypes, self.autocast)
         self.draws: Draws | None = None  # set if `f` is random, to make it a function
-        self.inference = False  # set if `f` writes to tensors that were made in inference mode
+        self.inference: Callable[[], Any] = nullcontext  # replaced if tensors from inference mode get in the way
         self.last_time: Tensor | None = None
 
     def __call__(self, t: Tensor, y: Tensor) -> Tensor:
@@ -53,7 +53,7 @@ class FlatFunction:
         self.last_time = self.layout.time_of(t)
         writes = sum(map(version, (t, *leaves)))
         same_draws = self.draws.repeated() if self.draws else nullcontext()
-        with self._precision(), same_draws, torch.inference_mode() if self.inference else nullcontext():
+        with self._precision(), same_draws, self.inference():
             state = self.layout.assemble(leaves)
             with mode([self.last_time, *leaves]):
                 result = interruptible(self._f, self.last_time, state, *self._args)

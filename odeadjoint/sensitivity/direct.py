@@ -40,7 +40,8 @@ def resolve_steps(trajectory: Trajectory, failed: Array) -> tuple[Trajectory, st
         if not trajectory.has_all_activations or (field.is_compiled and not isinstance(problem.adjoint, Direct)):
             with _from_the_start(field):
                 trajectory = trajectory.subdivided(np.ones(len(trajectory.reports), dtype=int), failed)
-        refinement = Refinement(trajectory, trajectory.outputs, cotangent, failed, partial(_from_the_start, field))
+        retaking = partial(_from_the_start, field)
+        refinement = Refinement(trajectory, trajectory.outputs, cotangent, failed, retaking, only_steps=True)
         field.retain_activations = not field.is_compiled
         try:
             refinement.run()

@@ -28,9 +28,10 @@ def nudge(trajectory: Trajectory, failed: Array) -> Tensor | None:
     rests = ((trajectory.final_state - y0).abs() <= _STILL * scale) & upload(~idle[:, None], y0)
     if not rests.any():
         return None
-    # It is positive, because a concentration of zero must not fall below that.
     size = float(np.clip(_NUDGE / problem.rtol, *_IN_TOLERANCES))
-    return (scale.where(rests, 0.0) * size).minimum(y0.abs().clamp(min=1)) * (1 + fixed_noise(y0) / 2)
+    change = (scale.where(rests, 0.0) * size).minimum(y0.abs().clamp(min=1)) * (1 + fixed_noise(y0) / 2)
+    # A concentration of zero must not fall below that, nor a fraction of one rise above it.
+    return change.where(y0.abs() <= change, -y0.sign() * change)
 
 
 def nudged_pieces(trajectory: Trajectory, change: Tensor, most_steps: int) -> Array | None:

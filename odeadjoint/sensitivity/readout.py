@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from odeadjoint.core.flat_function import autocast_off
-from odeadjoint.core.host import Array, upload
+from odeadjoint.core.host import Array
 from odeadjoint.core.isolation import isolated
 from odeadjoint.core.torch_private import is_view, transforms_suspended
 from odeadjoint.sensitivity import direct, time_gradients
@@ -21,11 +21,12 @@ from odeadjoint.sensitivity.frame import RIGHT_DERIVATIVES, Frame
 from odeadjoint.sensitivity.function import AdjointFunction, Derivative
 from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.sensitivity.refinement import Refinement
+from odeadjoint.sensitivity.slopes import by_f_at_start, dense_steps, field_times, slopes_at
 from odeadjoint.sensitivity.tapes import Tape, as_trajectory, sweep
 from odeadjoint.sensitivity.trajectory import Trajectory
 from odeadjoint.solvers.implicit.kvaerno import Kvaerno5
 from odeadjoint.solvers.implicit.rates import dense_rates
-from odeadjoint.solvers.outputs import Outputs, Steps
+from odeadjoint.solvers.outputs import Outputs
 
 Mover = Callable[[Tensor], Tensor]  # from shifts of shape (count, rows, 1) to the states after them
 
@@ -39,24 +40,6 @@ class Readout(Protocol):
 
     def mover(self, times: Array, states: Tensor, is_start: bool = False) -> Mover:
         """What makes `states` depend on their local `times`."""
-
-
-def field_times(problem: Problem, times: Array) -> Tensor:
-    return upload(problem.timeline.field_times(times)[:, :, None], problem.y0)
-
-
-def dense_steps(tape: Tape) -> Steps | None:
-    """The steps whose dense output gives the solution's rate, if `f` does not."""
-    return as_trajectory(tape).steps if tape.problem.needs_dense_rates and tape.step_count else None
-
-
-def slopes_at(problem: Problem, times: Array, states: Tensor, steps: Steps | None) -> Tensor:
-    """The solution's rate after the forward pass, without a history."""
-    if steps and isinstance(problem.tableau, Kvaerno5):
-        return dense_rates(problem.tableau, problem.timeline, steps, times, problem.y0)
-    slope = problem.engine.bind(time_gradients.slope)
-    with torch.no_grad(), autocast_off(states.device), problem.engine.reevaluating():
-        return torch.stack([slope(t, y)[0] for t, y in zip(field_times(problem, times), states.detach(), strict=True)])
 
 
 class PlainReadout:
@@ -79,15 +62,17 @@ class PlainReadout:
 
     def mover(self, times: Array, states: Tensor, is_start: bool = False) -> Mover:
         problem, (f, lift, _) = self._trajectory.problem, self._frame
-        if not is_start and (steps := self._steps).stages and isinstance(problem.tableau, Kvaerno5):
-            rate = partial(dense_rates, problem.tableau, problem.timeline, steps, times, problem.y0, lift=lift)
-            return partial(time_gradients.move_along, states, [rate(x + 1) for x in range(RIGHT_DERIVATIVES)])
 
-        def move(shifts: Tensor) -> Tensor:
+        def move(shifts: Tensor, part: slice = slice(None)) -> Tensor:
             with problem.field.sameness.writes_undone():
-                return time_gradients.move(f, lift(field_times(problem, times)), states, shifts, is_start)
+                t = lift(field_times(problem, times[part]))
+                return time_gradients.move(f, t, states[part], shifts[part], is_start)
 
-        return move
+        if is_start or not (self._steps.stages and isinstance(problem.tableau, Kvaerno5)):
+            return move
+        rate = partial(dense_rates, problem.tableau, problem.timeline, self._steps, times, problem.y0, lift=lift)
+        along = partial(time_gradients.move_along, states, [rate(x + 1) for x in range(RIGHT_DERIVATIVES)])
+        return lambda shifts: by_f_at_start(problem, times, along(shifts), partial(move, shifts), lift)
 
 
 class SweptReadout:
@@ -188,7 +173,7 @@ class SweptReadout:
 def _first_order_only(sweep: Callable[[Tensor, bool], list[Tensor | None]], cotangent: Tensor) -> list[Tensor | None]:
     if torch.is_grad_enabled():
         raise NotImplementedError(
-            'with an implicit method, create_graph=True through output times or an event needs adjoint="direct".'
+            'with an implicit method, create_graph=True through output times or an event needs solve(adjoint="direct").'
         )
     return sweep(cotangent, False)
 

@@ -62,6 +62,7 @@ class Refinement(Generic[T]):
     Args:
         failed: The rows that have no gradient.
         retaking: Gives the context in which `f` may be evaluated again.
+        only_steps: Whether another way of differentiating will use the steps, which must then be right as they are.
     """
 
     def __init__(
@@ -71,12 +72,13 @@ class Refinement(Generic[T]):
         cotangent: Tensor,
         failed: Array,
         retaking: Callable[[], AbstractContextManager[None]],
+        only_steps: bool = False,
     ) -> None:
         self.tape = tape
         self.note = ""  # what was done beyond one sweep, and why
         self._original, self._problem = tape, tape.problem
         self._outputs, self._cotangent, self._failed, self._retaking = outputs, cotangent, failed, retaking
-        self._may_alias = self._in_phase = False
+        self._may_alias, self._in_phase, self._only_steps = False, False, only_steps
         self._rounding = 0.0  # of an implicit method's linear systems, summed over the steps
         self._is_implicit = tape.problem.tableau._is_implicit
 
@@ -88,7 +90,7 @@ class Refinement(Generic[T]):
             return found
         jumps = is_implicit and has_fast_transition(self.tape)
         if jumps and not self._problem.field.reads_time:
-            found, jumps = self._in_phase_if_needed(found), False
+            found, jumps = self._check_phase(found)
         if (pieces := self._least_pieces(symptom, jumps)) is None:
             self._conclude(symptom or PART_AT_REST, _Estimate(math.inf, 0, np.zeros(0), True))
             return found
@@ -102,11 +104,13 @@ class Refinement(Generic[T]):
         self._conclude(symptom or (TRANSITION if jumps else ""), estimate)
         return found
 
-    def _in_phase_if_needed(self, found: Gradients) -> Gradients:
+    def _check_phase(self, found: Gradients) -> tuple[Gradients, bool]:
+        """Also returns whether the phase matters. Then steps are halved too: a state may have several phases."""
         self._in_phase = True
         other = self._sweep()
-        self._in_phase = not self._errors(other, found).max() <= _GOOD
-        return other if self._in_phase else found
+        matters = not self._errors(other, found).max() <= _GOOD
+        self._in_phase = matters and not self._only_steps
+        return other if self._in_phase else found, matters
 
     def _least_pieces(self, symptom: str, jumps: bool) -> Array | None:
         """How to split steps before any estimate can be trusted. None if that takes too many."""
@@ -149,8 +153,6 @@ class Refinement(Generic[T]):
                 warn_accuracy(f"{self.note}. {cause}" + self._is_implicit * " Or f is too stiff for this dtype.")
         elif steps > before:
             self.note = f"the gradient took {steps} steps in place of {before}, because {reason}"
-        elif self._in_phase:
-            self.note = f"the gradient was kept in phase, because {TRANSITION}"
         elif symptom:
             self.note = f"the gradient's error was estimated because {symptom}, and it is small"
 

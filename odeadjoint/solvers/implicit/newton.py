@@ -13,7 +13,7 @@ from odeadjoint.solvers.implicit.linear import Corrector
 _SHARE = 0.01  # of the tolerance, that an iterate may be off
 _GOOD_ENOUGH = 30.0  # times that, if it gets no better. Rounding in `f` sets such a floor.
 _ROUNDING = 0.5  # units in the last place
-_FAILED = 2e4  # the squared error for which the controller cuts a step to a third
+FAILED = 2e4  # the squared error for which the controller cuts a step to a third
 
 
 class Root(NamedTuple):
@@ -47,7 +47,7 @@ class Newton(NamedTuple):
             diverges = ~(step < (HUGE if last is None else 4 * last))
             done, last = done | (size <= 1) | diverges, step
         converged = size <= _GOOD_ENOUGH**2
-        penalty = torch.full_like(size, _FAILED).where(size == size, HUGE).masked_fill(converged, 0.0)
+        penalty = torch.full_like(size, FAILED).where(size == size, HUGE).masked_fill(converged, 0.0)
         return Root(value.where(converged, 0.0), penalty)
 
 

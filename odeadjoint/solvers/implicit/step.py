@@ -9,15 +9,16 @@ from torch import Tensor
 
 from odeadjoint.core.engine import StiffDynamics
 from odeadjoint.core.host import fixed_noise
-from odeadjoint.solvers.implicit import linear
+from odeadjoint.solvers.implicit import linear, matrices
 from odeadjoint.solvers.implicit.kvaerno import Kvaerno5
-from odeadjoint.solvers.implicit.newton import Newton
+from odeadjoint.solvers.implicit.newton import FAILED, Newton
 from odeadjoint.solvers.implicit.overshoot import Extrapolated, stage_times
 from odeadjoint.solvers.implicit.phase import Heading, heading
 from odeadjoint.solvers.runge_kutta import add_weighted
 from odeadjoint.solvers.setting import Setting, Start, Trial
 
 _FIRST_STRAIN = 10.0
+_MOST_GROWTH = 2.0  # of an entry's logarithm in a step
 # Newton's iterations in a stage. A step that cannot be rejected gets more.
 _ITERATIONS, _ITERATIONS_TO_RETAKE, _ITERATIONS_IF_FIXED = 5, 8, 50
 
@@ -85,9 +86,18 @@ def step(
         # `f` itself would multiply what Newton's iteration has left by the stiffness.
         slopes.append(((root.value - explicit) / scaled).masked_fill(idle, 0.0))
         activations.append(f.linearize(t, y + root.value)[1] if keep_activations else None)
+    if start.slope is not None and start.jacobian is not None and not is_fixed:
+        penalty = penalty.masked_fill(_damps_growth(y, start.slope, start.jacobian, dt) & (penalty == 0), FAILED)
     values = [y + change for change in changes]
     kept = Kept(activations, heading(setting.tolerances, values[last], slopes[last], dt)) if keep_activations else None
     return Stages(Trial(values[last], slopes, kept, penalty, jacobian), times, values)
+
+
+def _damps_growth(y: Tensor, slope: Tensor, jacobian: Tensor, dt: Tensor) -> Tensor:
+    """A long step wipes out an entry that feeds its own growth, and below `atol` no error estimate minds."""
+    own_rates = (jacobian * matrices.identity(jacobian)).sum(dim=2)
+    grows = (dt * own_rates > _MOST_GROWTH) & (y != 0) & (dt * slope * y.sign() > _MOST_GROWTH * y.abs())
+    return grows.any(dim=1, keepdim=True)
 
 
 def _residual(f: Extrapolated, t: list[Tensor], y: Tensor, explicit: Tensor, scaled: Tensor, change: Tensor) -> Tensor:
