@@ -161,3 +161,10 @@ def test_batch_norm_cannot_be_solved_per_sample(eager):
     with pytest.raises(ValueError, match="BatchNorm in training mode"):
         eager.solve(f, y0, [0, 1], per_sample=True)
     assert eager.solve(f.eval(), y0, [0, 1], per_sample=True).success.all()
+
+
+def test_states_that_f_logs_can_be_saved_and_loaded(tmp_path):
+    logged = []
+    oa.solve(lambda t, y: logged.append(y) or -y, torch.ones(2, requires_grad=True), [0, 0.1])
+    torch.save(logged, tmp_path / "states.pt")
+    assert torch.load(tmp_path / "states.pt", weights_only=True)[0].tolist() == [1, 1]

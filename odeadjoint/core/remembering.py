@@ -1,27 +1,32 @@
 """Noticing an `f` that remembers earlier states, as that of a delay equation does."""
 
+import itertools
+
 from torch import Tensor
 
 from odeadjoint.core.discovery import walk_graph
 from odeadjoint.core.errors import warn_accuracy
 from odeadjoint.core.torch_private import next_node_number
 
+_marks = itertools.count()
+
 
 class Memory:
     def __init__(self) -> None:
         self._first_node, self._has_warned = next_node_number(), False
+        self._mark = next(_marks)  # a number, because it is saved with any state that `f` logs
 
     def marked(self, state: Tensor) -> Tensor:
         """A leaf to give to `f`."""
         leaf = state.detach().requires_grad_()
-        vars(leaf)["_given_by"] = self
+        vars(leaf)["_given_by"] = self._mark
         return leaf
 
     def review(self, used: Tensor) -> None:
         """Warn if this tensor, which a call of `f` did not make, stems from the state of another."""
         exits = walk_graph([used], range(self._first_node, next_node_number()), set())[1]
         leaves = [used, *(getattr(node, "variable", None) for node, _ in exits)]
-        if not self._has_warned and any(getattr(x, "_given_by", None) is self for x in leaves):
+        if not self._has_warned and any(getattr(x, "_given_by", None) == self._mark for x in leaves):
             self._has_warned = True
             warn_accuracy(
                 "f uses a tensor that an earlier call of it made from y. Gradients miss that dependence, and calls "
