@@ -75,3 +75,13 @@ PROBLEMS = {
     "hires": Problem(hires, (1.0, 0, 0, 0, 0, 0, 0, 0.0057), (1.71, 8.32, 280.0), (0, 1, 10, 100, 321.8122)),
     "van_der_pol": Problem(van_der_pol, (2.0, 0.0), (1000.0,), (0, 500, 1000, 1500, 2000)),
 }
+
+
+def decay_with_a_numpy_backward(wrap=lambda backward: backward):
+    """`-1e5 * y`, with a backward pass that autograd can neither batch nor differentiate."""
+
+    class Decay(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, y: -1e5 * y)
+        backward = staticmethod(wrap(lambda ctx, grad: torch.from_numpy(-1e5 * grad.detach().numpy())))
+
+    return Decay.apply

@@ -44,6 +44,10 @@ class Neural(nn.Module):
         return -y
 
 
+def diagonal(f, g=lambda t, y: 0 * y, **more):
+    return SimpleNamespace(**{"sde_type": "ito", "noise_type": "diagonal", "f": f, "g": g} | more)
+
+
 def motion(channels=SIZE, batch=BATCH, like=None, **options):
     like = torch.zeros(()) if like is None else like
     return torchsde.BrownianInterval(0.0, 1.0, (batch, channels), like.dtype, like.device, entropy=1, **options)
@@ -190,7 +194,7 @@ def test_logqp(method, sde_type, noise):
 def test_logqp_against_its_closed_form(eager):
     gap = eager.leaf(3.0)
     functions = {"f": lambda t, y: gap - y, "g": lambda t, y: 2 + 0 * y, "prior": lambda t, y: -y}
-    sde, y0 = SimpleNamespace(sde_type="ito", noise_type="diagonal", **functions), eager.tensor([[0.0, 1.0]])
+    sde, y0 = diagonal(**functions), eager.tensor([[0.0, 1.0]])
     bm = Moved(motion(3, 1), y0)
     _, kl = oa.sdeint(sde, y0, [0, 0.25, 1], bm, "milstein", 0.1, logqp=True, names={"prior_drift": "prior"})
     kl.sum().backward()
@@ -243,7 +247,7 @@ def test_the_grid_is_rounded_as_torchsde_rounds_it(dtype):
 
 
 def test_the_default_motion_has_the_right_variance_and_follows_numpys_seed():
-    sde = SimpleNamespace(sde_type="ito", noise_type="diagonal", f=lambda t, y: -y, g=lambda t, y: 1 + 0 * y)
+    sde = diagonal(f=lambda t, y: -y, g=lambda t, y: 1 + 0 * y)
     ends = []
     for seed in (0, 0, 1):
         np.random.seed(seed)
@@ -316,15 +320,11 @@ def test_second_derivatives():
 def test_dropout_draws_anew_in_each_step_unless_steps_are_retaken():
     functions = {"f": lambda t, y: nn.functional.dropout(torch.ones_like(y)), "g": lambda t, y: 0 * y}
     sde, options = (
-        SimpleNamespace(sde_type="ito", noise_type="diagonal", **functions),
+        diagonal(**functions),
         {"method": "euler", "dt": 1 / 16},
     )
     assert_near(oa.sdeint(sde, torch.zeros(5000, 1), [0, 1], **options)[1].std(), 1 / 4, 0.05)
     assert_near(oa.sdeint_adjoint(sde, torch.zeros(5000, 1), [0, 1], **options)[1].std(), 1, 0.05)
-
-
-def diagonal(f, g=lambda t, y: 0 * y, **more):
-    return SimpleNamespace(**{"sde_type": "ito", "noise_type": "diagonal", "f": f, "g": g} | more)
 
 
 def test_sdeint_holds_no_random_numbers_that_come_late_or_from_another_generator(rig):
@@ -389,7 +389,7 @@ def test_milstein_leaves_the_drift_out_of_autograd():
 
 
 def test_half_precision_is_summed_in_float32():
-    sde = SimpleNamespace(sde_type="ito", noise_type="diagonal", f=lambda t, y: 0 * y + 1, g=lambda t, y: 0 * y)
+    sde = diagonal(f=lambda t, y: 0 * y + 1, g=lambda t, y: 0 * y)
     ys = oa.sdeint(sde, torch.full((1, 1), 64, dtype=torch.bfloat16), [0, 4], method="euler", dt=1 / 16)
     assert ys.dtype == torch.bfloat16 and ys[1].item() == 68
 
@@ -411,7 +411,7 @@ def test_the_rest_is_handed_to_torchsde(sde_type, options, monkeypatch):
 
 
 def test_a_motion_that_requires_grad_gets_it():
-    sde = SimpleNamespace(sde_type="ito", noise_type="diagonal", f=lambda t, y: 0 * y, g=lambda t, y: 3 + 0 * y)
+    sde = diagonal(f=lambda t, y: 0 * y, g=lambda t, y: 3 + 0 * y)
     total = torch.ones(1, 1, requires_grad=True)
     bm = torchsde.BrownianInterval(0.0, 1.0, W=total)
     oa.sdeint(sde, torch.zeros(1, 1), [0, 1], bm, "euler", 0.25)[1].sum().backward()

@@ -7,7 +7,7 @@ import pytest
 import torch
 from helpers import Network, as_vector, assert_near, loss_of, reference_solve, to_numpy
 from scipy.integrate import solve_ivp
-from stiff_problems import PROBLEMS
+from stiff_problems import PROBLEMS, decay_with_a_numpy_backward
 
 import odeadjoint as oa
 from odeadjoint.solvers.implicit import matrices
@@ -333,16 +333,8 @@ def test_a_field_that_autograd_cannot_see_is_named():
 
 
 def test_a_backward_pass_that_cannot_be_batched():
-    class Scaled(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, y):
-            return -1e5 * y
-
-        @staticmethod
-        def backward(ctx, grad):
-            return torch.from_numpy(-1e5 * grad.numpy())
-
-    solution = oa.solve(lambda t, y: Scaled.apply(y - 1), torch.zeros(4), [0, 1], rtol=1e-3, **STIFF)
+    decay = decay_with_a_numpy_backward()
+    solution = oa.solve(lambda t, y: decay(y - 1), torch.zeros(4), [0, 1], rtol=1e-3, **STIFF)
     assert_near(solution.ys[1], np.ones(4))
 
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 from helpers import as_vector, assert_near, to_numpy
 from scipy import fft
-from stiff_problems import PROBLEMS
+from stiff_problems import PROBLEMS, decay_with_a_numpy_backward
+from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
 import odeadjoint as oa
@@ -99,18 +100,8 @@ def test_rows_of_their_own_and_a_second_derivative():
 
 @pytest.mark.parametrize("leaves_torch", [False, True])
 def test_a_backward_pass_that_has_no_derivative_falls_back_on_differences(leaves_torch):
-    class Stiff(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, y):
-            return -1e5 * y
-
-        @staticmethod
-        def backward(ctx, grad):
-            return torch.from_numpy(-1e5 * grad.detach().numpy())
-
-    if not leaves_torch:
-        Stiff.backward = staticmethod(torch.autograd.function.once_differentiable(Stiff.backward))
-    solution = oa.solve(lambda t, y: Stiff.apply(y - t) + 1, torch.zeros(300).double(), [0, 1], rtol=1e-4, **STIFF)
+    decay = decay_with_a_numpy_backward() if leaves_torch else decay_with_a_numpy_backward(once_differentiable)
+    solution = oa.solve(lambda t, y: decay(y - t) + 1, torch.zeros(300).double(), [0, 1], rtol=1e-4, **STIFF)
     assert_near(solution.ys[1], np.ones(300))
     assert solution.stats.steps < 20
 

@@ -12,7 +12,7 @@ from odeadjoint.api.options import check_engine
 from odeadjoint.api.request import Request
 from odeadjoint.compat import brownian, sde_checks
 from odeadjoint.compat.milstein_checks import check_milstein
-from odeadjoint.core.effects import generator_state
+from odeadjoint.core.effects import default_generator_states
 from odeadjoint.core.host import upload, widened
 from odeadjoint.engines.selection import has_backend
 from odeadjoint.sensitivity.adjoints import DEFAULT_CHECKPOINTS, Checkpoint, OnePass
@@ -51,17 +51,15 @@ class Translation:
         sde_checks.check_method(call.method, given)
         check_engine(call.options.get("engine", "auto"))
         self._functions = tuple(given.functions.values())
-        if (time_dtype := (call.ts if isinstance(call.ts, Tensor) else call.y0).dtype) in (
-            torch.float16,
-            torch.bfloat16,
-        ):
+        time_dtype = call.ts.dtype if isinstance(call.ts, Tensor) else call.y0.dtype
+        if time_dtype in (torch.float16, torch.bfloat16):
             given = with_times_in(time_dtype, given)
         self._like = widened(call.y0.detach()[:0])
         self._times = brownian.read_output_times(call.ts, call.y0.dtype)
         self._grid = brownian.step_grid(self._times, call.dt, self._like.dtype)
-        t0, generators = upload(self._times[:1], self._like)[0], _generators(call.y0)
+        t0, generators = upload(self._times[:1], self._like)[0], default_generator_states(call.y0.device)
         self._noise_shape = noise_shape(call, given, t0)
-        self._is_random = _generators(call.y0) != generators
+        self._is_random = default_generator_states(call.y0.device) != generators
         if call.method == "milstein":
             times = upload(self._grid[[0, len(self._grid) * 3 // 5]], self._like)
             check_milstein(given, times, call.y0, bool(call.options.get("grad_free")))
@@ -145,7 +143,3 @@ def _stepper(
         return change(equation, read_row(row, noise_shape, dtype), state)
 
     return lambda sde: step
-
-
-def _generators(like: Tensor) -> list[bytes]:
-    return [generator_state(x).numpy().tobytes() for x in dict.fromkeys([torch.device("cpu"), like.device])]

@@ -90,6 +90,12 @@ def generator_state(source: torch.Generator | torch.device) -> Tensor:
     return torch.get_rng_state() if source.type == "cpu" else torch.get_device_module(source).get_rng_state(source)
 
 
+def default_generator_states(device: torch.device) -> list[bytes]:
+    """Those of PyTorch's generators for the CPU and for `device`."""
+    devices = dict.fromkeys([torch.device("cpu"), device])
+    return [generator_state(x).numpy().tobytes() for x in devices if x.type != "meta"]
+
+
 def _set_generator_state(source: torch.Generator | torch.device, state: Tensor) -> None:
     if isinstance(source, torch.Generator):
         source.set_state(state)

@@ -1,8 +1,6 @@
 """Making a random `f` a function: within one solve and its backward passes, every call draws the same numbers."""
 
-import torch
-
-from odeadjoint.core.effects import Draws, generator_state, makes_a_mask
+from odeadjoint.core.effects import Draws, default_generator_states, makes_a_mask
 from odeadjoint.core.errors import warn_accuracy
 from odeadjoint.core.flat_function import FlatFunction
 
@@ -47,5 +45,4 @@ class Randomness:
         return True
 
     def _present_states(self) -> list[bytes]:
-        devices = dict.fromkeys([torch.device("cpu"), self._function.layout.device])
-        return [generator_state(device).numpy().tobytes() for device in devices if device.type != "meta"]
+        return default_generator_states(self._function.layout.device)

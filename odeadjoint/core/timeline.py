@@ -134,6 +134,10 @@ class Timeline:
     def absolute(self, local: Array) -> Array:
         return self._origin + self.direction * local.astype(np.float64)
 
+    def is_at_start(self, times: Array) -> Array:
+        """For local times."""
+        return self.rounded(times) <= self.legs[0].start
+
     def rounded(self, local: Array) -> Array:
         """`local` as the device's clock holds it."""
         return local.astype(self._real)

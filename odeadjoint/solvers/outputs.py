@@ -55,7 +55,7 @@ class Outputs:
 
     @cached_property
     def _at_start(self) -> Array:
-        return self._rounded <= self._timeline.legs[0].start
+        return self._timeline.is_at_start(self.times)
 
     @cached_property
     def _at_end(self) -> Array:

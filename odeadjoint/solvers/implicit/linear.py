@@ -25,10 +25,14 @@ def is_dense(y: Tensor) -> bool:
     return y.shape[1] <= LARGEST_DENSE
 
 
+def finite_part(x: Tensor) -> Tensor:
+    """Zero in place of NaN and infinity."""
+    return x.where(x - x == 0, 0.0)
+
+
 def newton_jacobian(dynamics: StiffDynamics, activations: Any, y: Tensor) -> Tensor:
     """Newton's iteration can do without an entry that is not finite, as that of a root at zero."""
-    jacobian = dynamics.jacobian(activations, y)
-    return jacobian.where(jacobian - jacobian == 0, 0.0)
+    return finite_part(dynamics.jacobian(activations, y))
 
 
 def stage_matrix(jacobian: Tensor, step: Tensor) -> Tensor:
@@ -75,8 +79,7 @@ class TransposedDenseSystem:
 
     def cancellation(self) -> Tensor:
         """The most by which a solve magnifies the rounding of the matrix, in a measure that the units do not change."""
-        sums = (self._inverse * self._matrix).abs().sum(dim=2)
-        return sums.where(sums - sums == 0, 0.0).amax()
+        return finite_part((self._inverse * self._matrix).abs().sum(dim=2)).amax()
 
 
 class KrylovSystem:

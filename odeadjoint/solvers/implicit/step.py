@@ -45,7 +45,7 @@ def prepare(dynamics: StiffDynamics, t: Tensor, y: Tensor) -> tuple[Tensor | Non
     """
     activations, noise = dynamics.linearize(t, y)[1], fixed_noise(y[:1]).expand_as(y).contiguous()
     pulled = linear.pull_state(dynamics, activations, noise)
-    rate = pulled.abs().where(pulled - pulled == 0, 0.0).sum(dim=1, keepdim=True) / max(y.shape[1], 1)
+    rate = linear.finite_part(pulled).abs().sum(dim=1, keepdim=True) / max(y.shape[1], 1)
     return linear.newton_jacobian(dynamics, activations, y) if linear.is_dense(y) else None, _FIRST_STRAIN / rate
 
 
