@@ -27,7 +27,8 @@ def test_each_row_has_its_own_times_direction_and_rate(rig, adjoint):
     rates, scale, y0 = rig.leaf([1.0, 2.0, 3.0, 9.0]), rig.leaf(0.7), rig.leaf([1.0, 2.0, 3.0, 4.0])
 
     def f(t, y):
-        assert t.shape == (4,)
+        if t.shape != (4,):  # an `assert` would bring pytest's import cache among the watched variables
+            raise AssertionError(t.shape)
         return scale * rates * torch.cos(t) * y
 
     ys = rig.solve(f, y0, t, per_sample=True, adjoint=adjoint).ys
