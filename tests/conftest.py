@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import emulated_mps
 import pytest
 import torch
-from host_backend import COMPILER, HostBackend
+from host_backend import HostBackend
 from host_cuda import HostCudaTarget
+from host_threads import COMPILER
 
 import odeadjoint as oa
 from odeadjoint.engines import selection
@@ -167,12 +168,12 @@ def make_rig(name, monkeypatch, fresh=False):
     device, engine = name.split("-")
     if name in ("cpu-graph", "cpu-fused", "cpu-blocks") and COMPILER is None:
         pytest.skip("needs a C++ compiler")
+    if name in ("cpu-graph", "cpu-blocks") and sys.platform != "linux":
+        pytest.skip("the stand-ins for CUDA need Linux")
     if name == "cpu-graph":
         backend = HostBackend() if fresh else SHARED_BACKEND
         monkeypatch.setattr(selection, "find_backend", lambda device: backend)
     if name == "cpu-blocks":
-        if sys.platform != "linux":
-            pytest.skip("the stand-in for CUDA's blocks needs Linux")
         engine, target = "fused", HostCudaTarget()
         monkeypatch.setattr(fused_engine, "find_target", lambda device, dtype: target)
     if fresh:

@@ -13,7 +13,7 @@ from odeadjoint.core.torch_private import operator_name
 from odeadjoint.engines import elementwise, selection
 from odeadjoint.engines.bundles import Bundle, Dock
 from odeadjoint.engines.fusion.executable import Executable
-from odeadjoint.engines.fusion.products import run_regrouped
+from odeadjoint.engines.fusion.regrouping import run_regrouped
 from odeadjoint.engines.fusion.schedule import Call
 from odeadjoint.engines.tracing.recorder import Recorder, rerecorded
 
@@ -162,14 +162,65 @@ def test_what_has_no_formula_runs_as_it_is(graph):
     assert "erfinv" in check_fused(function, graph.tensor(torch.randn(4, 3)))[1]
 
 
-def test_a_layer_costs_one_kernel_beside_its_product(graph):
+def test_a_small_layer_is_one_kernel(graph):
     def function(x, w):
         for _ in range(3):
             x = torch.tanh(x @ w * 0.5 + 1) - x
         return [x]
 
     _, unfused, tasks = check_fused(function, graph.tensor(torch.randn(300, 20)), graph.tensor(torch.randn(20, 20) / 5))
-    assert (unfused, tasks) == (["mm"] * 3, 6)
+    assert (unfused, tasks) == ([], 3)
+
+
+def test_a_large_product_is_left_to_the_library(graph):
+    assert check_fused(lambda w: [(w @ w.t() / 500).tanh()], graph.tensor(torch.randn(600, 600)))[1:] == (["mm"], 2)
+
+
+def laid_out(x, layout):
+    """The same matrix with other strides."""
+    if layout == "columns":
+        return x.t().contiguous().t()
+    if layout == "inset":
+        return functional.pad(x, (1, 3, 2, 0))[2:, 1:-3]
+    if layout == "sparse":
+        return torch.stack([x, -x], dim=2)[:, :, 0]
+    return x[:1].expand(x.shape) if layout == "repeated" else x
+
+
+LAYOUTS = ("rows", "columns", "inset", "sparse", "repeated")
+PRODUCTS = [(1, 1, 1), (3, 2, 5), (64, 2, 64), (65, 64, 2), (40, 100, 36), (1, 300, 70), (17, 512, 16), (512, 68, 512)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("rows", "depth", "columns"), PRODUCTS)
+def test_products_of_every_shape_and_layout(graph, dtype, rows, depth, columns):
+    pairs = [*zip(LAYOUTS, LAYOUTS[1:] + LAYOUTS[:1], strict=True), ("rows", "rows")]
+    if graph.device == "cpu" and (rows > 100 or dtype == torch.float64):
+        pairs = pairs[:1]  # the stand-in is slow
+
+    def function(a, b, bias):
+        return [(laid_out(a, p) @ laid_out(b, q) + bias).sin() for p, q in pairs]
+
+    # Small integers, so that every order of adding gives the same.
+    inputs = [graph.tensor(torch.randint(-3, 4, x), dtype) for x in ((rows, depth), (depth, columns), (columns,))]
+    assert "mm" not in check_fused(function, *inputs, tolerance=1e-6)[1]
+
+
+def test_a_product_keeps_nan_in_its_own_row_and_column(graph):
+    a, b = torch.randn(21, 7), torch.randn(7, 10)
+    a[20, 6], b[6, 9] = math.nan, math.inf
+    assert check_fused(lambda a, b: [a @ b], graph.tensor(a), graph.tensor(b))[1] == []
+
+
+@pytest.mark.parametrize("rows", [17, 700, 2048])
+def test_the_gradients_of_all_weights_take_two_kernels(graph, rows):
+    def function(xs, gs, start):
+        x, g = torch.cat(xs.unbind()), torch.cat(gs.unbind())
+        return [start + (x.t() @ g).t(), x.t() @ x, g.sum(0), x.sum(0, keepdim=True)]
+
+    shapes = (6, rows, 5), (6, rows, 8), (8, 5)
+    inputs = [graph.tensor(torch.randint(-3, 4, shape)) for shape in shapes]
+    assert check_fused(function, *inputs, tolerance=0)[1:] == ([], 3)  # and the first makes a one
 
 
 def test_like_products_and_reductions_are_merged(graph):
@@ -221,7 +272,7 @@ def test_random_programs(graph, seed):
 def test_float32_kernels_hold_no_double(graph, monkeypatch):
     backend, sources = selection.find_backend(graph.tensor(0.0).device), []
     compile_source = backend.compile
-    monkeypatch.setattr(backend, "compile", lambda source: sources.append(source) or compile_source(source))
+    monkeypatch.setattr(backend, "compile", lambda texts: sources.extend(texts) or compile_source(texts))
     for adjoint in ("checkpoint", "interpolate"):
         graph.solve(
             lambda t, y: functional.gelu(y) * 0.1, graph.leaf([1.0]), [0, 1], adjoint=adjoint

@@ -151,7 +151,7 @@ def test_ctrl_c_stops_a_loop_within_a_step(rig, ctrl_c, body):
     y0 = rig.leaf([1.0])
 
     def is_step(code):
-        return code.co_qualname in (f"{body}.__call__", "_Graph.__call__")
+        return code.co_qualname in (f"{body}.__call__", "CapturedBody._run_once")
 
     def step():
         return rig.solve(decay, y0, [0, 1], dt=0.05).ys[-1]

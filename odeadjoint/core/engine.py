@@ -53,8 +53,14 @@ class Engine(Protocol):
     differentiable: bool  # whether anything needs a gradient at the start
     activation_bytes: int  # at most what one `linearize` keeps
 
-    def bind(self, body: Body) -> Body:
-        """`body` with its dynamics supplied."""
+    def bind(self, body: Body, consumes: bool = False) -> Body:
+        """`body` with its dynamics supplied. If it `consumes` its first argument, the caller never uses that again."""
+
+    def repeat(self, body: Body) -> Body:
+        """From `(count, shared, state)` to at most that many calls of `body(shared, state)`, whose first result is a state.
+
+        It returns the last state and, for each further result, a sequence or a stack of its values.
+        """
 
     def confirm(self) -> None:
         """Call before looking at any result. Raises `Mispredicted` if the engine was running on a wrong guess."""
@@ -87,7 +93,7 @@ class Usage:
         """As a backward pass counts them: a product and the evaluation behind it are one."""
         return self.slopes + self.pulls
 
-    def add(self, other: "Usage") -> None:
-        self.slopes += other.slopes
-        self.linearizations += other.linearizations
-        self.pulls += other.pulls
+    def add(self, other: "Usage", times: int = 1) -> None:
+        self.slopes += times * other.slopes
+        self.linearizations += times * other.linearizations
+        self.pulls += times * other.pulls

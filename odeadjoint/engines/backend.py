@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-Launch = Callable[[str, int, int, Sequence[Tensor]], None]  # a kernel's name, blocks, threads and pointer arguments
+Launch = Callable[[int, int, Sequence[Tensor]], None]  # a kernel's blocks, threads and pointer arguments
 
 
 class Streams(Protocol):
@@ -22,7 +22,8 @@ class Backend(Protocol):
     device: torch.device
     lock: AbstractContextManager[Any]  # guards every buffer that its graphs use
 
-    def compile(self, source: str) -> Launch: ...
+    def compile(self, sources: Sequence[str]) -> list[Launch]:
+        """Each source defines one function, named `kernel`."""
 
     def capture(self, work: Callable[[Streams], None]) -> Callable[[], None]:
         """A function that does `work` again, on the same addresses."""

@@ -32,11 +32,16 @@ class Schema:
         sizes = [math.prod(slot.shape) * slot.dtype.itemsize for slot in self._slots]
         *self._starts, self.nbytes = itertools.accumulate((n + -n % _ALIGNMENT for n in sizes), initial=0)
 
-    def views(self, buffer: Tensor, base: int) -> list[Tensor]:
-        """The tensors of a bundle that starts `base` bytes into `buffer`."""
-        typed = {dtype: buffer.view(dtype) for dtype in self._dtypes}
+    def views(self, buffer: Tensor) -> list[Tensor]:
+        """The tensors in these bytes. If they are a matrix with a bundle in each row, the tensors come stacked."""
+        typed, base = {dtype: buffer.view(dtype) for dtype in self._dtypes}, int(buffer.storage_offset())
+        count = buffer.shape[:-1]
         return [
-            typed[slot.dtype].as_strided(slot.shape, slot.stride, (base + start) // slot.dtype.itemsize)
+            typed[slot.dtype].as_strided(
+                (*count, *slot.shape),
+                (*typed[slot.dtype].stride()[:-1], *slot.stride),
+                (base + start) // slot.dtype.itemsize,
+            )
             for slot, start in zip(self._slots, self._starts, strict=True)
         ]
 
@@ -54,12 +59,13 @@ class Schema:
 
 
 class Bundle:
-    """An immutable value: either the tensors themselves, or a buffer that holds them from `start` on."""
+    """An immutable value: either the tensors themselves, or the bytes that hold them."""
 
     _serials = itertools.count()
 
-    def __init__(self, schema: Schema, contents: Tensor | list[Tensor], start: int = 0) -> None:
-        self.schema, self.contents, self.start = schema, contents, start
+    def __init__(self, schema: Schema, contents: Tensor | list[Tensor], is_lent: bool = False) -> None:
+        self.schema, self.contents = schema, contents
+        self.is_lent = is_lent  # whether its bytes are a graph's own, which the next replay will overwrite
         self.serial = next(self._serials)
 
     @staticmethod
@@ -70,7 +76,11 @@ class Bundle:
         return Bundle(_schema(_skeleton(tree, tensors)), tensors)
 
     def tensors(self) -> list[Tensor]:
-        return self.contents if isinstance(self.contents, list) else self.schema.views(self.contents, self.start)
+        return self.contents if isinstance(self.contents, list) else self.schema.views(self.contents)
+
+    def take_copy(self) -> None:
+        if self.is_lent and isinstance(self.contents, Tensor):
+            self.contents, self.is_lent = self.contents.clone(), False
 
     def unpack(self) -> Any:
         return self.schema.nest(self.tensors())
@@ -89,7 +99,9 @@ class Dock:
             return
         self.loaded = -1  # in case the copy is interrupted
         if isinstance(bundle.contents, Tensor):
-            self.buffer.copy_(bundle.contents[bundle.start : bundle.start + bundle.schema.nbytes])
+            self.buffer.copy_(bundle.contents)
+        elif len(self.tensors) == 1:
+            self.tensors[0].copy_(bundle.contents[0])
         else:
             copy_all(self.tensors, bundle.contents)
         self.loaded = bundle.serial

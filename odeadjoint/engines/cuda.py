@@ -3,7 +3,8 @@
 import functools
 import gc
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -15,6 +16,7 @@ from odeadjoint.engines.nvrtc import Module, checked, compile_to_binary
 from odeadjoint.engines.tracing.field_trace import CannotReplay
 
 _SIDE_STREAMS = 3
+_MOST_COMPILERS = 12
 
 
 class _SideStreams:
@@ -55,9 +57,10 @@ class CudaBackend:
         self._pool = torch.cuda.graph_pool_handle()
         self._anchor = self.capture(self._touch)
 
-    def compile(self, source: str) -> Launch:
-        with torch.cuda.device(self.device):
-            return Module(compile_to_binary(source, torch.cuda.get_device_capability(self.device)), self.device)
+    def compile(self, sources: Sequence[str]) -> list[Launch]:
+        build = functools.partial(compile_to_binary, capability=torch.cuda.get_device_capability(self.device))
+        with ThreadPoolExecutor(_MOST_COMPILERS) as pool, torch.cuda.device(self.device):
+            return [functools.partial(Module(binary, self.device), "kernel") for binary in pool.map(build, sources)]
 
     def capture(self, work: Callable[[Streams], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
@@ -98,7 +101,7 @@ class CudaBackend:
 def backend_for(device: torch.device, stream: int) -> CudaBackend:
     """One backend for each stream. Raises if the kernel compiler does not work."""
     backend = CudaBackend(device)
-    backend.compile('extern "C" __global__ void nothing() {}')
+    backend.compile(['extern "C" __global__ void kernel() {}'])
     return backend
 
 

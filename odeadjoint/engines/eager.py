@@ -18,8 +18,11 @@ class EagerEngine:
         self.differentiable = field.differentiable
         self.activation_bytes = field.activation_bytes
 
-    def bind(self, body: Body) -> Body:
+    def bind(self, body: Body, consumes: bool = False) -> Body:
         return partial(body, self._field)
+
+    def repeat(self, body: Body) -> Body:
+        return partial(_repeated, self.bind(body))
 
     def confirm(self) -> None:
         if self._field.found_late_draws():
@@ -41,10 +44,18 @@ class EagerEngine:
         pass
 
 
+def _repeated(body: Body, count: int, shared: Any, state: Any) -> tuple[Any, ...]:
+    rounds = []
+    for _ in range(count):
+        state, *results = body(shared, state)
+        rounds.append(results)
+    return state, *zip(*rounds, strict=True)
+
+
 class AutogradEngine(EagerEngine):
     """Leaves `f` to the caller's autograd, and so needs to know nothing about it."""
 
-    def bind(self, body: Body) -> Body:
+    def bind(self, body: Body, consumes: bool = False) -> Body:
         return partial(body, self._field.under_autograd)
 
     def confirm(self) -> None:

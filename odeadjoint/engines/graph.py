@@ -1,29 +1,20 @@
-"""The engine that traces each loop body once, fuses it, and replays it as a CUDA graph.
+"""The engine that traces each loop body once, fuses it, and replays it as a CUDA graph."""
 
-A graph reads and writes fixed addresses. Arguments are copied in and results are copied out, so what
-a solve keeps is ordinary memory of its own, and any number of solves can share the graphs.
-"""
-
-import itertools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any
 
 import torch
 
-from odeadjoint.core.engine import Body, Usage
+from odeadjoint.core.engine import Body
 from odeadjoint.core.field import Field
-from odeadjoint.core.interrupts import allow_interrupt
-from odeadjoint.engines.backend import Backend, Streams
+from odeadjoint.engines.backend import Backend
 from odeadjoint.engines.bundles import Bundle, Dock, Schema
-from odeadjoint.engines.fusion.executable import Executable
-from odeadjoint.engines.fusion.products import run_regrouped
+from odeadjoint.engines.captured import CapturedBody
 from odeadjoint.engines.lru import LRU
 from odeadjoint.engines.tracing.field_trace import FieldTrace
 from odeadjoint.engines.tracing.program import Program
-from odeadjoint.engines.tracing.recorder import Recorder, rerecorded
 from odeadjoint.engines.tracing.traced_dynamics import TracedDynamics
 
 _MAX_GRAPHS = 48  # per field. A solve and its gradient use from four to a dozen.
@@ -34,7 +25,7 @@ class CompiledField:
         self.backend, self.schema = backend, schema
         self.constants = Dock(schema, backend.device)
         self.dynamics = TracedDynamics(program, [*self.constants.tensors, *literals])
-        self.graphs: LRU[_Graph] = LRU(_MAX_GRAPHS)
+        self.graphs: LRU[CapturedBody] = LRU(_MAX_GRAPHS)
         self.loop_lengths: LRU[int] = LRU(4096)
         self._tenant: weakref.ref[Bundle] | None = None
 
@@ -82,61 +73,6 @@ def _library_settings() -> Hashable:
     return *precisions, cudnn.enabled, cudnn.deterministic, torch.are_deterministic_algorithms_enabled()
 
 
-class _Graph:
-    """One body, captured for one layout of its arguments."""
-
-    def __init__(self, body: Body, arguments: Sequence[Bundle], compiled: CompiledField) -> None:
-        device = compiled.backend.device
-        self._docks = [Dock(x.schema, device) for x in arguments]
-        self._load(arguments)
-        inputs = [x for dock in (compiled.constants, *self._docks) for x in dock.tensors]
-        self.usage = compiled.dynamics.usage = Usage()
-        with torch.no_grad(), Recorder(inputs, device) as recorder:
-            trees = body(
-                compiled.dynamics, *(x.schema.nest(d.tensors) for x, d in zip(arguments, self._docks, strict=True))
-            )
-        assert recorder.obstacle is None and not recorder.mutates, f"{body} is not pure: it {recorder.obstacle}"
-        results = [Bundle.of(tree) for tree in trees]
-        program = recorder.program([x for result in results for x in result.tensors()]).simplified()
-        inputs += recorder.constants
-        ends = list(itertools.accumulate((result.schema.nbytes for result in results), initial=0))
-        self._parts = [
-            (result.schema, slice(*span)) for result, span in zip(results, itertools.pairwise(ends), strict=True)
-        ]
-        del recorder, trees, results
-        program = rerecorded(partial(run_regrouped, program), inputs) or program
-        self._results = torch.empty(ends[-1], dtype=torch.uint8, device=device)
-        targets = [x for schema, span in self._parts for x in schema.separate_views(self._results[span])]
-        self._executable = Executable(program, inputs, targets, compiled.backend)
-        # In a loop, the first result is an argument of the next call, so the graph loads it itself.
-        carried = [dock for dock, x in zip(self._docks, arguments, strict=True) if x.schema is self._parts[0][0]]
-        self._carry = carried[0] if carried and not self._parts[0][0].is_tensor else None
-        self._replay = compiled.backend.capture(partial(_run, self._executable, self._results, self._carry))
-        for dock in self._docks:
-            dock.loaded = -1  # capturing ran the work once
-
-    def __call__(self, arguments: Sequence[Bundle]) -> tuple[Any, ...]:
-        self._load(arguments)
-        if self._carry:
-            self._carry.loaded = -1
-        self._replay()
-        buffer = self._results.clone()
-        results = [Bundle(schema, buffer, span.start) for schema, span in self._parts]
-        if self._carry:
-            self._carry.loaded = results[0].serial
-        return tuple([x.tensors()[0] if x.schema.is_tensor else x for x in results])
-
-    def _load(self, arguments: Sequence[Bundle]) -> None:
-        for dock, argument in zip(self._docks, arguments, strict=True):
-            dock.load(argument)
-
-
-def _run(executable: Executable, results: torch.Tensor, carry: Dock | None, streams: Streams) -> None:
-    executable.run(streams)
-    if carry:
-        carry.buffer.copy_(results[: len(carry.buffer)])
-
-
 class GraphEngine:
     name = "graph"
 
@@ -148,23 +84,45 @@ class GraphEngine:
         self.differentiable = compiled.dynamics.differentiable
         self.activation_bytes = compiled.dynamics.activation_bytes
 
-    def bind(self, body: Body) -> Body:
-        compiled = self._compiled
-        graphs: dict[Hashable, _Graph] = {}  # hashing a body is too slow to do at every step
+    def bind(self, body: Body, consumes: bool = False) -> Body:
+        find, lock, usage = self._finder(body), self._compiled.backend.lock, self._field.usage
 
         def run(*args: Any) -> tuple[Any, ...]:
-            allow_interrupt()
             arguments = [Bundle.of(x) for x in args]
-            layout = tuple([x.schema for x in arguments])
-            with compiled.backend.lock:
-                compiled.load(self._constants)
-                if layout not in graphs:
-                    graphs[layout] = compiled.graphs.get((body, layout)) or _Graph(body, arguments, compiled)
-                    compiled.graphs.put((body, layout), graphs[layout])
-                self._field.usage.add(graphs[layout].usage)
-                return graphs[layout](arguments)
+            with lock:
+                usage.add((graph := find(arguments)).usage)
+                return graph.call(arguments, consumes)
 
         return run
+
+    def repeat(self, body: Body) -> Body:
+        find, lock, usage = self._finder(body), self._compiled.backend.lock, self._field.usage
+
+        def run(count: int, *args: Any) -> tuple[Any, ...]:
+            arguments = [Bundle.of(x) for x in args]
+            with lock:
+                graph = find(arguments)
+                count = count if graph.feeds_itself() else 1
+                usage.add(graph.usage, count)
+                return graph.repeat(arguments, count)
+
+        return run
+
+    def _finder(self, body: Body) -> Callable[[list[Bundle]], CapturedBody]:
+        """Gives the graph of `body` for its arguments, with this solve's constants in place."""
+        compiled = self._compiled
+        graphs: dict[Hashable, CapturedBody] = {}  # hashing a body is too slow to do at every step
+
+        def find(arguments: list[Bundle]) -> CapturedBody:
+            compiled.load(self._constants)
+            if (layout := tuple([x.schema for x in arguments])) not in graphs:
+                graphs[layout] = compiled.graphs.get((body, layout)) or CapturedBody(
+                    body, arguments, compiled.dynamics, compiled.constants, compiled.backend
+                )
+                compiled.graphs.put((body, layout), graphs[layout])
+            return graphs[layout]
+
+        return find
 
     def confirm(self) -> None:
         check, self._check = self._check, None
@@ -175,7 +133,11 @@ class GraphEngine:
         return Bundle.of(tree)
 
     def unpack(self, packed: Any) -> Any:
-        return packed.unpack() if isinstance(packed, Bundle) else packed
+        if not isinstance(packed, Bundle):
+            return packed
+        with self._compiled.backend.lock:
+            packed.take_copy()
+        return packed.unpack()
 
     def reevaluating(self) -> AbstractContextManager[None]:
         """The trace already holds the Python state that `f` had."""

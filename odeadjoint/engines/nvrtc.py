@@ -31,7 +31,7 @@ def options(capability: tuple[int, int]) -> list[bytes]:
     return [f"--gpu-architecture=sm_{capability[0]}{capability[1]}".encode(), b"--fmad=false", b"--std=c++17"]
 
 
-@functools.lru_cache(maxsize=128)
+@functools.lru_cache(maxsize=512)
 def compile_to_binary(source: str, capability: tuple[int, int]) -> bytes:
     program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"odeadjoint.cu", 0, [], []))
     flags = options(capability)

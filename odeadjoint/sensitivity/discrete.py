@@ -145,8 +145,8 @@ def discrete_gradients(
     phase = Phase(last.new_zeros(rows, 1), last.new_zeros(rows, 1, dtype=torch.bool)) if in_phase else None
     sweep: Any = Sweep(Cotangents(last, torch.zeros_like(last)), zero_totals(problem.field.parameters), strain, phase)
     body = ReverseImplicitStep if tableau._is_implicit else ReverseStep
-    reverse = {inherited: engine.bind(body(tableau, inherited, embedded)) for inherited in (False, True)}
-    reverse_first = engine.bind(reverse_opening)
+    reverse = {inherited: engine.bind(body(tableau, inherited, embedded), consumes=True) for inherited in (False, True)}
+    reverse_first = engine.bind(reverse_opening, consumes=True)
     with nullcontext() if trajectory.is_whole else engine.reevaluating():
         for kept, inherited, opening in _last_first(trajectory):
             (sweep,) = reverse[inherited](sweep, kept, next(seeds))

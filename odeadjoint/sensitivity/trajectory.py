@@ -108,8 +108,10 @@ class Trajectory:
 
     def has_exact_step(self) -> bool:
         """Whether a long step had no error but rounding."""
-        reports, problem = (Report(*report) for report in self.reports), self.problem
-        return any(((x.error <= problem.exact_error) & (x.size > problem.timeline.span / 4)).any() for x in reports)
+        if not self.reports:
+            return False
+        report, problem = Report(*np.array(self.reports).swapaxes(0, 1)), self.problem
+        return bool(((report.error <= problem.exact_error) & (report.size > problem.timeline.span / 4)).any())
 
     def rest(self, failed: Array, of_parts: bool) -> Rest:
         problem = self.problem
@@ -134,13 +136,13 @@ class Trajectory:
         values = outputs.blank()
         search = problem.event and EventSearch(problem.event, problem.output_tableau, problem.timeline, problem.y0)
         limits = stepping.limits(problem.timeline.span, burst=1 if search else self.window)
-        attempt = Attempt(stepping.scheme, Forward(self._keep == "activations"))
+        attempt = Attempt(stepping.scheme, Forward(self._keep == "activations"), gives_stages=self._needs_stages())
         loop = Integrator(problem.engine, attempt, limits, stepping.observer)
         reached = problem.timeline.end.copy()
         waiting: list[Tensor] = []
         for step in self._steps(loop):
             self._record(step)
-            waiting.append(step.stages)
+            waiting += [step.stages] if outputs.has_interior else []
             if search and (ended := search.examine(step.report, step.stages, loop.state.y)).any():
                 loop.halt(ended)
                 reached[ended] = Report(*step.report).end_high[ended]
@@ -160,6 +162,12 @@ class Trajectory:
         if isinstance(problem.adjoint, Backsolve) and len(problem.y0) == 1 and not stepping.is_fixed:
             self._find_landmarks(values)
         return values, Fate(loop.status, loop.accepted, loop.rejected, partial(self._wreck, loop))
+
+    def _needs_stages(self) -> bool:
+        """A solve that gives only its final state, without a gradient, stores nothing of a step but its report."""
+        problem = self.problem
+        wanted = problem.field.collecting, problem.dense, problem.needs_dense_rates, self.outputs.has_interior
+        return any(wanted) or problem.event is not None
 
     def _find_landmarks(self, values: Tensor) -> None:
         """A backsolve pauses at outputs anyway, so checking `y` there saves it a step for each checkpoint."""
@@ -183,7 +191,7 @@ class Trajectory:
         for report, setting, count in zip(self.reports, self.settings, pieces.tolist(), strict=True):
             for part in _split(Report(*report), count, failed):
                 index = len(finer.reports)
-                if finer._admit(part, setting, y):
+                if finer._admit(part, setting, y.detach):
                     y, kept = finer.retake(index, y, "activations")
                     finer.kept.append(kept)
                 else:
@@ -248,11 +256,11 @@ class Trajectory:
     def _record(self, step: Step) -> None:
         if self.problem.needs_dense_rates or (self.problem.dense and not isinstance(self.problem.adjoint, Direct)):
             self._dense_stages.append(step.stages.clone() if self._keep == "activations" else step.stages)
-        if self._admit(step.report, self._leg, step.stages[:, 0]):
+        if self._admit(step.report, self._leg, lambda: step.stages[:, 0]):
             self.kept.append(step.kept if self._keep == "activations" else step.stages)
 
-    def _admit(self, report: Array, setting: Any, y: Tensor) -> bool:
-        """Add the step that starts from `y`. Returns whether the caller should keep it."""
+    def _admit(self, report: Array, setting: Any, first_state: Callable[[], Tensor]) -> bool:
+        """Add a step. Returns whether the caller should keep it."""
         self.reports.append(report)
         self.settings.append(setting)
         if self._keeping and not self._can_keep(report):
@@ -261,7 +269,7 @@ class Trajectory:
                 max(DEFAULT_CHECKPOINTS, self._ask_budget() // 2 // self.problem.state_bytes)
             )
         if self.checkpoints is not None:
-            self.checkpoints.offer(len(self.reports) - 1, y)
+            self.checkpoints.offer(len(self.reports) - 1, first_state())
         return self._keeping
 
     def _can_keep(self, report: Array) -> bool:

@@ -1,6 +1,6 @@
 """The bodies of the integration loop: opening a leg, attempting a step, and retaking a known one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -107,8 +107,9 @@ class Attempt:
 
     scheme: Scheme
     system: System
+    gives_stages: bool = field(default=True, kw_only=True)
 
-    def __call__(self, dynamics: Dynamics, setting: Setting, state: State) -> tuple[State, Tensor, Tensor, Any]:
+    def __call__(self, dynamics: Dynamics, setting: Setting, state: State) -> tuple[State, Tensor, Any, Any]:
         course, tableau = setting.course, self.scheme.tableau
         running = state.status == RUNNING
         aim = self.aim(setting, state)
@@ -140,7 +141,8 @@ class Attempt:
             jacobian = torch.where(accepted[:, :, None], jacobian, state.jacobian)
         y = torch.where(accepted, y, state.y)
         following = State(y, slope, clock, proposal, status, knots_passed, state.tally, jacobian)
-        return following, torch.stack(report), _stages(state.y, slopes, accepted), (taken * course.direction, kept)
+        stages = _stages(state.y, slopes, accepted) if self.gives_stages else None
+        return following, torch.stack(report), stages, (taken * course.direction, kept)
 
     def aim(self, setting: Setting, state: State) -> Aim:
         target, is_last = setting.course.end, None

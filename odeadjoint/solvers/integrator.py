@@ -1,7 +1,8 @@
 """The one loop that drives step attempts, forward or backward, on any engine."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +25,7 @@ class Step(NamedTuple):
     """An attempt that at least one row accepted."""
 
     report: Array  # (entries, rows), on the host
-    stages: Tensor
+    stages: Any  # a tensor, if the attempt gives them
     kept: Any
 
 
@@ -45,7 +46,7 @@ class Integrator:
         """An observer needs an engine that makes one attempt at a time."""
         self._engine, self._limits, self._observer = engine, limits, observer
         self._body = attempt
-        self._open, self._attempt = engine.bind(Open(attempt.scheme, attempt.system)), engine.bind(attempt)
+        self._open, self._attempts = engine.bind(Open(attempt.scheme, attempt.system)), engine.repeat(attempt)
         self._state: Any = None
         self._legs = 0
         self._pace = np.full(len(limits.longest_step), np.nan)
@@ -113,32 +114,30 @@ class Integrator:
 
     def steps(self, goal: Array | None = None) -> Iterator[Step]:
         """Run the open leg to its end. `goal` is the local time at which the whole solve ends."""
-        loop, done, needed = (self._body, self._legs, self._length_class), 0, 0
+        loop, first, done = (self._body, self._legs, self._length_class), self.attempts, 0
         while self._running.any():
-            room = self._last_attempt - self.attempts
+            room = min(self._last_attempt - self.attempts, CHECK_EVERY - self.attempts % CHECK_EVERY)
             if room <= 0:
                 self._give_up(self._running)
                 break
-            burst, before, conclude = [], self._state, self._announce()
-            for _ in range(min(self._burst_length(loop, done), self._limits.burst, room)):
-                self._state, *results = self._attempt(self.setting, self._state)
-                burst.append(results)
-            done += len(burst)
-            reports = torch.stack([results[0] for results in burst]) if len(burst) > 1 else burst[0][0][None]
-            self._engine.confirm()
-            for report in reports.numpy(force=True)[..., 0].copy():
-                _, stages, kept = burst.pop(0)
-                needed += bool(self._running.any())
-                accepted = self._absorb(report, self._end if goal is None else goal)
-                if conclude:
-                    conclude(accepted)
-                if accepted:
-                    yield Step(report, stages, kept)
-                elif stages.requires_grad:
-                    # Under plain autograd a rejected step, which may hold NaN, must leave the graph.
-                    self._state = self._state._replace(y=before.y, slope=before.slope)
-                del stages, kept
-        self._engine.remember(loop, needed)
+            done += yield from self._burst(min(self._burst_length(loop, done), self._limits.burst, room), goal)
+        self._engine.remember(loop, self.attempts - first)
+
+    def _burst(self, count: int, goal: Array | None) -> Generator[Step, None, int]:
+        """Make attempts without looking, and then book them. Returns how many were made."""
+        before, conclude = self._state, self._announce()
+        self._state, reports, stages, kept = self._attempts(count, self.setting, self._state)
+        self._engine.confirm()
+        reports = (reports if isinstance(reports, Tensor) else torch.stack(reports)).numpy(force=True)[..., 0].copy()
+        accepted = self._absorb(reports, self._end if goal is None else goal)
+        if conclude:
+            conclude(accepted[0])
+        if not accepted[0] and isinstance(self._state, State) and self._state.y.requires_grad:
+            # Under plain autograd a rejected step, which may hold NaN, must leave the graph.
+            self._state = self._state._replace(y=before.y, slope=before.slope)
+        del before
+        yield from itertools.compress(map(Step, reports, stages, kept), accepted)
+        return len(reports)
 
     def _announce(self) -> Callable[[bool], None] | None:
         if self._observer is None:
@@ -158,22 +157,23 @@ class Integrator:
         ahead = (self._end - report.end_high)[self._running] / report.next_size[self._running]
         return int(np.clip(ahead.max() / 2, 1, done))
 
-    def _absorb(self, entries: Array, goal: Array) -> bool:
-        """Book one attempt. Returns whether any row accepted it."""
-        report, running = Report(*entries), self._running
-        if not running.any():
-            return False
-        accepted = running & (report.size > 0)
-        self.attempts += 1
-        self.accepted += accepted
-        self.rejected += running & ~accepted & (report.status_before == RUNNING)
-        self._latest = entries
+    def _absorb(self, reports: Array, goal: Array) -> list[bool]:
+        """Book consecutive attempts. Returns for each whether any row accepted it."""
+        report = Report(*reports.swapaxes(0, 1))
+        goes_on = self._running & (report.status == RUNNING)  # a row that has stopped stays so
+        running = np.concatenate([self._running[None], goes_on[:-1]])
+        accepted, needed = running & (report.size > 0), int(running.any(axis=1).sum())
+        self.attempts += needed
+        self.accepted += accepted.sum(axis=0)
+        self.rejected += (running & ~accepted & (report.status_before == RUNNING)).sum(axis=0)
         if (failed := running & (report.status > 0)).any():
-            self._fail(failed, np.where(report.error < HUGE, report.status, Status.NOT_FINITE)[failed])
-        self._running = running & (report.status == RUNNING)
+            when, rows = np.nonzero(failed)
+            self.status[rows] = np.where(report.error < HUGE, report.status, Status.NOT_FINITE)[when, rows]
+            self.failures[:, rows] = reports[when, :, rows].T
+        self._latest, self._running = reports[needed - 1], goes_on[-1]
         if self.attempts % CHECK_EVERY == 0:
-            self._give_up(self._running & self._hopeless(report.end_high, goal))
-        return bool(accepted.any())
+            self._give_up(self._running & self._hopeless(Report(*self._latest).end_high, goal))
+        return accepted.any(axis=1).tolist()
 
     def _hopeless(self, now: Array, goal: Array) -> Array:
         """The rows that are not speeding up, and at their pace would need many times `max_steps`."""
@@ -182,12 +182,8 @@ class Integrator:
         return (pace <= 1.5 * earlier_pace) & (goal - now > 2 * pace * self._limits.max_steps)
 
     def _give_up(self, rows: Array) -> None:
-        self._fail(rows, Status.MAX_STEPS)
+        self.status[rows], self.failures[:, rows] = Status.MAX_STEPS, self._latest[:, rows]
         self._running = self._running & ~rows
-
-    def _fail(self, rows: Array, status: Any) -> None:
-        self.status[rows] = status
-        self.failures[:, rows] = self._latest[:, rows]
 
 
 def _padded(knots: Array) -> Array:

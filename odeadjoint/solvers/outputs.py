@@ -66,6 +66,10 @@ class Outputs:
         """The first and last states are known as they are. Only the times between them are interpolated."""
         return ~(self._at_start | self._at_end)
 
+    @cached_property
+    def has_interior(self) -> bool:
+        return bool(self._between.any())
+
     def blank(self) -> Tensor:
         """Room for the result. Times that no step covers, such as the start, keep the initial state."""
         return self._y0.expand(len(self.times), *self._y0.shape).clone(memory_format=torch.contiguous_format)
@@ -90,7 +94,7 @@ class Outputs:
             return lift(upload(array if array.ndim == 3 else array[:, :, None], self._y0))
 
         ends = torch.where(lifted(self._at_end), steps.last_state, steps.first_state)
-        if not (steps.reports and self._between.any()):
+        if not (steps.reports and self.has_interior):
             return ends
         index, covered, weights = self._tables(Report(*np.stack(steps.reports, axis=1)))
         parts, rows = [], torch.arange(ends.shape[1], device=ends.device)
@@ -150,7 +154,7 @@ class Outputs:
 
     def _batches(self, reports: Sequence[Array]) -> list[_Batch]:
         """If the forward pass filled all of its steps at once, the backward pass reuses its batches."""
-        if not reports or not self._between.any():
+        if not reports or not self.has_interior:
             return []
         if self._planned is None or self._planned[0] is not reports[0] or self._planned[1] != len(reports):
             self._planned = reports[0], len(reports), list(self._plan(Report(*np.stack(reports, axis=1))))

@@ -31,6 +31,9 @@ class Access(NamedTuple):
             shape=(*self.shape[:dim], 1, *self.shape[dim:]), stride=(*self.stride[:dim], 0, *self.stride[dim:])
         )
 
+    def transposed(self) -> "Access":
+        return self._replace(shape=self.shape[::-1], stride=self.stride[::-1])
+
     def in_step_with(self, other: "Access") -> bool:
         """Whether the same index means the same offset in both."""
         pairs = zip(self.shape, self.stride, other.stride, strict=True)

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from odeadjoint.engines.backend import Backend, Streams
 from odeadjoint.engines.fusion.access import resolve_views
-from odeadjoint.engines.fusion.codegen import THREADS, generate, module_source
+from odeadjoint.engines.fusion.codegen import ALIGNMENT, generate
 from odeadjoint.engines.fusion.formulas import formula_for
+from odeadjoint.engines.fusion.products import THREADS, Product
 from odeadjoint.engines.fusion.schedule import Call, Kernel, Schedule
+from odeadjoint.engines.fusion.splitting import with_split_products
 from odeadjoint.engines.tracing.program import Meta, Op, Program, Ref
 
 
@@ -19,15 +21,17 @@ class Executable:
 
     def __init__(self, program: Program, inputs: Sequence[Tensor], targets: Sequence[Tensor], backend: Backend) -> None:
         self._device = backend.device
-        program, self._targets = _aim_outputs(program, targets)
+        program, self._targets = _aim_outputs(with_split_products(program), targets)
         self._schedule = schedule = Schedule(program)
         self._fixed = dict(zip(program.inputs, inputs, strict=True))
         self._fixed.update({ref: x for ref, x in self._targets.items() if ref in schedule.formulas})
+        factors = {x.root for y in schedule.formulas.values() if isinstance(y, Product) for x in y.operands}
+        assert not any(self._fixed[ref].data_ptr() % ALIGNMENT for ref in factors.intersection(self._fixed))
         self._sources = {
             i: generate(task, schedule) for i, task in enumerate(schedule.tasks) if isinstance(task, Kernel)
         }
-        self._texts = list(dict.fromkeys(source.text for source in self._sources.values()))
-        self._launch = backend.compile(module_source(self._texts)) if self._texts else None
+        texts = list(dict.fromkeys(source.text for source in self._sources.values()))
+        self._launches = dict(zip(texts, backend.compile(texts), strict=True))
         # A task set aside may still be running when later ones start, so what it reads lives until the join.
         self._last_read: dict[Ref, int] = {}
         for index, task in enumerate(schedule.tasks):
@@ -53,12 +57,9 @@ class Executable:
             values = {ref: x for ref, x in values.items() if ref in self._fixed or self._last_read.get(ref, 0) > index}
 
     def _run_kernel(self, index: int, kernel: Kernel, values: dict[Ref, Tensor]) -> None:
-        assert self._launch is not None
         values.update({ref: self._allocate(ref) for ref in kernel.writes if ref not in values})
         source = self._sources[index]
-        self._launch(
-            f"kernel{self._texts.index(source.text)}", source.blocks, THREADS, [values[x] for x in source.arguments]
-        )
+        self._launches[source.text](source.blocks, THREADS, [values[x] for x in source.arguments])
 
     def _run_call(self, op: Op, values: dict[Ref, Tensor]) -> None:
         def view(ref: Ref) -> Tensor:
@@ -71,11 +72,8 @@ class Executable:
                 self._targets[ref].copy_(result)
             # Everything that reads this result was planned for the layout that it had in the trace.
             planned = self._schedule.accesses[ref]
-            values[ref] = (
-                result
-                if planned._replace(stride=result.stride()).in_step_with(planned)
-                else self._allocate(ref).copy_(result)
-            )
+            fits = planned._replace(stride=result.stride()).in_step_with(planned) and not result.data_ptr() % ALIGNMENT
+            values[ref] = result if fits else self._allocate(ref).copy_(result)
 
     def _allocate(self, ref: Ref) -> Tensor:
         meta = self._schedule.metas[ref]

@@ -13,12 +13,14 @@ import torch
 from odeadjoint.core.torch_private import named_arguments, operator_name
 from odeadjoint.engines.elementwise import template
 from odeadjoint.engines.fusion.access import Access
+from odeadjoint.engines.fusion.products import Product, is_small, partial_products
 from odeadjoint.engines.tracing.program import Meta, Op, Ref
 
 C_TYPES = {torch.float32: "float", torch.float64: "double", torch.bool: "bool"}
 
-_LONGEST_SUM = 16  # terms that one thread adds up. Longer sums go to PyTorch's reduction.
-_MOST_PARTS = 32
+LONGEST_SUM = 16  # terms that one thread adds up. Longer sums go to PyTorch's reduction.
+MOST_PARTS = 32
+MOST_PIECES = 96  # of a product, which are added up in a loop
 _SLOW_FUNCTIONS = ("exp", "log", "sin", "cos", "tanh", "erf", "pow")
 
 
@@ -28,6 +30,9 @@ class Writer(Protocol):
 
     def choose(self, c_type: str, cases: Sequence[tuple[str, Callable[[], str]]]) -> str:
         """A variable that holds the value of the first case whose condition holds, or else of the last."""
+
+    def add_up(self, access: Access, offset: str) -> str:
+        """A variable that holds the sum along the first dimension of `access`, which is in memory, from `offset`."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +99,24 @@ class ShortSum:
         return " + ".join(writer.read(source, source.offset_of(indices)) for indices in itertools.product(*choices))
 
 
-Formula = Elementwise | Patchwork | ShortSum
+@dataclass(frozen=True)
+class LoopedSum:
+    """Along the first dimension of an operand that is in memory."""
+
+    result: Access  # without that dimension
+    operands: tuple[Access]
+    reads_per_operand = 1
+
+    @property
+    def cost(self) -> int:
+        return self.operands[0].shape[0]
+
+    def emit(self, writer: Writer, offset: str) -> str:
+        (source,) = self.operands
+        return writer.add_up(source, source.offset_of(["0u", *self.result.indices_of(offset)]))
+
+
+Formula = Elementwise | Patchwork | ShortSum | LoopedSum | Product
 
 
 def formula_for(op: Op, accesses: dict[Ref, Access], metas: list[Meta]) -> Formula | None:
@@ -102,22 +124,24 @@ def formula_for(op: Op, accesses: dict[Ref, Access], metas: list[Meta]) -> Formu
     if len(op.results) != 1 or (ref := op.results[0]) is None or not accesses[ref].is_dense:
         return None
     refs = [ref, *op.operands()]
-    if not all(_is_plain(metas[x], accesses[x]) for x in refs):
+    if not all(is_plain(metas[x], accesses[x]) for x in refs):
         return None
+    if op.operator in (torch.ops.aten.mm.default, partial_products):
+        return _product(op, accesses[ref], accesses, metas[ref].dtype.itemsize)
     name, arguments = operator_name(op.operator), named_arguments(op.operator, op.args, op.kwargs)
     dtypes = {metas[x].dtype for x in refs}
     if name in ("cat", "stack", "slice_backward", "select_backward", "slice_scatter", "select_scatter"):
         return _patchwork(name, arguments, accesses[ref], accesses, C_TYPES[dtypes.pop()]) if len(dtypes) == 1 else None
     if name == "sum":
         summable = len(dtypes) == 1 and torch.bool not in dtypes
-        return _short_sum(arguments, accesses[ref], accesses[arguments["self"]]) if summable else None
+        return _sum(arguments, accesses[ref], accesses[arguments["self"]]) if summable else None
     floats = dtypes - {torch.bool}
     if len(floats) > 1 or (expression := template(name, arguments, boolean=not floats)) is None:
         return None
     return _elementwise(expression, arguments, accesses[ref], accesses, floats.pop() if floats else torch.bool)
 
 
-def _is_plain(meta: Meta, access: Access) -> bool:
+def is_plain(meta: Meta, access: Access) -> bool:
     reach = access.offset + sum(size * stride for size, stride in zip(access.shape, access.stride, strict=True))
     return meta.dtype in C_TYPES and not any(meta.lazy_signs) and access.numel > 0 and max(access.numel, reach) < 2**31
 
@@ -155,18 +179,29 @@ def _patchwork(
         start = arguments["index"] % size if "index" in arguments else slice(arguments["start"], None).indices(size)[0]
     if name == "stack" or name.startswith("select"):
         parts = [x.unsqueeze(dim) for x in parts]
-    if arguments.get("step", 1) != 1 or len(parts) > _MOST_PARTS:
+    if arguments.get("step", 1) != 1 or len(parts) > MOST_PARTS:
         return None
     starts = itertools.accumulate((x.shape[dim] for x in parts), initial=start)
     return Patchwork(result, tuple(zip(starts, parts, strict=False)), dim, background, c_type)
 
 
-def _short_sum(arguments: dict[str, Any], result: Access, source: Access) -> ShortSum | None:
+def _product(op: Op, result: Access, accesses: dict[Ref, Access], itemsize: int) -> Product | None:
+    if op.operator is torch.ops.aten.mm.default:
+        left, right = (accesses[ref] for ref in op.args)
+        is_by_rows = result.in_step_with(result._replace(stride=(right.shape[1], 1)))
+        is_suitable = is_by_rows and is_small(*left.shape, right.shape[1])
+        return Product(result, (left,), (right,), left.shape[1], itemsize) if is_suitable else None
+    lefts, rights = (tuple(accesses[ref] for ref in refs) for refs in op.args[:2])
+    return Product(result, lefts, rights, op.args[2], itemsize)
+
+
+def _sum(arguments: dict[str, Any], result: Access, source: Access) -> ShortSum | LoopedSum | None:
     if not source.shape:
         return None
     dims = sorted(dim % len(source.shape) for dim in arguments.get("dim") or range(len(source.shape)))
-    if math.prod(source.shape[dim] for dim in dims) > _LONGEST_SUM:
-        return None
+    if math.prod(source.shape[dim] for dim in dims) > LONGEST_SUM:
+        is_short = dims == [0] and source.shape[0] <= MOST_PIECES and not arguments.get("keepdim")
+        return LoopedSum(result, (source,)) if is_short else None
     for dim in () if arguments.get("keepdim") else dims:
         result = result.unsqueeze(dim)
     return ShortSum(result, (source,))

@@ -1,121 +1,83 @@
-"""Rewrites that turn many small matrix products into a few large ones, and free their biases for fusion."""
+"""Matrix products that are small enough for a generated kernel to beat the library's, which needs further launches."""
 
-import functools
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from odeadjoint.engines.fusion.access import resolve_views
-from odeadjoint.engines.tracing.program import Meta, Op, Program, Ref, substitute
+from odeadjoint.engines.fusion.access import Access
 
-_aten = torch.ops.aten
-_FULL_PRECISION = (torch.float32, torch.float64)  # narrower types would round their partial results
-_LINEAR = (_aten.mm.default, _aten.sum.dim_IntList)
-_SMALLEST_BATCH = 3
-
-
-class _Term(NamedTuple):
-    ref: Ref
-    transposed: bool
+THREADS = 256
+_LARGEST_DEPTH = 512  # the inner dimension. A longer one is best shared by several blocks.
+_MOST_WORK = 2**27  # multiplications. Beyond them, the library's better kernels make up for their launches.
+_LARGEST_FACTOR = 2**19  # elements of the smaller one. A larger one is a matter of bandwidth.
+_ENOUGH_BLOCKS = 128
+_SMALLEST_TILE = 256
+_CHUNK_BYTES = 24 * 1024
 
 
-def run_regrouped(program: Program, inputs: Sequence[Tensor]) -> list[Any]:
-    """Run a simplified program in its rewritten form. Recording this call gives the rewritten program.
+class Tiling(NamedTuple):
+    """What one block computes: `height` by `width` results, from `chunk` of the inner dimension at a time."""
 
-    A sum of like products, such as a weight's gradient over the stages of a step, becomes one product
-    of the joined operands. A sum of like reductions, such as a bias's, becomes one reduction.
-    """
-    sums = _Sums(program)
-    values = dict(zip(program.inputs, inputs, strict=True))
-    for op in program.ops:
-        result = op.results[0]
-        if result is not None and (batches := sums.batches(result)):
-            values[result] = _laid_out(sums.add_up(batches, values), program.metas[result])
-        elif result is not None and op.operator is _aten.addmm.default and _is_plain(op, program):
-            bias, left, right = substitute(op.args, values.__getitem__)
-            values[result] = _laid_out(left.mm(right) + bias, program.metas[result])
-        else:
-            values.update(op.call(values.__getitem__))
-    return [None if ref is None else values[ref] for ref in program.outputs]
+    height: int
+    width: int
+    share: int  # rows for one thread, which always has four columns
+    chunk: int
 
 
-def _laid_out(x: Tensor, meta: Meta) -> Tensor:
-    """`x` with the strides that later views expect."""
-    return x if x.stride() == meta.stride else _aten.copy(x.new_empty_strided(meta.shape, meta.stride), x)
+@dataclass(frozen=True)
+class Product:
+    """For each pair of factors, and each `piece` of their inner dimension, one matrix of the result."""
+
+    result: Access
+    lefts: tuple[Access, ...]  # alike but for where they start, as are the right ones
+    rights: tuple[Access, ...]
+    piece: int
+    itemsize: int
+    cost = 0
+    reads_per_operand = 1
+
+    @property
+    def operands(self) -> tuple[Access, ...]:
+        return (*self.lefts, *self.rights)
+
+    @property
+    def pieces(self) -> int:
+        return math.ceil(self.lefts[0].shape[1] / self.piece)
+
+    @property
+    def tiling(self) -> Tiling:
+        rows, columns = self.result.shape[-2:]
+        return choose_tiling(len(self.lefts) * self.pieces, rows, columns, self.piece, self.itemsize)
 
 
-def _is_plain(op: Op, program: Program) -> bool:
-    return not op.kwargs and all(program.metas[ref].dtype in _FULL_PRECISION for ref in op.operands())
+def partial_products(lefts: Sequence[Tensor], rights: Sequence[Tensor], piece: int) -> Tensor:
+    """The operator that a `Product` with several matrices stands for."""
+    pairs = (zip(a.split(piece, 1), b.split(piece), strict=True) for a, b in zip(lefts, rights, strict=True))
+    return torch.stack([a @ b for parts in pairs for a, b in parts])
 
 
-class _Sums:
-    def __init__(self, program: Program) -> None:
-        self._program = program
-        self._accesses = resolve_views(program)
-        self._maker = {ref: op for op in program.ops for ref in op.results}
-        readers = [ref for op in program.ops if not op.is_view for ref in op.operands()]
-        self._uses = Counter(self._accesses[ref].root for ref in [*readers, *program.outputs] if ref is not None)
-        summands = [ref for op in program.ops if self._is_addition(op) for ref in op.args]
-        self._partial = {self._accesses[ref].root for ref in summands if self._is_partial_sum(ref)}
+def is_small(rows: int, depth: int, columns: int) -> bool:
+    return (
+        depth <= _LARGEST_DEPTH
+        and rows * depth * columns <= _MOST_WORK
+        and min(rows, columns) * depth <= _LARGEST_FACTOR
+    )
 
-    def batches(self, result: Ref) -> list[list[_Term]]:
-        """The summands of `result` in groups of like terms, or nothing if no group is worth merging."""
-        if result in self._partial or not self._is_addition(self._maker[result]):
-            return []
-        groups = defaultdict(list)
-        for term in self._terms(result, transposed=False):
-            groups[self._kind(term)].append(term)
-        single = [[term] for group in groups.values() if len(group) < _SMALLEST_BATCH for term in group]
-        merged = [group for group in groups.values() if len(group) >= _SMALLEST_BATCH]
-        return single + merged if merged else []
 
-    def add_up(self, batches: list[list[_Term]], values: dict[Ref, Tensor]) -> Tensor:
-        parts = [self._merge(terms, values) if len(terms) > 1 else values[terms[0].ref] for terms in batches]
-        return functools.reduce(
-            torch.add, [x.t() if terms[0].transposed else x for x, terms in zip(parts, batches, strict=True)]
-        )
+def choose_tiling(count: int, rows: int, columns: int, depth: int, itemsize: int) -> Tiling:
+    """The largest tile that leaves a block for every multiprocessor."""
+    height, width = min(64, _power_above(rows)), min(64, _power_above(columns))
+    while height * width > _SMALLEST_TILE and count * -(rows // -height) * -(columns // -width) < _ENOUGH_BLOCKS:
+        height, width = (height // 2, width) if height >= width else (height, width // 2)
+    chunk = min(_power_above(depth), _power_above(_CHUNK_BYTES // itemsize // (height + width) + 1) // 2)
+    # More rows for a thread mean fewer reads, but more groups whose sums must be added.
+    share = 8 if itemsize == 4 and height * width >= 2048 and depth >= 64 else 4
+    return Tiling(height, width, share, chunk)
 
-    def _merge(self, terms: list[_Term], values: dict[Ref, Tensor]) -> Tensor:
-        ops, view = [self._maker[self._accesses[term.ref].root] for term in terms], self._accesses[terms[0].ref]
-        firsts = [values[op.args[0]] for op in ops]
-        if ops[0].operator is _aten.mm.default:
-            total = torch.cat([x.t() for x in firsts]).t().mm(torch.cat([values[op.args[1]] for op in ops]))
-        else:
-            total = ops[0].operator(functools.reduce(torch.add, firsts), *ops[0].args[1:])
-        return _laid_out(total, self._program.metas[view.root]).as_strided(view.shape, view.stride, view.offset)
 
-    def _terms(self, result: Ref, transposed: bool) -> Iterator[_Term]:
-        for ref in self._maker[result].args:
-            access = self._accesses[ref]
-            if access.root in self._partial:
-                yield from self._terms(access.root, transposed != (access != self._accesses[access.root]))
-            else:
-                yield _Term(ref, transposed)
-
-    def _is_partial_sum(self, ref: Ref) -> bool:
-        """Whether `ref` is a sum that nothing else reads, or the transpose of one."""
-        access = self._accesses[ref]
-        whole = self._accesses[access.root]
-        flipped = whole._replace(shape=whole.shape[::-1], stride=whole.stride[::-1]) if len(whole.shape) == 2 else None
-        return (
-            access in (whole, flipped)
-            and self._uses[access.root] == 1
-            and self._is_addition(self._maker.get(access.root))
-        )
-
-    def _is_addition(self, op: Op | None) -> bool:
-        if op is None or op.operator is not _aten.add.Tensor or not _is_plain(op, self._program):
-            return False
-        return all(isinstance(x, Ref) for x in op.args) and len({self._program.metas[x][:2] for x in op.args}) == 1
-
-    def _kind(self, term: _Term) -> Hashable:
-        """Equal for terms that can be merged."""
-        access = self._accesses[term.ref]
-        op = self._maker.get(access.root)
-        if op is None or op.operator not in _LINEAR or not _is_plain(op, self._program) or self._uses[access.root] > 1:
-            return object()
-        shapes = substitute(op.args, lambda x: self._program.metas[x].shape)
-        return op.operator, repr(shapes), access[1:], self._program.metas[access.root].stride, term.transposed
+def _power_above(size: int) -> int:
+    return max(4, 1 << (size - 1).bit_length())

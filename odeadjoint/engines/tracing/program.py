@@ -87,7 +87,7 @@ def needed_for(ops: Sequence[Op], outputs: Iterable[Ref | None], given: Iterable
 
 def _without_dead_results(op: Op, live: set[Ref | None]) -> Op:
     """A convolution's backward yields its input and weight gradients together, unless told otherwise."""
-    if operator_name(op.operator) != "convolution_backward":
+    if op.operator is not torch.ops.aten.convolution_backward.default:
         return op
     results = tuple(ref if ref in live else None for ref in op.results)
     arguments = named_arguments(op.operator, op.args, op.kwargs) | {"output_mask": [x is not None for x in results]}
