@@ -1,5 +1,6 @@
-"""One training step in each library: solve, take the mean square of all outputs, and differentiate."""
+"""One step in each library: solve, take the mean square of all outputs, and differentiate. Or only solve."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
@@ -12,12 +13,15 @@ import odeadjoint as oa
 from benchmarks.peak_memory import peak_bytes
 from benchmarks.workloads import SDE_METHODS, Field, Sde, Workload, robertson
 
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX shares the card with PyTorch
+torch.backends.cudnn.allow_tf32 = False  # for matrix products it is off by default
+
 Solver = Callable[[Workload, Any, Tensor, Tensor], Tensor]
 
 
 class Contestant(Protocol):
     def __call__(self) -> list[Any]:
-        """Run one step to completion. Returns the gradient of each weight."""
+        """Run one step to completion. Returns the gradient of each weight, or the final state if forward only."""
 
     def peak_bytes(self) -> int: ...
 
@@ -28,7 +32,7 @@ class TorchContestant:
     def __init__(
         self, solver: Solver, work: Workload, device: str, dtype: torch.dtype = torch.float32, threads: bool = True
     ) -> None:
-        self._threads = threads
+        self._threads, self._forward_only = threads, work.forward_only
         field = (Sde if work.name in SDE_METHODS else Field)(work, device, dtype)
         self._weights = list(field.parameters())
         y0, ts = (torch.tensor(x, dtype=dtype, device=device) for x in (work.y0, work.ts))
@@ -36,17 +40,28 @@ class TorchContestant:
 
     def __call__(self) -> list[Any]:
         with torch.autograd.set_multithreading_enabled(self._threads):
-            grads = torch.autograd.grad(self._solve().square().mean(), self._weights)
+            result = self._final_state() if self._forward_only else self._gradient()
         if self._device == "cuda":
             torch.cuda.synchronize()
-        return list(grads)
+        return result
+
+    @torch.no_grad()
+    def _final_state(self) -> list[Tensor]:
+        return [self._solve()[-1]]
+
+    def _gradient(self) -> list[Tensor]:
+        return list(torch.autograd.grad(self._solve().square().mean(), self._weights))
 
     def peak_bytes(self) -> int:
         return peak_bytes(self, self._device)
 
 
+def our_solution(work: Workload, f: Field, y0: Tensor, ts: Tensor, **options: Any) -> oa.Solution:
+    return oa.solve(f, y0, ts, method=work.method, rtol=work.tol, atol=work.atol or work.tol, **options)
+
+
 def with_odeadjoint(work: Workload, f: Field, y0: Tensor, ts: Tensor, **options: Any) -> Tensor:
-    return oa.solve(f, y0, ts, method=work.method, rtol=work.tol, atol=work.atol or work.tol, **options).ys
+    return our_solution(work, f, y0, ts, **options).ys
 
 
 def with_torchdiffeq(work: Workload, f: Field, y0: Tensor, ts: Tensor, function: str, tighten: float = 1.0) -> Tensor:
@@ -65,7 +80,9 @@ def with_torchode(work: Workload, f: Field, y0: Tensor, ts: Tensor) -> Tensor:
     term = torchode.ODETerm(lambda t, y: f(t, y.view_as(y0)).flatten(1))
     controller = torchode.IntegralController(work.tol, work.tol, term=term)
     solver = torchode.AutoDiffAdjoint(torchode.Tsit5(term), controller, backprop_through_step_size_control=False)
-    return solver.solve(torchode.InitialValueProblem(y0.flatten(1), t_eval=ts.expand(len(y0), -1))).ys
+    ts = ts.expand(len(y0), -1)
+    times = {"t_start": ts[:, 0], "t_end": ts[:, -1]} if work.forward_only else {"t_eval": ts}
+    return solver.solve(torchode.InitialValueProblem(y0.flatten(1), **times)).ys.transpose(0, 1)
 
 
 def with_sde(work: Workload, sde: Sde, y0: Tensor, ts: Tensor, library: str, function: str) -> Tensor:
@@ -107,6 +124,11 @@ CONTESTANTS: dict[str, Callable[[Workload, str], Contestant]] = {
     "diffrax checkpoint": partial(_diffrax, "checkpoint"),
     "diffrax backsolve": partial(_diffrax, "backsolve"),
 }
+_WITHOUT_AN_ADJOINT = ("odeadjoint", "odeadjoint per_sample", "odeadjoint eager", "odeadjoint odeint")
+FORWARD_CONTESTANTS: dict[str, Callable[[Workload, str], Contestant]] = {
+    **{label: CONTESTANTS[label] for label in (*_WITHOUT_AN_ADJOINT, "torchdiffeq odeint", "torchode")},
+    "diffrax forward": partial(_diffrax, "forward"),
+}
 SDE_CONTESTANTS: dict[str, Callable[[Workload, str], Contestant]] = {
     f"{library} {function}": _torch(with_sde, library=library, function=function)
     for library in ("odeadjoint", "torchsde")
@@ -118,21 +140,35 @@ _WITH_A_STIFF_METHOD = ("odeadjoint", "odeadjoint per_sample", "diffrax checkpoi
 def contestants_for(work: Workload) -> dict[str, Callable[[Workload, str], Contestant]]:
     if work.name in SDE_METHODS:
         return SDE_CONTESTANTS
+    if work.forward_only:
+        return FORWARD_CONTESTANTS
     return {x: CONTESTANTS[x] for x in _WITH_A_STIFF_METHOD} if work.method == "kvaerno5" else CONTESTANTS
 
 
-def as_vector(grads: list[Any]) -> np.ndarray:
-    return np.concatenate([np.asarray(g.cpu() if isinstance(g, Tensor) else g, dtype=float).ravel() for g in grads])
+def as_vector(arrays: list[Any]) -> np.ndarray:
+    return np.concatenate([np.asarray(x.cpu() if isinstance(x, Tensor) else x, dtype=float).ravel() for x in arrays])
+
+
+def relative_error(result: list[Any], truth: np.ndarray) -> float:
+    return float(np.linalg.norm(as_vector(result) - truth) / np.linalg.norm(truth))
+
+
+def reference(work: Workload, device: str) -> np.ndarray:
+    """What a contestant's step should return."""
+    return _from_torchdiffeq(work, device) if work.forward_only else reference_gradient(work, device)
 
 
 def reference_gradient(work: Workload, device: str) -> np.ndarray:
     """In float64: from torchdiffeq at a thousandth of the tolerance, from SciPy if stiff, or from torchsde's steps."""
     if work.method == "kvaerno5":
         return _robertson_gradient(work)
-    solver = partial(with_torchdiffeq, function="odeint", tighten=1e-3)
     if work.name in SDE_METHODS:
-        solver = partial(with_sde, library="torchsde", function="sdeint")
-    return as_vector(TorchContestant(solver, work, device, torch.float64)())
+        return as_vector(SDE_CONTESTANTS["torchsde sdeint"](work, device, torch.float64)())
+    return _from_torchdiffeq(work, device)
+
+
+def _from_torchdiffeq(work: Workload, device: str) -> np.ndarray:
+    return as_vector(_torch(with_torchdiffeq, function="odeint", tighten=1e-3)(work, device, torch.float64)())
 
 
 def _robertson_gradient(work: Workload) -> np.ndarray:

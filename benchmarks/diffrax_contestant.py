@@ -1,17 +1,26 @@
 """The workloads in JAX, solved by diffrax under `jit`."""
 
+import copy
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import diffrax
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optimistix
 from jax import Array
 
 from benchmarks.workloads import Workload, robertson
 
 jax.config.update("jax_default_matmul_precision", "highest")  # no TF32, as on the PyTorch side
+
+_ADJOINTS = {
+    "checkpoint": diffrax.RecursiveCheckpointAdjoint(64),  # enough that no step of any workload is recomputed twice
+    "backsolve": diffrax.BacksolveAdjoint(),
+    "forward": diffrax.ForwardMode(),  # plain loops, with no provision for a backward pass
+}
 
 
 def _mlp(t: Array, y: Array, weights: list[Array]) -> Array:
@@ -38,42 +47,49 @@ def _robertson(t: Array, y: Array, weights: list[Array]) -> Array:
     return jnp.stack(robertson(y, jnp.exp(weights[0])))
 
 
+def _solver(adjoint: str, work: Workload, put: Callable[[Any], Array]) -> Callable[..., Array]:
+    fields = {"conv": _conv, "lorenz": _lorenz, "robertson": _robertson}
+    term = diffrax.ODETerm(fields.get(work.name, _mlp) if work.probe is None else partial(_flow, put(work.probe)))
+    method, first_step = diffrax.Tsit5(), None
+    if work.method == "kvaerno5":
+        # With its default root finder and first step, it takes ten times the steps or fails in float32.
+        method, first_step = diffrax.Kvaerno5(root_finder=optimistix.Chord(work.tol, work.atol)), 1e-5
+    start, end = work.ts[[0, -1]].tolist()
+    settings = {"saveat": diffrax.SaveAt(ts=put(work.ts))}
+    if work.forward_only:  # no interpolation, and no check at run time: a failure would show in the error
+        settings = {"saveat": diffrax.SaveAt(t1=True), "throw": False}
+
+    def solve(weights: list[Array], y0: Array, traced_tol: Array | None) -> Array:
+        tol = work.tol if traced_tol is None else traced_tol
+        control = {"stepsize_controller": diffrax.PIDController(tol, work.atol or tol), "adjoint": _ADJOINTS[adjoint]}
+        return diffrax.diffeqsolve(term, method, start, end, first_step, y0, weights, **control, **settings).ys
+
+    return jax.vmap(solve, (0, 0, None)) if work.name in ("lorenz", "robertson") else solve
+
+
 class DiffraxContestant:
     def __init__(self, adjoint: str, work: Workload, device: str) -> None:
-        target = jax.devices(device)[0]
-
-        def put(array: Any) -> Array:
-            return jax.device_put(array.astype("float32"), target)
-
-        f = (
-            partial(_flow, put(work.probe))
-            if work.name == "cnf"
-            else {"conv": _conv, "lorenz": _lorenz, "robertson": _robertson}.get(work.name, _mlp)
-        )
-        # Enough checkpoints that no step of any workload is recomputed twice.
-        how = diffrax.BacksolveAdjoint() if adjoint == "backsolve" else diffrax.RecursiveCheckpointAdjoint(64)
-        method, first_step = diffrax.Tsit5(), None
-        if work.method == "kvaerno5":
-            # With its default root finder and first step, it takes ten times the steps or fails in float32.
-            method, first_step = diffrax.Kvaerno5(root_finder=optimistix.Chord(work.tol, work.atol)), 1e-5
-        settings = {
-            "saveat": diffrax.SaveAt(ts=put(work.ts)),
-            "stepsize_controller": diffrax.PIDController(rtol=work.tol, atol=work.atol or work.tol),
-            "adjoint": how,
-        }
-
-        def solve(weights: list[Array], y0: Array) -> Array:
-            start, end = work.ts[[0, -1]].tolist()
-            return diffrax.diffeqsolve(diffrax.ODETerm(f), method, start, end, first_step, y0, weights, **settings).ys
-
-        batched = jax.vmap(solve) if work.name in ("lorenz", "robertson") else solve
-        self._gradient = jax.jit(jax.grad(lambda weights, y0: jnp.mean(batched(weights, y0) ** 2)))
-        self._inputs = [put(w) for w in work.weights], put(work.y0)
+        self._target = jax.devices(device)[0]
+        solve = _solver(adjoint, work, self._put)
+        if work.forward_only:
+            self._step = jax.jit(lambda *inputs: [solve(*inputs)[-1]])
+        else:
+            self._step = jax.jit(jax.grad(lambda *inputs: jnp.mean(solve(*inputs) ** 2)))
+        self._inputs = [self._put(w) for w in work.weights], self._put(work.y0), None
 
     def __call__(self) -> list[Any]:
-        return jax.block_until_ready(self._gradient(*self._inputs))
+        return jax.block_until_ready(self._step(*self._inputs))
+
+    def at_tolerance(self, tol: float) -> Self:
+        """A copy whose tolerance is an argument of the compiled step, so that all such copies compile once."""
+        other = copy.copy(self)
+        other._inputs = *self._inputs[:2], self._put(tol)
+        return other
 
     def peak_bytes(self) -> int:
         """XLA plans all of its memory in advance."""
-        plan = self._gradient.lower(*self._inputs).compile().memory_analysis()
+        plan = self._step.lower(*self._inputs).compile().memory_analysis()
         return plan.temp_size_in_bytes + plan.output_size_in_bytes
+
+    def _put(self, numbers: Any) -> Array:
+        return jax.device_put(np.asarray(numbers, "float32"), self._target)

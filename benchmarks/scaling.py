@@ -14,7 +14,7 @@ import torch
 
 from benchmarks import workloads
 from benchmarks.contestants import TorchContestant, with_odeadjoint
-from benchmarks.speed import timed
+from benchmarks.timing import timed
 
 
 def contestant(name: str, device: str, copies: int = 1, engine: str = "fused") -> TorchContestant:

@@ -1,27 +1,24 @@
-"""Time one training step in odeadjoint and its peers: python -m benchmarks.speed cuda [small latent ...]"""
+"""Time one step of odeadjoint and of its peers: python -m benchmarks.speed cuda [small latent ...]"""
 
 import argparse
 import multiprocessing
-import os
 import statistics
-import time
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from benchmarks import workloads
 from benchmarks.contestants import (
     CONTESTANTS,
+    FORWARD_CONTESTANTS,
     SDE_CONTESTANTS,
     Contestant,
-    as_vector,
     contestants_for,
-    reference_gradient,
+    reference,
+    relative_error,
 )
-
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX shares the card with PyTorch
-torch.backends.cudnn.allow_tf32 = False
+from benchmarks.report import hardware
+from benchmarks.timing import median_milliseconds, timed
 
 
 class Result(NamedTuple):
@@ -32,19 +29,10 @@ class Result(NamedTuple):
     second_call: float
 
 
-def timed(step: Contestant) -> float:
-    start = time.perf_counter()
-    step()
-    return time.perf_counter() - start
-
-
 def measure(step: Contestant, truth: np.ndarray, seconds: float) -> Result:
     first, second = timed(step), timed(step)
-    times = [timed(step) for _ in range(3)]
-    while sum(times) < seconds:
-        times.append(timed(step))
-    error = np.linalg.norm(as_vector(step()) - truth) / np.linalg.norm(truth)
-    return Result(1e3 * statistics.median(times), float(error), step.peak_bytes() / 2**20, first, second)
+    milliseconds = median_milliseconds(step, seconds)
+    return Result(milliseconds, relative_error(step(), truth), step.peak_bytes() / 2**20, first, second)
 
 
 def in_turns(steps: dict[str, Contestant], rounds: int) -> dict[str, float]:
@@ -57,13 +45,22 @@ def in_turns(steps: dict[str, Contestant], rounds: int) -> dict[str, float]:
     return {label: 1e3 * statistics.median(values) for label, values in times.items()}
 
 
+def warm_up_clause(ours: str, results: dict[str, Result]) -> str:
+    """Our two calls until compiled, against the shortest first call of diffrax. Empty if that did not run."""
+    compiles = [(result.first_call, label) for label, result in results.items() if label.startswith("diffrax")]
+    if not compiles:
+        return ""
+    warm_up, (seconds, label) = results[ours].first_call + results[ours].second_call, min(compiles)
+    return f"; warm-up {warm_up:.2f} s, {warm_up / seconds:.0%} of the first call of {label}"
+
+
 def run_workload(name: str, device: str, labels: list[str], seconds: float, rounds: int) -> None:
     work = workloads.build(name)
-    truth = reference_gradient(work, device)
-    accurate, contestants = {}, contestants_for(work)
+    truth = reference(work, device)
+    results, accurate, contestants = {}, {}, contestants_for(work)
     for label in filter(contestants.__contains__, labels):
         try:
-            result = measure(contestants[label](work, device), truth, seconds)
+            result = results[label] = measure(contestants[label](work, device), truth, seconds)
         except Exception as error:  # a library that is missing or fails is a row of the table too
             print(f"| {name} | {label} | failed: {type(error).__name__}: {str(error)[:200]} |", flush=True)
             continue
@@ -82,7 +79,7 @@ def run_workload(name: str, device: str, labels: list[str], seconds: float, roun
     peers = sorted((ms, label) for label, ms in accurate.items() if not label.startswith("odeadjoint"))
     for ours in [label for label in accurate if label == "odeadjoint" or "per_sample" in label]:
         ratios = ", ".join(f"{ms / accurate[ours]:.2f}x {label}" for ms, label in peers)
-        print(f"| {name} | {ours}: {ratios or 'no accurate peer'} |", flush=True)
+        print(f"| {name} | {ours}: {ratios or 'no accurate peer'}{warm_up_clause(ours, results)} |", flush=True)
     for label, ms in accurate.items():
         library = "torchsde " if contestants is SDE_CONTESTANTS else "torchdiffeq "
         if (original := library + label.removeprefix("odeadjoint ").removesuffix(" auto")) in accurate:
@@ -93,14 +90,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device", choices=["cpu", "cuda"])
     parser.add_argument("workloads", nargs="*", default=workloads.NAMES, help=", ".join(workloads.NAMES))
-    labels = [*CONTESTANTS, *SDE_CONTESTANTS]
+    labels = list(CONTESTANTS | FORWARD_CONTESTANTS | SDE_CONTESTANTS)
     parser.add_argument("--only", nargs="+", choices=labels, default=labels, metavar="CONTESTANT")
     parser.add_argument("--seconds", type=float, default=1.5, help="how long to time each contestant")
     parser.add_argument("--rounds", type=int, default=0, help="take the speed-ups from this many rounds in turns")
     options = parser.parse_args()
-    hardware = torch.cuda.get_device_name() if options.device == "cuda" else f"{torch.get_num_threads()} CPU threads"
-    print(f"{hardware}, torch {torch.__version__}\n")
-    print("| workload | contestant | ms | gradient error | peak MiB | first call, s | second call, s |")
+    print(f"{hardware(options.device)}\n")
+    print("| workload | contestant | ms | error | peak MiB | first call, s | second call, s |")
     print("|---|---|---|---|---|---|---|", flush=True)
     for name in options.workloads:
         # A process for each, so that no workload inherits another's caches or memory pools.

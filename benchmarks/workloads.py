@@ -1,7 +1,7 @@
 """The workloads. Their numbers are NumPy arrays, so that PyTorch and JAX start from the same ones."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -19,10 +19,11 @@ class Workload:
     y0: np.ndarray
     ts: np.ndarray
     tol: float = 1e-5  # rtol, and as a rule atol
-    error_bound: float = 3e-4  # a time counts only if the gradient's relative error is within this
+    error_bound: float = 3e-4  # a time counts only if the relative error of the step's result is within this
     probe: np.ndarray | None = None  # for Hutchinson's trace estimate
     method: str = "tsit5"
     atol: float | None = None  # if it is not `tol`
+    forward_only: bool = False  # the result is then the final state, and not a gradient
 
 
 def _layers(rng: np.random.Generator, *widths: int) -> list[np.ndarray]:
@@ -42,6 +43,10 @@ def _cnf(rng: np.random.Generator) -> Workload:
     y0 = np.pad(rng.normal(size=(4096, 8)), ((0, 0), (0, 1)))  # the last column is the log-density
     weights = _layers(rng, 9, 128, 128, 8)
     return Workload("cnf", weights, y0, np.array([0.0, 1.0]), probe=rng.choice([-1.0, 1.0], size=(4096, 8)))
+
+
+def _sample(rng: np.random.Generator) -> Workload:
+    return replace(_cnf(rng), name="sample", forward_only=True)
 
 
 def _conv(rng: np.random.Generator) -> Workload:
@@ -71,6 +76,7 @@ def _sde(name: str, method: str, rng: np.random.Generator) -> Workload:
 SDE_METHODS = {"sde": "euler", "sde_midpoint": "midpoint", "sde_reversible": "reversible_heun"}
 _BUILDERS: dict[str, Callable[[np.random.Generator], Workload]] = {
     **{"small": _small, "latent": _latent, "cnf": _cnf, "conv": _conv, "lorenz": _lorenz, "robertson": _robertson},
+    "sample": _sample,
     **{name: partial(_sde, name, method) for name, method in SDE_METHODS.items()},
 }
 NAMES = tuple(_BUILDERS)
@@ -86,13 +92,14 @@ class Field(nn.Module):
 
     def __init__(self, work: Workload, device: str, dtype: torch.dtype) -> None:
         super().__init__()
-        self.kind = work.name
+        self.kind, self.forward_only = work.name, work.forward_only
         self.weights = nn.ParameterList(torch.tensor(w, dtype=dtype, device=device) for w in work.weights)
         self.probe = None if work.probe is None else torch.tensor(work.probe, dtype=dtype, device=device)
 
     def forward(self, t: Tensor, y: Tensor) -> Tensor:
         special: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
             "cnf": self.flow,
+            "sample": self.flow,
             "conv": self.conv,
             "lorenz": self.lorenz,
             "robertson": self.robertson,
@@ -104,10 +111,10 @@ class Field(nn.Module):
         return functional.linear(functional.linear(functional.linear(x, w1, b1).tanh(), w2, b2).tanh(), w3, b3)
 
     def flow(self, t: Tensor, y: Tensor) -> Tensor:
-        with torch.enable_grad():
+        with torch.enable_grad():  # the trace needs autograd also under no_grad, but then no graph of its own
             z = y[:, :-1] if y.requires_grad else y[:, :-1].detach().requires_grad_()
             velocity = self.mlp(torch.cat([z, t.reshape(-1, 1).expand(len(z), 1)], dim=1))
-            (pulled,) = torch.autograd.grad(velocity, z, self.probe, create_graph=True)
+            (pulled,) = torch.autograd.grad(velocity, z, self.probe, create_graph=not self.forward_only)
         return torch.cat([velocity, -(pulled * self.probe).sum(1, keepdim=True)], dim=1)
 
     def conv(self, t: Tensor, y: Tensor) -> Tensor:
