@@ -1,12 +1,18 @@
-"""Peak memory of each adjoint as the number of steps grows tenfold: python -m benchmarks.memory cuda"""
+"""Peak memory of each adjoint against the number of steps: python -m benchmarks.memory cuda --out memory.png"""
 
 import argparse
 import dataclasses
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import odeadjoint as oa
 from benchmarks import workloads
 from benchmarks.contestants import TorchContestant, with_odeadjoint
+from benchmarks.peak_memory import peak_bytes_of_each
+from benchmarks.plot import save_log_log
+from benchmarks.report import hardware, print_header, print_row
+from benchmarks.workloads import Workload
 
 ADJOINTS = {
     "Checkpoint(checkpoints=16)": oa.Checkpoint(checkpoints=16),
@@ -17,24 +23,40 @@ ADJOINTS = {
 }
 
 
+def peak_mebibytes(work: Workload, device: str, adjoint: Any, counts: list[int]) -> list[float]:
+    """For each of the rising `counts` of fixed steps."""
+    work = dataclasses.replace(work, ts=work.ts[[0, -1]])  # many outputs would hide what the adjoint keeps
+    options = {"adjoint": adjoint}
+    # One field for all counts: with new weights, the library would first start a solve on the old ones.
+    step = TorchContestant(lambda *problem: with_odeadjoint(*problem, **options), work, device)
+
+    def run(count: int) -> None:
+        options["dt"] = (work.ts[-1] - work.ts[0]) / count
+        step()
+
+    oa.clear_graph_cache()  # of what an earlier adjoint left
+    for _ in range(2):  # the second call compiles, for every step size
+        run(counts[0])
+    return [peak / 2**20 for peak in peak_bytes_of_each([partial(run, count) for count in counts], device)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device", choices=["cpu", "cuda"])
     parser.add_argument("--workload", choices=workloads.EXPLICIT, default="latent")
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--steps", type=int, nargs="+", default=[30, 100, 300, 1000])
+    parser.add_argument("--out", type=Path, help="where to save the plot, as a PNG")
     options = parser.parse_args()
-    work = workloads.build(options.workload)
-    work = dataclasses.replace(work, ts=work.ts[[0, -1]])  # many outputs would hide what the adjoint keeps
-    print(f"| adjoint | MiB at {options.steps} steps | MiB at {10 * options.steps} steps | ratio |\n|---|---|---|---|")
+    work, counts, curves = workloads.build(options.workload), sorted(options.steps), {}
+    print(f"{hardware(options.device)}\n")
+    print_header("adjoint", *(f"MiB at {count} steps" for count in counts), "last over first")
     for label, adjoint in ADJOINTS.items():
-        peaks = []
-        for steps in (options.steps, 10 * options.steps):
-            solver = partial(with_odeadjoint, adjoint=adjoint, dt=(work.ts[-1] - work.ts[0]) / steps)
-            step = TorchContestant(solver, work, options.device)
-            for _ in range(2):  # the second call compiles
-                step()
-            peaks.append(step.peak_bytes() / 2**20)
-        print(f"| `{label}` | {peaks[0]:.1f} | {peaks[1]:.1f} | {peaks[1] / peaks[0]:.2f} |", flush=True)
+        peaks = peak_mebibytes(work, options.device, adjoint, counts)
+        print_row(f"`{label}`", *(f"{peak:.1f}" for peak in peaks), f"{peaks[-1] / peaks[0]:.2f}")
+        curves[label] = list(zip(counts, peaks, strict=True))
+    if options.out:
+        title = f"Peak memory of each adjoint on {work.name}\n{hardware(options.device)}"
+        save_log_log(options.out, curves, title, "fixed steps", "peak MiB")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import gc
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,12 @@ import odeadjoint as oa
 
 
 def peak_bytes(step: Callable[[], Any], device: str) -> int:
-    return _on_cuda(step) if device == "cuda" else _on_cpu(step)
+    return peak_bytes_of_each([step], device)[0]
+
+
+def peak_bytes_of_each(steps: Sequence[Callable[[], Any]], device: str) -> list[int]:
+    """For steps that share their graphs. Measuring drops those, so one at a time would compile them for each."""
+    return _on_cuda(steps) if device == "cuda" else [_on_cpu(step) for step in steps]
 
 
 def _on_cpu(step: Callable[[], Any]) -> int:
@@ -21,15 +26,20 @@ def _on_cpu(step: Callable[[], Any]) -> int:
     return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
-def _on_cuda(step: Callable[[], Any]) -> int:
-    """Counts the buffers that CUDA graphs hold between steps, and the pool of their temporaries."""
+def _most_allocated(step: Callable[[], Any]) -> int:
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
     step()
-    peak, with_graphs = torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated()
+    return torch.cuda.max_memory_allocated()
+
+
+def _on_cuda(steps: Sequence[Callable[[], Any]]) -> list[int]:
+    """Counts the buffers that CUDA graphs hold between steps, and the pool of their temporaries."""
+    peaks = [_most_allocated(step) for step in steps]
+    with_graphs = torch.cuda.memory_allocated()
     oa.clear_graph_cache()
     gc.collect()
     inputs = torch.cuda.memory_allocated()
     pooled = [segment for segment in torch.cuda.memory_snapshot() if any(segment["segment_pool_id"])]
     temporaries = sum(segment["total_size"] - segment["allocated_size"] for segment in pooled)
-    return peak - inputs + (temporaries if with_graphs > inputs else 0)
+    return [peak - inputs + (temporaries if with_graphs > inputs else 0) for peak in peaks]
