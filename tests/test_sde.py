@@ -490,3 +490,13 @@ def test_the_audit_finds_the_line_in_g():
     assert [(x.kind, x.line) for x in report.findings if x.severity == "error"] == [
         ("float64", Leaky.g.__code__.co_firstlineno + 1)
     ]
+
+
+@pytest.mark.parametrize("solver", ["odeadjoint", "torchsde"])
+@pytest.mark.parametrize("wide", ["bm", "scale", None])
+def test_float64_that_the_audit_reports_once_blocks_both_functions(solver, wide):
+    scale = torch.ones(SIZE, dtype=torch.float64 if wide == "scale" else torch.float32)
+    bm = motion(batch=2, like=torch.zeros((), dtype=torch.float64 if wide == "bm" else torch.float32))
+    sde = diagonal(lambda t, y: -y, lambda t, y: y * scale.square().float())
+    report = oa.audit(sde, torch.ones(2, SIZE), [0, 1], solver=solver, method="euler", dt=0.5, bm=bm)
+    assert [x.works for x in report.adjoints] == [wide is None] * 2

@@ -15,6 +15,7 @@ CASTS = ("_to_copy", "copy_", "lift_fresh", "detach")
 class DoublePrecision:
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
+        self.reuses = 0  # operators on the device that use a tensor which has been reported
         self._has_blamed = False
         self._tainted_lines: set[Place | None] = set()  # that only pass on a float64 tensor from elsewhere
 
@@ -33,6 +34,7 @@ class DoublePrecision:
         if any(tag.blamed for _, tag in inputs):
             self._tainted_lines.add(op.site.place)
         if not self._is_harmless(op, where, inputs, outputs):
+            self.reuses += where is Where.DEVICE and any(tag.blamed for _, tag in inputs)
             self._blame(op, where, inputs, outputs, findings)
             for x in outputs:
                 self._placement.tag(x).blamed |= where is Where.DEVICE

@@ -108,6 +108,7 @@ class ProblemAudit:
 
     def _watch(self, adjoint: str) -> Trial:
         recorder, called = self._recorder, set()
+        reuses = recorder.rules.double_precision.reuses
         with nn.modules.module.register_module_forward_pre_hook(lambda module, _: called.add(module)):
             trial = recorder.run(lambda: attempt(self._library, self._problem, adjoint, self._parameters))
         if trial.error is not None and self._problem is self._given and "f returned torch." in str(trial.error):
@@ -116,7 +117,8 @@ class ProblemAudit:
             recorder.note_failure(trial.error, trial.phase, self._given.line_of("f"))
         found = recorder.take_findings()
         self._findings.merge(found)
-        self._blocked[adjoint] = found.has_errors()
+        # A float64 tensor that outlives a pass, as a Brownian motion's do, is reported only in the first.
+        self._blocked[adjoint] = found.has_errors() or recorder.rules.double_precision.reuses > reuses
         if trial.error is None:
             lacking = {
                 k: x for (k, x), grad in zip(self._trainable.items(), trial.gradients, strict=True) if grad is None

@@ -41,7 +41,7 @@ class Rules:
         self.certain, self.if_model_moves, self.if_all_moves = Findings(), Findings(), Findings()
         self.downloads = False  # whether f moves a tensor to the host
         self.saw_solver = False
-        self._double_precision = DoublePrecision(placement)
+        self.double_precision = DoublePrecision(placement)
         self._lines_without_kernel: set[Place | None] = set()
 
     def where(self, op: Operation) -> Where:
@@ -83,7 +83,7 @@ class Rules:
         if not op.site.ours and op.site.in_solver and not op.site.by_autograd:
             self._check_promotion(op, results)
         if self.target == "mps" and where is not Where.HOST:
-            self._double_precision.check(op, where, results, self._findings(op, where))
+            self.double_precision.check(op, where, results, self._findings(op, where))
 
     def note_wait(self, site: Site, how: str, fix: str = "") -> None:
         if self.target != "cpu":
@@ -103,7 +103,7 @@ class Rules:
 
     def note_wide(self, x: Tensor, site: Site, what: str) -> None:
         if self.target == "mps":
-            self._double_precision.note(x, site, what, self.certain)
+            self.double_precision.note(x, site, what, self.certain)
 
     def note_conversion(self, site: Site) -> None:
         if self.target != "cpu":
