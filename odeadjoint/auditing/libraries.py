@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from odeadjoint.api.options import read_adjoint
-from odeadjoint.api.solution import Stats
 from odeadjoint.api.solve import solve
-from odeadjoint.auditing.problem import Problem, Solved, leaves_of
+from odeadjoint.auditing.problem import CallCounter, Problem, Solved, leaves_of
 from odeadjoint.auditing.sde_library import SdeLibrary
 from odeadjoint.compat.sde_checks import is_sde
 from odeadjoint.core.host import read_numbers
@@ -94,12 +93,11 @@ class Torchdiffeq:
         return "odeint" if problem.options.get("adjoint") == "direct" else "odeint_adjoint"
 
     def solve(self, problem: Problem, y0: Any, adjoint: str, parameters: list[Tensor]) -> Solved:
-        layout, stats = Layout(y0, per_sample=False), Stats(0, 0, 0, 0, "eager", "")
-        leaves, forward = tuple(layout.split(y0, "y0")), True
+        layout, counter = Layout(y0, per_sample=False), CallCounter()
+        leaves = tuple(layout.split(y0, "y0"))
 
+        @counter.counted
         def f(t: Tensor, y: Any) -> Any:
-            stats.f_evals += forward
-            stats.backward_f_evals += not forward
             slope = problem.f(t, y if isinstance(y0, Tensor) else layout.assemble(y), *problem.args)
             return slope if isinstance(y0, Tensor) else tuple(layout.split(slope, "f(t, y)"))
 
@@ -114,8 +112,8 @@ class Torchdiffeq:
             options = {name: value for name, value in options.items() if not name.startswith("adjoint")}
         state = y0 if isinstance(y0, Tensor) else leaves
         ys = getattr(self._module, adjoint)(f, state, _times(problem.t, leaves[0]), **options)
-        forward = False
-        return Solved(ys if isinstance(y0, Tensor) else layout.assemble(ys), stats)
+        counter.is_forward = False
+        return Solved(ys if isinstance(y0, Tensor) else layout.assemble(ys), counter.stats)
 
     def _options(self, problem: Problem, like: Tensor) -> dict[str, Any]:
         given = {name: value for name, value in problem.options.items() if value is not None}

@@ -33,6 +33,21 @@ class Solved(NamedTuple):
     stats: Stats
 
 
+class CallCounter:
+    """`Stats` for a solve that returns none."""
+
+    def __init__(self) -> None:
+        self.stats, self.is_forward = Stats(0, 0, 0, 0, "eager", ""), True
+
+    def counted(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            self.stats.f_evals += self.is_forward
+            self.stats.backward_f_evals += not self.is_forward
+            return function(*args)
+
+        return call
+
+
 @dataclass(frozen=True, eq=False)
 class Problem:
     """`f` is a field or an SDE. For an SDE, `args` are its functions, so that what they can see is found.

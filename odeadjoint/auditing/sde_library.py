@@ -1,15 +1,13 @@
 """Auditing an SDE, under our `sdeint` or torchsde's. All runs follow one Brownian path."""
 
 import inspect
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from odeadjoint.api.solution import Stats
-from odeadjoint.auditing.problem import Problem, Solved
+from odeadjoint.auditing.problem import CallCounter, Problem, Solved
 from odeadjoint.compat import brownian, legacy, sde_checks, sdeint
 from odeadjoint.compat.sde_translation import Translation, noise_shape
 from odeadjoint.core.host import upload, widened
@@ -47,7 +45,7 @@ class SdeLibrary:
         return "sdeint_adjoint" if any(name.startswith("adjoint") for name in problem.options) else "sdeint"
 
     def solve(self, problem: Problem, y0: Any, adjoint: str, parameters: list[Tensor]) -> Solved:
-        counter = _Counter()
+        counter = CallCounter()
         given = self._on_the_path(_arguments(problem.wrapped(counter.counted), y0))
         given["options"] = {**(given["options"] or {}), "engine": "eager"}
         if adjoint == "sdeint":
@@ -88,21 +86,6 @@ def _new_motion(given: dict[str, Any]) -> Any:
     shape = noise_shape(call, sde_checks.read_equation(call.sde, call.names), upload(times[:1], like)[0])
     area = {"levy_area_approximation": _LEVY_AREAS.get(call.method, "none"), "entropy": 0}
     return brownian.default_motion(brownian.step_grid(times, call.dt, like.dtype), shape, like, **area)
-
-
-class _Counter:
-    """Of the calls of an SDE's functions, each on its own."""
-
-    def __init__(self) -> None:
-        self.stats, self.is_forward = Stats(0, 0, 0, 0, "eager", ""), True
-
-    def counted(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
-            self.stats.f_evals += self.is_forward
-            self.stats.backward_f_evals += not self.is_forward
-            return function(*args)
-
-        return call
 
 
 class _Widened:
