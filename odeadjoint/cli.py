@@ -12,7 +12,7 @@ import typer
 from rich.console import Console
 
 from odeadjoint.auditing.file_audit import audit_problem_file, audit_script
-from odeadjoint.auditing.problem_file import CannotAudit
+from odeadjoint.auditing.python_file import CannotAudit
 from odeadjoint.auditing.report import Report
 from odeadjoint.auditing.terminal import show
 

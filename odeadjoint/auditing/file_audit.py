@@ -3,15 +3,8 @@
 from odeadjoint.auditing import advice
 from odeadjoint.auditing.libraries import find_library
 from odeadjoint.auditing.problem_audit import ProblemAudit, checked
-from odeadjoint.auditing.problem_file import (
-    CannotAudit,
-    as_python_runs,
-    execute,
-    existing_file,
-    load_problem,
-    locate,
-    parse,
-)
+from odeadjoint.auditing.problem_file import load_problem, locate
+from odeadjoint.auditing.python_file import CannotAudit, as_python_runs, execute, existing_file, parse
 from odeadjoint.auditing.recorder import Recorder, describe
 from odeadjoint.auditing.report import Report
 

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from odeadjoint.auditing.named_devices import call_on_the_cpu, device_type, named_device
 from odeadjoint.auditing.operators import Operators
-from odeadjoint.auditing.placement import LEFT_BEHIND, STAND_INS, Where, call_on_the_cpu, device_type, named_device
+from odeadjoint.auditing.placement import LEFT_BEHIND, STAND_INS, Where
 from odeadjoint.auditing.problem import leaves_of
 from odeadjoint.auditing.sites import Place, Site, is_written_with_the_cpu
 from odeadjoint.core.discovery import tensors_in

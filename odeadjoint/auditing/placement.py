@@ -1,7 +1,6 @@
 """Where each tensor would be on a machine that has the target device."""
 
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -9,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from odeadjoint.auditing.named_devices import device_type
 from odeadjoint.auditing.sites import Site
-from odeadjoint.core.torch_private import default_device_for
 
 
 class Where(Enum):
@@ -73,38 +72,3 @@ class Placement:
         """A real MPS would stop at the first finding, so it is used only for tensors that are already there."""
         kind = device_type(device)
         return kind not in self._real_devices and (kind == "mps" or (kind == "cuda" and not torch.cuda.is_available()))
-
-
-def device_type(device: Any) -> str:
-    return "cuda" if isinstance(device, int) else str(device).partition(":")[0]
-
-
-def named_device(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The device that a call of a PyTorch function asks for, or None."""
-    name = getattr(function, "__name__", "")
-    if name in ("cpu", "cuda"):
-        return name
-    if name == "type" and len(args) > 1 and not isinstance(args[1], torch.dtype):
-        return "cuda" if "cuda" in str(args[1]) else "cpu"  # a legacy type, such as torch.FloatTensor
-    if kwargs.get("device") is not None:
-        return kwargs["device"]
-    if name in ("to", "_parse_to"):
-        return next(filter(_is_device, args), None)
-    return default_device_for(function)
-
-
-def call_on_the_cpu(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Call a function that has a `named_device`, with the CPU in its place."""
-    name = getattr(function, "__name__", "")
-    if name in ("cpu", "cuda"):
-        return args[0].cpu()
-    if name == "type":
-        legacy = args[1] if isinstance(args[1], str) else f"torch.{args[1].__name__}"
-        return function(args[0], legacy.replace(".cuda", ""))
-    if name in ("to", "_parse_to") and any(map(_is_device, args)):
-        return function(*("cpu" if _is_device(x) else x for x in args), **kwargs)
-    return function(*args, **{**kwargs, "device": "cpu"})
-
-
-def _is_device(value: Any) -> bool:
-    return isinstance(value, str | torch.device) or type(value) is int

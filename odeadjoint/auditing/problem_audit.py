@@ -16,10 +16,11 @@ from odeadjoint.auditing import advice, inspections
 from odeadjoint.auditing.engine_forecast import Forecast, forecast_engine
 from odeadjoint.auditing.findings import Findings
 from odeadjoint.auditing.libraries import Library, find_library
+from odeadjoint.auditing.named_devices import OnTheCpu
 from odeadjoint.auditing.problem import Problem, arbitrary_loss, leaves_of
 from odeadjoint.auditing.python_effects import PythonEffects
 from odeadjoint.auditing.recorder import Recorder, describe
-from odeadjoint.auditing.reference import OnTheCpu, gradient_error, reference_trial
+from odeadjoint.auditing.reference import gradient_error, reference_trial
 from odeadjoint.auditing.report import AdjointResult, Report
 from odeadjoint.auditing.sites import Place, Site
 from odeadjoint.auditing.trial import Trial, attempt, timed

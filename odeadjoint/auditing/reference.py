@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from odeadjoint.api.options import read_event
 from odeadjoint.auditing.libraries import Library, Odeadjoint
-from odeadjoint.auditing.placement import call_on_the_cpu, named_device
+from odeadjoint.auditing.named_devices import OnTheCpu
 from odeadjoint.auditing.problem import Problem, leaves_of, map_tensors
 from odeadjoint.auditing.sde_library import SdeLibrary
 from odeadjoint.auditing.trial import Trial, timed
@@ -25,15 +24,6 @@ _NARROWING = {"float": "double", "half": "double", "bfloat16": "double", "cfloat
 _MARGIN, _STIFF_MARGIN = 1e-3, 1e-2  # of the reference's tolerances below the problem's
 _MOST_STEPS = 20_000
 _NEGLIGIBLE = 1e-4  # a part of the gradient that is this much smaller than the other is measured on the other's scale
-
-
-class OnTheCpu(TorchFunctionMode):
-    """Runs code that names a GPU without one."""
-
-    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        if named_device(func, args, kwargs or {}) is not None:
-            return call_on_the_cpu(func, args, kwargs or {})
-        return func(*args, **(kwargs or {}))
 
 
 class _InDouble(OnTheCpu):
