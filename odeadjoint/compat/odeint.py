@@ -119,7 +119,7 @@ def odeint_dense(
         raise ValueError(f"method {method!r} has no dense output. Use another, such as 'dopri5'.")
     ends = [x.reshape(()) if isinstance(x, Tensor) else x for x in (t0, t1)]
     request = Program(func, y0, Choice(method, options, rtol, atol)).request(y0, ends)
-    return execute(replace(request, dense=True))
+    return execute(replace(request, dense=True)).__call__  # the rest of a `Solution` is no part of this interface
 
 
 def _solve(program: Program, t: Any, event_fn: Callable[..., Tensor] | None) -> Any:
