@@ -198,8 +198,10 @@ def test_trees():
     assert private.tree_unflatten([str(x) for x in leaves], structure) == {"a": ("1", "None")}
 
 
-def test_largest_magnitudes():
-    assert list(private.largest_magnitudes([torch.tensor([1.0, -3.0]), torch.zeros(2, 2)])) == [3, 0]
+def test_vector_norms():
+    tensors = [torch.tensor([1.0, -3.0]), torch.eye(2), torch.tensor(2j)]
+    assert list(private.vector_norms(tensors, torch.inf)) == [3, 1, 2]
+    assert list(private.vector_norms(tensors, -torch.inf)) == [1, 0, 2]
 
 
 def test_the_node_of_a_compiled_function():

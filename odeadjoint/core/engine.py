@@ -29,6 +29,10 @@ class Dynamics(Protocol):
         """The vector-Jacobian product for `y`, and for each parameter if `parameters` is set."""
 
 
+class ParameterizedDynamics(Dynamics, Protocol):
+    parameters: list[Tensor]
+
+
 class StiffDynamics(Dynamics, Protocol):
     """What an implicit method needs as well. `like` has the shape of `y`."""
 
@@ -57,9 +61,9 @@ class Engine(Protocol):
         """`body` with its dynamics supplied. If it `consumes` its first argument, the caller never uses that again."""
 
     def repeat(self, body: Body) -> Body:
-        """From `(count, shared, state)` to at most that many calls of `body(shared, state)`, whose first result is a state.
+        """A function of `(count, shared, state)` that calls `body(shared, state)` at most `count` times.
 
-        It returns the last state and, for each further result, a sequence or a stack of its values.
+        The first result of each call is the next state. It returns the last, and a sequence or stack of each other.
         """
 
     def confirm(self) -> None:

@@ -76,8 +76,16 @@ def unit_vectors(like: Tensor) -> Tensor:
 
 def unit_of(x: Tensor) -> Tensor:
     """The factor that brings the largest entry of `x` to one, as far as the dtype's range allows."""
-    tiny = torch.finfo(x.dtype).tiny
-    return torch.linalg.vector_norm(x, torch.inf).clamp(tiny, 1 / tiny).reciprocal() if x.numel() else x.new_ones(())
+    return unit_for(largest_of(x))
+
+
+def largest_of(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, torch.inf) if x.numel() else x.new_ones(())
+
+
+def unit_for(size: Tensor) -> Tensor:
+    tiny = torch.finfo(size.dtype).tiny
+    return size.clamp(tiny, 1 / tiny).reciprocal()
 
 
 def widened(x: Tensor) -> Tensor:

@@ -186,9 +186,9 @@ def joined(tensors: Sequence[Tensor]) -> Tensor:
     return torch._C._nn.flatten_dense_tensors(list(tensors))
 
 
-def largest_magnitudes(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """The maximum norm of each of many tensors, with as few launches as possible."""
-    return torch._foreach_norm(list(tensors), torch.inf) if tensors else ()
+def vector_norms(tensors: Sequence[Tensor], order: float) -> Sequence[Tensor]:
+    """The norm of each of many tensors, with as few launches as possible."""
+    return torch._foreach_norm(list(tensors), order) if tensors else ()
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from odeadjoint.core.engine import Body
 from odeadjoint.core.field import Field
 from odeadjoint.engines.backend import Backend
-from odeadjoint.engines.bundles import Bundle, Dock, Schema
+from odeadjoint.engines.bundles import Bundle, Dock
 from odeadjoint.engines.captured import CapturedBody
 from odeadjoint.engines.lru import LRU
 from odeadjoint.engines.tracing.field_trace import FieldTrace
@@ -21,10 +21,10 @@ _MAX_GRAPHS = 48  # per field. A solve and its gradient use from four to a dozen
 
 
 class CompiledField:
-    def __init__(self, program: Program, schema: Schema, literals: list[torch.Tensor], backend: Backend) -> None:
-        self.backend, self.schema = backend, schema
-        self.constants = Dock(schema, backend.device)
-        self.dynamics = TracedDynamics(program, [*self.constants.tensors, *literals])
+    def __init__(self, trace: FieldTrace, program: Program, literals: list[torch.Tensor], backend: Backend) -> None:
+        self.backend, self.schema = backend, Bundle.of(trace.constants).schema
+        self.constants = Dock(self.schema, backend.device)
+        self.dynamics = TracedDynamics(program, [*self.constants.tensors, *literals], trace.parameters)
         self.graphs: LRU[CapturedBody] = LRU(_MAX_GRAPHS)
         self.loop_lengths: LRU[int] = LRU(4096)
         self._tenant: weakref.ref[Bundle] | None = None
@@ -63,7 +63,7 @@ class GraphCompiler:
         program, literals = trace.verified_program(other_time)
         with self._backend.lock:
             self._backend.check_capture(lambda: program.run([*trace.inputs, *trace.constants, *literals]))
-        return CompiledField(program, Bundle.of(trace.constants).schema, literals, self._backend)
+        return CompiledField(trace, program, literals, self._backend)
 
 
 def _library_settings() -> Hashable:

@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from odeadjoint.core.engine import Dynamics
-from odeadjoint.core.host import Array, constant, unit_of
+from odeadjoint.core.engine import Dynamics, ParameterizedDynamics
+from odeadjoint.core.host import Array, constant, largest_of, unit_for
 from odeadjoint.sensitivity.totals import accumulate, zero_totals
 from odeadjoint.sensitivity.trajectory import Trajectory
 from odeadjoint.solvers.implicit.kvaerno import Kvaerno5
@@ -124,6 +124,19 @@ class ReverseImplicitStep(ReverseStep):
         return (Sweep(cotangents, totals, strain, phase),)
 
 
+@dataclass(frozen=True)
+class OpenSweep:
+    """Starts from the last state's cotangent. The `largest` of any output is given if the strain is wanted."""
+
+    in_phase: bool
+
+    def __call__(self, dynamics: ParameterizedDynamics, last: Tensor, largest: Tensor | None) -> tuple[Sweep]:
+        strain = None if largest is None else Strain(unit_for(largest), *[last.new_zeros(())] * 2)
+        zeros = partial(last.new_zeros, len(last), 1)
+        phase = Phase(zeros(), zeros(dtype=torch.bool)) if self.in_phase else None
+        return (Sweep(Cotangents(last, torch.zeros_like(last)), zero_totals(dynamics.parameters), strain, phase),)
+
+
 def reverse_opening(dynamics: Dynamics, sweep: Sweep, activations: Any) -> tuple[Sweep]:
     """Undo the evaluation of a leg's first slope."""
     (y, slope), totals = sweep.cotangents, list(sweep.totals)
@@ -137,13 +150,11 @@ def discrete_gradients(
 ) -> Gradients:
     """One sweep."""
     embedded, strains = measure == "each", []
-    strain = None if measure == "nothing" else Strain(unit_of(cotangent), *[cotangent.new_zeros(())] * 2)
     problem, engine, tableau = trajectory.problem, trajectory.problem.engine, trajectory.problem.tableau
     (rows, width), (first, last) = problem.y0.shape, outputs.end_cotangents(cotangent)
-    no_seeds = engine.pack(last.new_zeros(()).expand(rows, 1 + len(tableau.b), width))
+    no_seeds = engine.pack(constant((0.0,), last).expand(rows, 1 + len(tableau.b), width))
     seeds = (no_seeds if x is None else x for x in outputs.seeds(cotangent, trajectory.reports))
-    phase = Phase(last.new_zeros(rows, 1), last.new_zeros(rows, 1, dtype=torch.bool)) if in_phase else None
-    sweep: Any = Sweep(Cotangents(last, torch.zeros_like(last)), zero_totals(problem.field.parameters), strain, phase)
+    (sweep,) = engine.bind(OpenSweep(in_phase))(last, None if measure == "nothing" else largest_of(cotangent))
     body = ReverseImplicitStep if tableau._is_implicit else ReverseStep
     reverse = {inherited: engine.bind(body(tableau, inherited, embedded), consumes=True) for inherited in (False, True)}
     reverse_first = engine.bind(reverse_opening, consumes=True)

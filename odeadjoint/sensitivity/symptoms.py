@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from odeadjoint.core.host import Array
-from odeadjoint.core.torch_private import largest_magnitudes
+from odeadjoint.core.torch_private import vector_norms
 from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.sensitivity.tapes import Tape
 
@@ -37,8 +37,8 @@ def find_symptom(tape: Tape, strain: Tensor, gradients: list[Tensor], failed: Ar
         [x for x in xs if x.numel() and x.layout == torch.strided] for xs in (problem.field.parameters, gradients)
     )
     with torch.no_grad():
-        magnitudes = largest_magnitudes([*parameters, *gradients])
-        least = [x.abs().amin() for x in parameters] if may_hide else []
+        magnitudes = vector_norms([*parameters, *gradients], torch.inf)
+        least = vector_norms(parameters if may_hide else [], -torch.inf)
     sums, rest, magnitudes, least = _read(
         [strain.view(-1).unbind(), tape.rest(failed, may_hide), magnitudes, least], strain
     )

@@ -157,7 +157,7 @@ class Outputs:
         if not reports or not self.has_interior:
             return []
         if self._planned is None or self._planned[0] is not reports[0] or self._planned[1] != len(reports):
-            self._planned = reports[0], len(reports), list(self._plan(Report(*np.stack(reports, axis=1))))
+            self._planned = reports[0], len(reports), list(self._plan(Report(*np.array(reports).swapaxes(0, 1))))
         return self._planned[2]
 
     def _plan(self, report: Report) -> Iterator[_Batch]:
@@ -166,15 +166,16 @@ class Outputs:
             return
         numbers, rows = self._positions(report, time, row, step), len(self._direction)
         for part in self._cut(step, rows):
-            steps, slot = np.unique(step[part], return_inverse=True)
-            source, target = upload(np.stack([slot, time[part]]) * rows + row[part], self._y0).unbind()
+            steps = np.flatnonzero(np.bincount(step[part]))
+            slot = steps.searchsorted(step[part])
+            source, target = upload(np.array([slot, time[part]]) * rows + row[part], self._y0).unbind()
             yield _Batch(steps, source, target, *self._weights(numbers[:, part]))
 
     def _positions(self, report: Report, time: Array, row: Array, step: Array) -> Array:
         """The outputs' fractions of their steps, stacked with the signed sizes of those."""
         size = report.size[step, row]
         elapsed = (self.times[time, row] - report.start_high[step, row]) - report.start_low[step, row]
-        return np.stack([np.clip(elapsed / size, 0, 1), size * self._direction[row]])[:, :, None]
+        return np.array([(elapsed / size).clip(0, 1), size * self._direction[row]])[:, :, None]
 
     def _weights(self, numbers: Array) -> Sequence[Tensor]:
         """The weights and their transpose, from the stacked fractions and signed step sizes."""
@@ -189,12 +190,7 @@ class Outputs:
         """The time, row and step of each output in these steps, sorted by step."""
         times = self._rounded
         time, row = np.nonzero(self._between & (times > report.start_high[0]) & (times <= report.end_high[-1]))
-        # A binary search in each output's own row, for the first step that ends at or after it.
-        wanted, low, high = times[time, row], np.zeros_like(row), np.full_like(row, len(report.size) - 1)
-        for _ in range((len(report.size) - 1).bit_length()):
-            middle = (low + high) // 2
-            reached = report.end_high[middle, row] >= wanted
-            low, high = np.where(reached, low, middle + 1), np.where(reached, middle, high)
+        low = _first_reaching(report.end_high, row, times[time, row])
         # A failed row's clock is moved on from leg to leg, past times that no step of it covers.
         covered = np.flatnonzero(report.size[low, row] > 0)
         order = covered[np.argsort(low[covered], kind="stable")]
@@ -209,3 +205,15 @@ class Outputs:
             parts.append(slice(start, stop))
             start = stop
         return parts
+
+
+def _first_reaching(ends: Array, row: Array, times: Array) -> Array:
+    """For each time, the first step that ends at or after it in its `row`."""
+    if ends.shape[1] == 1:
+        return ends[:, 0].searchsorted(times)
+    low, high = np.zeros_like(row), np.full_like(row, len(ends) - 1)
+    for _ in range((len(ends) - 1).bit_length()):
+        middle = (low + high) // 2
+        reached = ends[middle, row] >= times
+        low, high = np.where(reached, low, middle + 1), np.where(reached, middle, high)
+    return low

@@ -189,7 +189,7 @@ def _product(op: Op, result: Access, accesses: dict[Ref, Access], itemsize: int)
     if op.operator is torch.ops.aten.mm.default:
         left, right = (accesses[ref] for ref in op.args)
         is_by_rows = result.in_step_with(result._replace(stride=(right.shape[1], 1)))
-        is_suitable = is_by_rows and is_small(*left.shape, right.shape[1])
+        is_suitable = is_by_rows and is_small(left.shape[0], left.shape[1], right.shape[1])
         return Product(result, (left,), (right,), left.shape[1], itemsize) if is_suitable else None
     lefts, rights = (tuple(accesses[ref] for ref in refs) for refs in op.args[:2])
     return Product(result, lefts, rights, op.args[2], itemsize)

@@ -15,7 +15,7 @@ _LARGEST_DEPTH = 512  # the inner dimension. A longer one is best shared by seve
 _MOST_WORK = 2**27  # multiplications. Beyond them, the library's better kernels make up for their launches.
 _LARGEST_FACTOR = 2**19  # elements of the smaller one. A larger one is a matter of bandwidth.
 _ENOUGH_BLOCKS = 128
-_SMALLEST_TILE = 256
+_SMALLEST_TILE, _LARGEST_TILE = 128, 2048  # pieces of a long product, which are many, gain from a larger one
 _CHUNK_BYTES = 24 * 1024
 
 
@@ -71,6 +71,7 @@ def is_small(rows: int, depth: int, columns: int) -> bool:
 def choose_tiling(count: int, rows: int, columns: int, depth: int, itemsize: int) -> Tiling:
     """The largest tile that leaves a block for every multiprocessor."""
     height, width = min(64, _power_above(rows)), min(64, _power_above(columns))
+    height = min(height, _LARGEST_TILE // width) if count == 1 else height
     while height * width > _SMALLEST_TILE and count * -(rows // -height) * -(columns // -width) < _ENOUGH_BLOCKS:
         height, width = (height // 2, width) if height >= width else (height, width // 2)
     chunk = min(_power_above(depth), _power_above(_CHUNK_BYTES // itemsize // (height + width) + 1) // 2)

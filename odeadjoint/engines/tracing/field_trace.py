@@ -43,11 +43,8 @@ class FieldTrace:
         if self._whole:
             self._record_backward()
         self._require_replayable()
-        self.signature: Hashable = (
-            self._recorder.signature(self.outputs),
-            has_backward,
-            self._recorder.refs(field.parameters),
-        )
+        recorded, self.parameters = self._recorder.signature(self.outputs), self._recorder.refs(field.parameters)
+        self.signature: Hashable = (recorded, has_backward, self.parameters)
         self.constants = list(self._recorder.constants)
         # Equal signatures say nothing about how such values come about, so `repeated` must vouch for them each time.
         self.uses_host_values = self._recorder.uploads > 0
