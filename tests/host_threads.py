@@ -23,7 +23,7 @@ RUNTIME = """
 #undef _FORTIFY_SOURCE
 #include <setjmp.h>
 #include <ucontext.h>
-extern "C" { struct Index { unsigned x; } blockIdx, blockDim, threadIdx; }
+extern "C" { struct Index { unsigned x; } blockIdx, blockDim, gridDim, threadIdx; }
 static jmp_buf scheduler, fibres[256];
 static char stacks[256][1 << 18], is_made[256], is_done[256];
 static void (*work)();
@@ -41,7 +41,7 @@ __attribute__((noinline)) static void resume(unsigned thread) {
 }
 
 extern "C" void run_blocks(void (*kernel)(), unsigned blocks, unsigned threads, char* shared, char* shared_end) {
-  work = kernel, blockDim.x = threads;
+  work = kernel, blockDim.x = threads, gridDim.x = blocks;
   for (blockIdx.x = blocks; blockIdx.x--;) {
     __builtin_memset(shared, -1, shared_end - shared), __builtin_memset(is_done, 0, threads);
     while (!is_done[0]) for (unsigned turn = 0; turn < threads; ++turn) {
@@ -67,7 +67,7 @@ PRELUDE = f"""
 #define __shared__ __attribute__((section("team"))) static
 extern "C" {{
 extern __attribute__((weak, visibility("hidden"))) char __start_team[], __stop_team[];
-extern struct Index {{ unsigned x; }} blockIdx, blockDim, threadIdx;
+extern struct Index {{ unsigned x; }} blockIdx, blockDim, gridDim, threadIdx;
 void __syncthreads(), run_blocks(void (*)(), unsigned, unsigned, char*, char*);
 }}
 namespace device {{

@@ -6,7 +6,7 @@ computes. Results that are tensors can be used at once. Other results may come b
 them to another body as they are, or open them with `unpack`.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -14,6 +14,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 Body = Callable[..., tuple[Any, ...]]
+Fold = Callable[[Any, Iterable[tuple[Any, ...]]], Any]
 
 
 class Dynamics(Protocol):
@@ -57,8 +58,8 @@ class Engine(Protocol):
     differentiable: bool  # whether anything needs a gradient at the start
     activation_bytes: int  # at most what one `linearize` keeps
 
-    def bind(self, body: Body, consumes: bool = False) -> Body:
-        """`body` with its dynamics supplied. If it `consumes` its first argument, the caller never uses that again."""
+    def bind(self, body: Body) -> Body:
+        """`body` with its dynamics supplied."""
 
     def repeat(self, body: Body) -> Body:
         """A function of `(count, shared, state)` that calls `body(shared, state)` at most `count` times.
@@ -66,11 +67,20 @@ class Engine(Protocol):
         The first result of each call is the next state. It returns the last, and a sequence or stack of each other.
         """
 
+    def fold(self, body: Body) -> Fold:
+        """A function of `(state, rounds)` that calls `body(state, *own)` for each round, and returns the last state.
+
+        The engine may ask for all rounds before it runs any.
+        """
+
     def confirm(self) -> None:
         """Call before looking at any result. Raises `Mispredicted` if the engine was running on a wrong guess."""
 
     def pack(self, tree: Any) -> Any:
         """Prepare an argument that many calls will share."""
+
+    def pack_once(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """`pack(make())`, for a small value that later solves with the same `key` may share."""
 
     def unpack(self, packed: Any) -> Any: ...
 

@@ -14,6 +14,8 @@ from odeadjoint.engines.fusion.access import is_dense
 
 _ALIGNMENT = 256  # bytes, as the allocator gives and as the fastest library kernels want
 
+Move = tuple[int, int, int]  # the target's address, the source's, and the bytes
+
 
 class Slot(NamedTuple):
     dtype: torch.dtype
@@ -27,22 +29,22 @@ class Schema:
     def __init__(self, skeleton: Any) -> None:
         self._skeleton = skeleton
         self.is_tensor = isinstance(skeleton, Slot)
-        self._slots = list(_slots(skeleton))
-        self._dtypes = {slot.dtype for slot in self._slots}
-        sizes = [math.prod(slot.shape) * slot.dtype.itemsize for slot in self._slots]
+        self.slots = list(_slots(skeleton))
+        self._dtypes = {slot.dtype for slot in self.slots}
+        sizes = [math.prod(slot.shape) * slot.dtype.itemsize for slot in self.slots]
         *self._starts, self.nbytes = itertools.accumulate((n + -n % _ALIGNMENT for n in sizes), initial=0)
 
     def views(self, buffer: Tensor) -> list[Tensor]:
         """The tensors in these bytes. If they are a matrix with a bundle in each row, the tensors come stacked."""
         typed, base = {dtype: buffer.view(dtype) for dtype in self._dtypes}, int(buffer.storage_offset())
-        count = buffer.shape[:-1]
+        count, pitch = buffer.shape[:-1], buffer.stride()[:-1]
         return [
             typed[slot.dtype].as_strided(
-                (*count, *slot.shape),
-                (*typed[slot.dtype].stride()[:-1], *slot.stride),
+                count + slot.shape if count else slot.shape,
+                (pitch[0] // slot.dtype.itemsize, *slot.stride) if pitch else slot.stride,
                 (base + start) // slot.dtype.itemsize,
             )
-            for slot, start in zip(self._slots, self._starts, strict=True)
+            for slot, start in zip(self.slots, self._starts, strict=True)
         ]
 
     def separate_views(self, buffer: Tensor) -> list[Tensor]:
@@ -51,7 +53,7 @@ class Schema:
         ends = [*self._starts, self.nbytes][1:]
         return [
             buffer.new_empty(0, dtype=slot.dtype).set_(storage[base + start : base + end], 0, slot.shape, slot.stride)
-            for slot, start, end in zip(self._slots, self._starts, ends, strict=True)
+            for slot, start, end in zip(self.slots, self._starts, ends, strict=True)
         ]
 
     def nest(self, tensors: list[Tensor]) -> Any:
@@ -63,9 +65,8 @@ class Bundle:
 
     _serials = itertools.count()
 
-    def __init__(self, schema: Schema, contents: Tensor | list[Tensor], is_lent: bool = False) -> None:
+    def __init__(self, schema: Schema, contents: Tensor | list[Tensor]) -> None:
         self.schema, self.contents = schema, contents
-        self.is_lent = is_lent  # whether its bytes are a graph's own, which the next replay will overwrite
         self.serial = next(self._serials)
 
     @staticmethod
@@ -78,9 +79,14 @@ class Bundle:
     def tensors(self) -> list[Tensor]:
         return self.contents if isinstance(self.contents, list) else self.schema.views(self.contents)
 
-    def take_copy(self) -> None:
-        if self.is_lent and isinstance(self.contents, Tensor):
-            self.contents, self.is_lent = self.contents.clone(), False
+    def in_one_piece(self) -> Tensor:
+        """A tensor whose memory is laid out as the schema says. The bundle keeps it alive."""
+        if isinstance(self.contents, list):
+            if self.schema.is_tensor and self.contents[0].stride() == self.schema.slots[0].stride:
+                return self.contents[0]
+            (dock := Dock(self.schema, self.contents[0].device)).load(self)
+            self.contents = dock.buffer
+        return self.contents
 
     def unpack(self) -> Any:
         return self.schema.nest(self.tensors())
@@ -105,6 +111,11 @@ class Dock:
         else:
             copy_all(self.tensors, bundle.contents)
         self.loaded = bundle.serial
+
+    def move_for(self, bundle: Bundle) -> Move:
+        """The copy that would load `bundle`."""
+        source = bundle.in_one_piece()
+        return self.buffer.data_ptr(), source.data_ptr(), source.nbytes
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,11 +1,11 @@
 """The engine that runs bodies as they are written: any `f`, on any device."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
-from odeadjoint.core.engine import Body, Mispredicted
+from odeadjoint.core.engine import Body, Fold, Mispredicted
 from odeadjoint.core.field import Field
 
 
@@ -18,11 +18,14 @@ class EagerEngine:
         self.differentiable = field.differentiable
         self.activation_bytes = field.activation_bytes
 
-    def bind(self, body: Body, consumes: bool = False) -> Body:
+    def bind(self, body: Body) -> Body:
         return partial(body, self._field)
 
     def repeat(self, body: Body) -> Body:
         return partial(_repeated, self.bind(body))
+
+    def fold(self, body: Body) -> Fold:
+        return partial(_folded, self.bind(body))
 
     def confirm(self) -> None:
         if self._field.found_late_draws():
@@ -30,6 +33,9 @@ class EagerEngine:
 
     def pack(self, tree: Any) -> Any:
         return tree
+
+    def pack_once(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        return make()
 
     def unpack(self, packed: Any) -> Any:
         return packed
@@ -52,10 +58,16 @@ def _repeated(body: Body, count: int, shared: Any, state: Any) -> tuple[Any, ...
     return state, *zip(*rounds, strict=True)
 
 
+def _folded(body: Body, state: Any, rounds: Iterable[tuple[Any, ...]]) -> Any:
+    for own in rounds:
+        (state,) = body(state, *own)
+    return state
+
+
 class AutogradEngine(EagerEngine):
     """Leaves `f` to the caller's autograd, and so needs to know nothing about it."""
 
-    def bind(self, body: Body, consumes: bool = False) -> Body:
+    def bind(self, body: Body) -> Body:
         return partial(body, self._field.under_autograd)
 
     def confirm(self) -> None:

@@ -1,17 +1,19 @@
 """The engine that traces each loop body once, fuses it, and replays it as a CUDA graph."""
 
+import itertools
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
-from odeadjoint.core.engine import Body
+from odeadjoint.core.engine import Body, Fold
 from odeadjoint.core.field import Field
 from odeadjoint.engines.backend import Backend
 from odeadjoint.engines.bundles import Bundle, Dock
 from odeadjoint.engines.captured import CapturedBody
+from odeadjoint.engines.conveyor import MOST_ROUNDS
 from odeadjoint.engines.lru import LRU
 from odeadjoint.engines.tracing.field_trace import FieldTrace
 from odeadjoint.engines.tracing.program import Program
@@ -27,6 +29,7 @@ class CompiledField:
         self.dynamics = TracedDynamics(program, [*self.constants.tensors, *literals], trace.parameters)
         self.graphs: LRU[CapturedBody] = LRU(_MAX_GRAPHS)
         self.loop_lengths: LRU[int] = LRU(4096)
+        self.packed: LRU[Bundle] = LRU(16)
         self._tenant: weakref.ref[Bundle] | None = None
 
     def load(self, constants: Bundle) -> None:
@@ -84,14 +87,14 @@ class GraphEngine:
         self.differentiable = compiled.dynamics.differentiable
         self.activation_bytes = compiled.dynamics.activation_bytes
 
-    def bind(self, body: Body, consumes: bool = False) -> Body:
+    def bind(self, body: Body) -> Body:
         find, lock, usage = self._finder(body), self._compiled.backend.lock, self._field.usage
 
         def run(*args: Any) -> tuple[Any, ...]:
             arguments = [Bundle.of(x) for x in args]
             with lock:
                 usage.add((graph := find(arguments)).usage)
-                return graph.call(arguments, consumes)
+                return graph.call(arguments)
 
         return run
 
@@ -102,9 +105,30 @@ class GraphEngine:
             arguments = [Bundle.of(x) for x in args]
             with lock:
                 graph = find(arguments)
-                count = count if graph.feeds_itself() else 1
+                count = min(count, MOST_ROUNDS) if graph.feeds(-1) else 1
                 usage.add(graph.usage, count)
-                return graph.repeat(arguments, count)
+                if count > 1:
+                    return graph.repeat(arguments, count)
+                state, *results = graph.call(arguments)
+            return state, *zip(results)
+
+        return run
+
+    def fold(self, body: Body) -> Fold:
+        find, lock, usage = self._finder(body), self._compiled.backend.lock, self._field.usage
+
+        def run(state: Any, rounds: Iterable[tuple[Any, ...]]) -> Any:
+            state, packed = Bundle.of(state), ([Bundle.of(x) for x in own] for own in rounds)
+            for _, group in itertools.groupby(packed, lambda own: [x.schema for x in own]):
+                pending = list(group)
+                while pending:
+                    with lock:
+                        graph = find([state, *pending[0]])
+                        now = pending[: MOST_ROUNDS if graph.feeds(0) else 1]
+                        usage.add(graph.usage, len(now))
+                        state = graph.fold(state, now) if len(now) > 1 else graph.call([state, *now[0]])[0]
+                    del pending[: len(now)]
+            return state
 
         return run
 
@@ -132,12 +156,15 @@ class GraphEngine:
     def pack(self, tree: Any) -> Bundle:
         return Bundle.of(tree)
 
-    def unpack(self, packed: Any) -> Any:
-        if not isinstance(packed, Bundle):
-            return packed
+    def pack_once(self, key: Hashable, make: Callable[[], Any]) -> Bundle:
+        """A graph that still holds it need not load it again."""
         with self._compiled.backend.lock:
-            packed.take_copy()
-        return packed.unpack()
+            if (packed := self._compiled.packed.get(key)) is None:
+                self._compiled.packed.put(key, packed := Bundle.of(make()))
+        return packed
+
+    def unpack(self, packed: Any) -> Any:
+        return packed.unpack() if isinstance(packed, Bundle) else packed
 
     def reevaluating(self) -> AbstractContextManager[None]:
         """The trace already holds the Python state that `f` had."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -156,11 +157,11 @@ def discrete_gradients(
     seeds = (no_seeds if x is None else x for x in outputs.seeds(cotangent, trajectory.reports))
     (sweep,) = engine.bind(OpenSweep(in_phase))(last, None if measure == "nothing" else largest_of(cotangent))
     body = ReverseImplicitStep if tableau._is_implicit else ReverseStep
-    reverse = {inherited: engine.bind(body(tableau, inherited, embedded), consumes=True) for inherited in (False, True)}
-    reverse_first = engine.bind(reverse_opening, consumes=True)
+    reverse = {inherited: engine.fold(body(tableau, inherited, embedded)) for inherited in (False, True)}
+    reverse_first = engine.bind(reverse_opening)
     with nullcontext() if trajectory.is_whole else engine.reevaluating():
-        for kept, inherited, opening in _last_first(trajectory):
-            (sweep,) = reverse[inherited](sweep, kept, next(seeds))
+        for kept, inherited, opening in _last_first(trajectory, 1 if embedded else trajectory.window):
+            sweep = reverse[inherited](sweep, zip(kept, seeds, strict=False))
             if opening is not None:
                 (sweep,) = reverse_first(sweep, opening)
             del kept, opening
@@ -171,19 +172,30 @@ def discrete_gradients(
     return Gradients(sweep.cotangents.y + first, sweep.totals, sweep.strain and sweep.strain.total, each)
 
 
-def _last_first(trajectory: Trajectory) -> Iterator[tuple[Any, bool, Any]]:
-    """Each step's activations, whether it inherited its first slope, and that slope's own if it began a leg."""
+class _Run(NamedTuple):
+    """Steps that are undone in one go."""
+
+    kept: list[Any]  # the activations of each, last first
+    inherited: bool  # whether they inherited their first slopes
+    opening: Any  # the activations of the earliest slope, if that began a leg
+
+
+def _last_first(trajectory: Trajectory, longest: int) -> Iterator[_Run]:
     for index, _, y in trajectory.recomputed(span=1):
         yield _retaken(trajectory, index, trajectory.retake(index, y, "activations")[1])
+    kept, openings = trajectory.kept, trajectory.openings
+    if not openings:
+        yield from (_retaken(trajectory, index, kept[index]) for index in reversed(range(len(kept))))
+        return
     inherited = trajectory.problem.tableau._solution_stage is not None
-    for index, kept in reversed(list(enumerate(trajectory.kept))):
-        opening = trajectory.openings.get(index) if inherited else None
-        yield (kept, inherited, opening) if trajectory.openings else _retaken(trajectory, index, kept)
+    starts = sorted({*range(0, len(kept), longest), *(index for index in openings if index < len(kept))})
+    for start, stop in reversed(list(pairwise([*starts, len(kept)]))):
+        yield _Run(kept[start:stop][::-1], inherited, openings.get(start) if inherited else None)
 
 
-def _retaken(trajectory: Trajectory, index: int, kept: Any) -> tuple[Any, bool, Any]:
+def _retaken(trajectory: Trajectory, index: int, kept: Any) -> _Run:
     """An implicit step is undone as if it had inherited its slope. That keeps stiffness from magnifying rounding."""
     if not trajectory.problem.tableau._is_implicit:
-        return kept, False, None
+        return _Run([kept], False, None)
     begins_leg = index == 0 or trajectory.settings[index] is not trajectory.settings[index - 1]
-    return kept, True, trajectory.problem.engine.unpack(kept)[1].activations[0] if begins_leg else None
+    return _Run([kept], True, trajectory.problem.engine.unpack(kept)[1].activations[0] if begins_leg else None)

@@ -103,11 +103,17 @@ class Integrator:
         self._length_class = round(4 * math.log2(float((self._end - leg.start).max(initial=0)) or 1))
         if not self._legs:
             self._mark = leg.start
-        table = np.stack([*leg._replace(end=self._end), self._limits.longest_step])[:, :, None]
-        targets = None if knots is None else upload(_padded(knots), y).expand(len(y), -1)
-        self.setting = self._engine.pack(
-            Setting(Course(*upload(table, y).unbind()), tolerances, data, targets, at_knots)
-        )
+        table = np.array([*leg._replace(end=self._end), self._limits.longest_step])[:, :, None]
+
+        def setting() -> Setting:
+            targets = None if knots is None else upload(_padded(knots), y).expand(len(y), -1)
+            return Setting(Course(*upload(table, y).unbind()), tolerances, data, targets, at_knots)
+
+        if len(y) == tolerances.atol.numel() == 1 and data is None and knots is None and at_knots is None:
+            # Training opens the same leg again and again. The value keeps the tolerances alive, and so their ids.
+            self.setting = self._engine.pack_once((table.tobytes(), *map(id, tolerances)), setting)
+        else:
+            self.setting = self._engine.pack(setting())
         self._state, kept = self._open(self.setting, y, self._state, sums)
         self._legs += 1
         return kept

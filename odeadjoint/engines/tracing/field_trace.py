@@ -43,7 +43,7 @@ class FieldTrace:
         if self._whole:
             self._record_backward()
         self._require_replayable()
-        recorded, self.parameters = self._recorder.signature(self.outputs), self._recorder.refs(field.parameters)
+        recorded, self.parameters = self._recorder.signature(self.outputs), self._recorder.positions(field.parameters)
         self.signature: Hashable = (recorded, has_backward, self.parameters)
         self.constants = list(self._recorder.constants)
         # Equal signatures say nothing about how such values come about, so `repeated` must vouch for them each time.

@@ -56,6 +56,12 @@ class Recorder(Watcher):
     def refs(self, tensors: Sequence[Tensor | None]) -> tuple[Ref | None, ...]:
         return tuple([None if x is None else self._ref(x) for x in tensors])
 
+    def positions(self, constants: Sequence[Tensor]) -> tuple[int, ...]:
+        """Where these stand among `self.constants`. Unlike a `Ref`, that survives rewriting the program."""
+        refs = [self._ref(x) for x in constants]
+        positions = {ref: i for i, ref in enumerate(self._inputs[len(self._inputs) - len(self.constants) :])}
+        return tuple([positions[ref] for ref in refs])
+
     def signature(self, outputs: Sequence[Tensor | None]) -> Hashable:
         """A value that is equal for two recordings only if their programs and autograd graphs are."""
         results = self.refs(outputs)

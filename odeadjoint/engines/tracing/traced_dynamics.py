@@ -14,12 +14,12 @@ from odeadjoint.engines.tracing.program import Program, Ref, needed_for
 class TracedDynamics:
     """Cuts a `FieldTrace` program into a forward half, a backward half and the activations between them."""
 
-    def __init__(self, program: Program, constants: Sequence[Tensor], parameters: Sequence[Ref | None]) -> None:
+    def __init__(self, program: Program, constants: Sequence[Tensor], parameters: Sequence[int]) -> None:
         self.usage = Usage()
         self._constants = constants
         t, y, cotangent, *fixed = program.inputs
         slope, *gradients = program.outputs
-        self.parameters = [constants[fixed.index(ref)] for ref in parameters if ref is not None]
+        self.parameters = [constants[position] for position in parameters]
         self.differentiable = bool(gradients)
         forward = needed_for(program.ops, [slope])
         self.may_read_time = any(t in op.operands() for op in forward)
