@@ -40,7 +40,7 @@ def fit_rates(years: list[int], counts: Tensor, steps: int) -> Tensor:
     rates, for each residual.
     """
     rates, copies = counts.new_tensor([0.5, 0.025, 0.9, 0.03]), counts.numel()
-    for _ in range(min(12, steps)):
+    for _ in range(steps):
         own_rates = rates.repeat(copies, 1).requires_grad_()
         ys = oa.solve(lotka_volterra, counts[0].expand(copies, 2), years, args=(own_rates,), rtol=1e-6).ys
         residuals = ys.transpose(0, 1).flatten(1).diagonal() - counts.flatten()
@@ -75,7 +75,7 @@ def descend(parameters: Iterable[Tensor], loss: Callable[[], Tensor], steps: int
             print(f"  {label}, step {step:3}: RMS error {value.item() ** 0.5:.2f}", flush=True)
 
 
-def train_network(years: list[int], counts: Tensor, steps: int) -> Populations:
+def train_network(years: list[int], counts: Tensor, window_steps: int, whole_steps: int) -> Populations:
     """Short forecasts first, because the loss of one long oscillating forecast has many false minima."""
     torch.manual_seed(0)
     f = Populations(counts.mean(0)).to(counts.device)
@@ -84,8 +84,8 @@ def train_network(years: list[int], counts: Tensor, steps: int) -> Populations:
     def error(observed: Tensor, t: list[int]) -> Tensor:
         return (oa.solve(f, observed[0], t, rtol=1e-4).ys - observed).square().mean()
 
-    descend(f.parameters(), lambda: error(windows, [0, 1, 2]), min(200, steps), 3e-2, "two-year forecasts")
-    descend(f.parameters(), lambda: error(counts, years), min(150, steps), 2e-3, "all twenty years")
+    descend(f.parameters(), lambda: error(windows, [0, 1, 2]), window_steps, 3e-2, "two-year forecasts")
+    descend(f.parameters(), lambda: error(counts, years), whole_steps, 2e-3, "all twenty years")
     return f
 
 
@@ -105,16 +105,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plot", type=Path, default=Path("lynx_hare.png"), help="where to save the figure")
     parser.add_argument("--steps", type=int, default=200, help="the most steps of each fit, for a quick run")
+    parser.add_argument("--short", action="store_true", help="take fewer steps, which leaves the network rough")
     arguments, device = parser.parse_args(), best_device()
+    budgets = (6, 60, 15) if arguments.short else (12, 200, 150)
+    rate_steps, window_steps, whole_steps = (min(steps, arguments.steps) for steps in budgets)
     years, counts = load_counts(device)
 
     print(f"Lotka-Volterra rates by least squares, on {device}:")
-    rates = fit_rates(years, counts, arguments.steps)
+    rates = fit_rates(years, counts, rate_steps)
     for (name, published), rate in zip(PUBLISHED.items(), rates.tolist(), strict=True):
         print(f"  {name:15} {rate:.5f}  (published {published})")
 
     print("Neural ODE:")
-    network = train_network(years, counts, arguments.steps)
+    network = train_network(years, counts, window_steps, whole_steps)
     with torch.no_grad():
         solutions = {
             "Lotka-Volterra": oa.solve(lotka_volterra, counts[0], years, args=(rates,), dense=True),

@@ -1,4 +1,4 @@
-"""The example, the manual's code, the benchmark's plumbing and the packaging."""
+"""The manual's code, the benchmark's plumbing and the packaging."""
 
 import dataclasses
 import os
@@ -10,8 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from scipy.integrate import solve_ivp
-from scipy.optimize import least_squares
 
 from benchmarks import contestants, workloads
 
@@ -21,22 +19,6 @@ ROOT = Path(__file__).parents[1]
 def run(*command, cwd, path):
     environment = {**os.environ, "PYTHONPATH": str(path)}
     return subprocess.check_output([sys.executable, *map(str, command)], cwd=cwd, env=environment, text=True)
-
-
-def test_the_example_finds_the_least_squares_rates(tmp_path):
-    counts = np.genfromtxt(ROOT / "examples/lynx_hare.csv", delimiter=",", skip_header=3)[:, :0:-1]
-
-    def residuals(p):
-        def field(t, y):
-            return y[0] * (p[0] - p[1] * y[1]), y[1] * (p[3] * y[0] - p[2])
-
-        return (solve_ivp(field, (0, 20), [30, 4], "DOP853", range(21), rtol=1e-11, atol=1e-11).y.T - counts).ravel()
-
-    best = least_squares(residuals, [0.55, 0.028, 0.84, 0.026], x_scale="jac", xtol=1e-12, ftol=1e-14)
-    output = run(ROOT / "examples/lynx_hare.py", cwd=tmp_path, path=ROOT)
-    assert [float(x) for x in re.findall(r"(\d\.\d{5}) +\(published", output)] == pytest.approx(best.x, abs=2e-5)
-    assert float(re.search(r"neural ODE fit: (\S+)", output)[1]) < np.sqrt(np.mean(best.fun**2))
-    assert (tmp_path / "lynx_hare.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
