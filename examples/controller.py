@@ -123,9 +123,9 @@ def main() -> None:
     device = arguments.device
 
     plant, controller = Plant().to(device), Controller().to(device)
-    train(plant, lambda: forecast_loss(plant, device), 120 if arguments.short else 1000, "Plant")
+    train(plant, lambda: forecast_loss(plant, device), 150 if arguments.short else 1000, "Plant")
     plant.requires_grad_(False)
-    train(controller, lambda: control_loss(plant, controller, device), 40 if arguments.short else 400, "Controller")
+    train(controller, lambda: control_loss(plant, controller, device), 45 if arguments.short else 400, "Controller")
 
     start = uniform(BATCH, 2, device)
     print(f"From {BATCH} new starts, on {device}:")

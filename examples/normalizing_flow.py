@@ -43,10 +43,10 @@ class Flow(nn.Module):
         return self.net(torch.cat([x, t.expand(len(x))[:, None]], dim=1))
 
     def velocity_and_divergence(self, t: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-        with torch.enable_grad():  # the divergence is needed under no_grad too
-            x = state[0].requires_grad_()
-            velocity = self.velocity(t, x)
-            slopes = [torch.autograd.grad(velocity[:, i].sum(), x, create_graph=True)[0][:, i] for i in range(2)]
+        """The solver lets f differentiate by its state, even under no_grad. Detaching x would spoil the gradient."""
+        x, _ = state
+        velocity = self.velocity(t, x)
+        slopes = [torch.autograd.grad(velocity[:, i].sum(), x, create_graph=True)[0][:, i] for i in range(2)]
         return velocity, sum(slopes)
 
     def log_density(self, x: Tensor, tolerance: float = 1e-5) -> Tensor:
