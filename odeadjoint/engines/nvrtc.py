@@ -28,7 +28,8 @@ def version() -> tuple[int, ...]:
 
 def options(capability: tuple[int, int]) -> list[bytes]:
     # An expression that is repeated in two kernels, such as a step's acceptance, must round alike in both.
-    return [f"--gpu-architecture=sm_{capability[0]}{capability[1]}".encode(), b"--fmad=false", b"--std=c++17"]
+    flags = [f"--gpu-architecture=sm_{capability[0]}{capability[1]}".encode(), b"--fmad=false", b"--std=c++17"]
+    return [*flags, b"--minimal"] if version() >= (12, 4) else flags  # fewer headers, which saves a fifth of the time
 
 
 @functools.lru_cache(maxsize=512)

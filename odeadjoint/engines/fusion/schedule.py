@@ -13,7 +13,7 @@ from odeadjoint.engines.fusion.products import Product
 from odeadjoint.engines.tracing.program import Op, Program, Ref
 
 _CHEAP_TO_REPEAT, _LARGEST_INLINE = 16, 200  # in arithmetic operations per element
-_MOST_PRODUCTS = 4  # in one kernel, which takes longer to compile with each
+_MOST_PRODUCTS = 2  # in one kernel, which takes longer to compile with each
 _MOST_POINTERS = 200  # a launch takes 4 kB of arguments
 
 
