@@ -108,8 +108,10 @@ def _torch(solver: Callable[..., Tensor], **options: Any) -> Callable[..., Conte
     return partial(TorchContestant, partial(solver, **options))
 
 
+ONE_THREAD = "odeadjoint one thread"
 CONTESTANTS: dict[str, Callable[[Workload, str], Contestant]] = {
     "odeadjoint": _torch(with_odeadjoint),
+    ONE_THREAD: partial(_torch(with_odeadjoint), threads=False),
     "odeadjoint per_sample": _torch(with_odeadjoint, per_sample=True),
     "odeadjoint per_sample one thread": partial(_torch(with_odeadjoint, per_sample=True), threads=False),
     "odeadjoint interpolate": _torch(with_odeadjoint, adjoint="interpolate"),

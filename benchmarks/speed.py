@@ -11,6 +11,7 @@ from benchmarks import workloads
 from benchmarks.contestants import (
     CONTESTANTS,
     FORWARD_CONTESTANTS,
+    ONE_THREAD,
     SDE_CONTESTANTS,
     Contestant,
     contestants_for,
@@ -77,7 +78,7 @@ def run_workload(name: str, device: str, labels: list[str], seconds: float, roun
         accurate = in_turns({label: contestants[label](work, device) for label in accurate}, rounds)
         print(f"| {name} | in turns: {', '.join(f'{label} {ms:.2f}' for label, ms in accurate.items())} |")
     peers = sorted((ms, label) for label, ms in accurate.items() if not label.startswith("odeadjoint"))
-    for ours in [label for label in accurate if label == "odeadjoint" or "per_sample" in label]:
+    for ours in [label for label in accurate if label in ("odeadjoint", ONE_THREAD) or "per_sample" in label]:
         ratios = ", ".join(f"{ms / accurate[ours]:.2f}x {label}" for ms, label in peers)
         print(f"| {name} | {ours}: {ratios or 'no accurate peer'}{warm_up_clause(ours, results)} |", flush=True)
     for label, ms in accurate.items():

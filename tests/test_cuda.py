@@ -10,6 +10,7 @@ from helpers import Network, as_vector, assert_near, decay
 
 import odeadjoint as oa
 from odeadjoint.engines import selection
+from odeadjoint.engines.fusion import products, splitting
 from odeadjoint.engines.fusion.executable import Executable
 
 
@@ -105,6 +106,8 @@ def test_an_exception_on_a_side_stream_of_a_capture_leaves_cuda_usable(monkeypat
     backend = selection.find_backend(y0.device)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Executable, "_run_call", interrupted)
+        for module in (products, splitting):  # only the library's products are set aside
+            patch.setattr(module, "_MOST_WORK", 0)
         gradient("graph")
     assert torch.randn(4, device="cuda").isfinite().all()
     assert_near(gradient("graph"), gradient("eager"))

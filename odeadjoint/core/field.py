@@ -106,7 +106,7 @@ class Field:
         """Call `f` as `probe` would, but learn nothing from it."""
         self.usage.slopes += 1
         leaves = [x.detach().requires_grad_(self.collecting) for x in self.function.layout.leaves_of(y)]
-        with torch.set_grad_enabled(self.collecting):
+        with torch.autograd.set_multithreading_enabled(False), torch.set_grad_enabled(self.collecting):
             return self.function.on_leaves(t, leaves, mode)
 
     def assume(

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from odeadjoint.core.engine import Dynamics, ParameterizedDynamics
 from odeadjoint.core.host import Array, constant, largest_of, unit_for
+from odeadjoint.core.torch_private import is_view
 from odeadjoint.sensitivity.totals import accumulate, zero_totals
 from odeadjoint.sensitivity.trajectory import Trajectory
 from odeadjoint.solvers.implicit.kvaerno import Kvaerno5
@@ -169,7 +170,9 @@ def discrete_gradients(
                 strains.append(engine.unpack(sweep).strain.latest.clone())
     sweep = engine.unpack(sweep)
     each = torch.stack(strains[::-1]).numpy(force=True) if strains else None
-    return Gradients(sweep.cotangents.y + first, sweep.totals, sweep.strain and sweep.strain.total, each)
+    # A graph's totals are views of one large buffer, which a `.grad` should not keep alive.
+    totals = [x.clone() if is_view(x) else x for x in sweep.totals]
+    return Gradients(sweep.cotangents.y + first, totals, sweep.strain and sweep.strain.total, each)
 
 
 class _Run(NamedTuple):

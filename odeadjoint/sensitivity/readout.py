@@ -12,7 +12,7 @@ from torch import Tensor
 from odeadjoint.core.flat_function import autocast_off
 from odeadjoint.core.host import Array
 from odeadjoint.core.isolation import isolated
-from odeadjoint.core.torch_private import is_view, transforms_suspended
+from odeadjoint.core.torch_private import transforms_suspended
 from odeadjoint.sensitivity import direct, time_gradients
 from odeadjoint.sensitivity.adjoints import Checkpoint, DropInBacksolve
 from odeadjoint.sensitivity.continuous import continuous_gradients
@@ -132,10 +132,8 @@ class SweptReadout:
         with field.differentiating():
             gradients, note = self._gradients(outputs, cotangent.contiguous())
         self._on_backward(field.usage.evaluations - before, note)
-        # A graph's totals are views of one large buffer, which a `.grad` should not keep alive.
-        copies = isinstance(self._trajectory, Trajectory)
         pairs = zip(gradients.parameters, field.parameters, strict=True)
-        return [gradients.y0, *(total.to(x.dtype, copy=copies and is_view(total)) for total, x in pairs)]
+        return [gradients.y0, *(total.to(x.dtype) for total, x in pairs)]
 
     def _gradients(self, outputs: Outputs, cotangent: Tensor) -> tuple[Gradients, str]:
         trajectory, problem = self._trajectory, self._problem
