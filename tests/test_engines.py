@@ -14,7 +14,9 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import odeadjoint as oa
+from odeadjoint.engines.conveyor import MOST_ROUNDS
 from odeadjoint.sensitivity import memory
+from odeadjoint.sensitivity.trajectory import Trajectory
 
 
 class Layers(nn.Module):
@@ -109,6 +111,36 @@ def test_graph_takes_the_steps_that_eager_takes(graph, per_sample):
     assert_near(found.stats.steps, expected.stats.steps, 0)
     assert_near(found.stats.rejected, expected.stats.rejected, 0)
     assert_near(found.ys, expected.ys, 1e-10)
+
+
+def test_loops_that_are_longer_than_a_table_of_copies(graph, monkeypatch):
+    monkeypatch.setattr(memory, "steps_in_flight", lambda *sizes: 10_000)
+    k, y0, t = graph.leaf(1.5), graph.leaf([1.0, -2.0]), np.array([0, 0.31, 0.77, 1])
+    for _ in range(2):  # the second solve knows how many steps to make in one go
+        solution = graph.solve(lambda t, y: -k * y, y0, t, dt=1 / (2 * MOST_ROUNDS + 1))
+        assert_near(solution.ys, np.exp(-1.5 * t)[:, None] * [1, -2])
+        gradients = torch.autograd.grad(solution.ys.sum(), [k, y0])
+        assert_near(as_vector(gradients), np.exp(-1.5 * t) @ np.column_stack([t, t**0, t**0]))
+
+
+@pytest.mark.parametrize("engine", ["eager", "graph"])
+def test_a_solve_without_a_gradient_keeps_no_tape(graph, engine, monkeypatch):
+    f, steps, record = Decay().to(graph.device), [], Trajectory._record
+    monkeypatch.setattr(Trajectory, "_record", lambda tape, step: (steps.append((tape, step)), record(tape, step)))
+    with torch.no_grad():
+        assert_near(oa.solve(f, graph.tensor(np.ones(5)), [0, 2], engine=engine).ys[-1], np.full(5, math.exp(-2)))
+    assert steps
+    for tape, step in steps:
+        size, activations = tape.problem.engine.unpack(step.kept)
+        assert size.numel() == 1 and all(x is None for x in activations)
+        assert tape.problem.engine.unpack(step.stages) is None
+        assert not tape.kept and tape.checkpoints is None
+
+
+def test_a_gradient_holds_no_memory_but_its_own(graph):
+    f = Network().to(graph.device)
+    graph.solve(f, graph.tensor(np.ones((4, 3))), [0, 1]).ys.sum().backward()
+    assert all(x.grad.untyped_storage().nbytes() == x.nbytes for x in f.parameters())
 
 
 def test_auto_on_a_cpu_says_why():

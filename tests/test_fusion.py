@@ -213,14 +213,14 @@ def test_a_product_keeps_nan_in_its_own_row_and_column(graph):
 
 
 @pytest.mark.parametrize("rows", [17, 700, 2048])
-def test_the_gradients_of_all_weights_take_two_kernels(graph, rows):
+def test_the_gradients_of_weights_share_kernels(graph, rows):
     def function(xs, gs, start):
         x, g = torch.cat(xs.unbind()), torch.cat(gs.unbind())
         return [start + (x.t() @ g).t(), x.t() @ x, g.sum(0), x.sum(0, keepdim=True)]
 
     shapes = (6, rows, 5), (6, rows, 8), (8, 5)
     inputs = [graph.tensor(torch.randint(-3, 4, shape)) for shape in shapes]
-    assert check_fused(function, *inputs, tolerance=0)[1:] == ([], 3)  # and the first makes a one
+    assert check_fused(function, *inputs, tolerance=0)[1:] == ([], 3)  # two pairs of products, then their sums
 
 
 def test_like_products_and_reductions_are_merged(graph):
