@@ -13,6 +13,7 @@ from odeadjoint.api.solve import solve
 from odeadjoint.core.discovery import tensors_in
 from odeadjoint.core.scope import Scope
 from odeadjoint.core.torch_private import tree_flatten, tree_unflatten
+from odeadjoint.core.trees import map_tensors
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,13 +61,12 @@ def gradient(loss: Callable[[Any], Tensor], f: Callable[..., Any], y0: Any, t: A
 def as_inputs(tree: Any) -> Any:
     """`tree` with each floating-point tensor replaced by a new leaf that requires grad."""
 
-    def as_input(x: Any) -> Any:
-        if not isinstance(x, Tensor) or not (x.is_floating_point() or x.is_complex()):
+    def as_input(x: Tensor) -> Tensor:
+        if not (x.is_floating_point() or x.is_complex()):
             return x
         return (x.clone() if x.is_inference() else x.detach()).requires_grad_()
 
-    leaves, structure = tree_flatten(tree)
-    return tree_unflatten([as_input(x) for x in leaves], structure)
+    return map_tensors(as_input, tree)
 
 
 def _named_parameters(f: Any, args: tuple[Any, ...], used: tuple[Tensor, ...], given: list[Any]) -> dict[str, Tensor]:

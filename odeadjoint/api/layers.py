@@ -9,7 +9,7 @@ from torch import nn
 from odeadjoint.api.options import read_args, read_event
 from odeadjoint.api.solve import solve
 from odeadjoint.core.event_function import Event
-from odeadjoint.core.torch_private import tree_flatten, tree_unflatten
+from odeadjoint.core.trees import map_tensors
 from odeadjoint.sensitivity.function import AdjointFunction
 
 
@@ -52,8 +52,8 @@ class NeuralODE(nn.Module):
         """Arguments after `y0` go to `f`, after any that were given as the option `args`."""
         own = [getattr(self, f"args_{index}") for index in range(self._arg_count)]
         event = None if self.event is None else Event(self.event, self._direction)
-        states, structure = tree_flatten(solve(self.f, y0, self.t, args=(*own, *args), event=event, **self._options).ys)
-        return tree_unflatten([x[-1] for x in states], structure)
+        ys = solve(self.f, y0, self.t, args=(*own, *args), event=event, **self._options).ys
+        return map_tensors(lambda x: x[-1], ys)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in {"t": self.t, **self._options}.items())

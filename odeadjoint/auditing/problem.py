@@ -144,8 +144,3 @@ class Problem:
 
 def leaves_of(tree: Any) -> list[Tensor]:
     return tensors_in(tree_flatten(tree)[0])
-
-
-def map_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
-    leaves, structure = tree_flatten(tree)
-    return tree_unflatten([change(x) if isinstance(x, Tensor) else x for x in leaves], structure)

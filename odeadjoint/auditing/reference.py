@@ -12,12 +12,13 @@ from torch import Tensor
 from odeadjoint.api.options import read_event
 from odeadjoint.auditing.libraries import Library, Odeadjoint
 from odeadjoint.auditing.named_devices import OnTheCpu
-from odeadjoint.auditing.problem import Problem, leaves_of, map_tensors
+from odeadjoint.auditing.problem import Problem, leaves_of
 from odeadjoint.auditing.sde_library import SdeLibrary
 from odeadjoint.auditing.trial import Trial, timed
 from odeadjoint.core.host import Array
 from odeadjoint.core.scope import Scope
 from odeadjoint.core.tolerances import PRECISION
+from odeadjoint.core.trees import map_tensors
 from odeadjoint.solvers.methods import STIFF_METHOD
 
 _NARROWING = {"float": "double", "half": "double", "bfloat16": "double", "cfloat": "cdouble"}

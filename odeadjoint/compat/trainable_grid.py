@@ -15,7 +15,7 @@ from odeadjoint.compat import methods
 from odeadjoint.compat.translation import Choice, Program
 from odeadjoint.compat.user_code import lenient
 from odeadjoint.core.host import constant, read_numbers, upload
-from odeadjoint.core.torch_private import tree_flatten, tree_unflatten
+from odeadjoint.core.trees import map_tensors
 
 
 class _ByIndex:
@@ -35,7 +35,7 @@ class _ByIndex:
         if self._perturb:
             inward = torch.nextafter(t.detach(), (start + end).detach() / 2) - t.detach()
             t = t + inward.where((node == 0) | (node == 1), 0.0)
-        return _map(lambda slope: slope * (end - start), self.func(t, y))
+        return map_tensors(lambda slope: slope * (end - start), self.func(t, y))
 
 
 def solve_on(grid: Tensor, program: Program, t: Any) -> Any:
@@ -53,7 +53,7 @@ def solve_on(grid: Tensor, program: Program, t: Any) -> Any:
     start, end = points[steps], points[steps + 1]
     times = torch.as_tensor(t, dtype=points.dtype).to(points.device)
     fraction = (times - start) / (end - start).where(end != start, 1.0)
-    before, after = (_map(lambda x, at=at: x[at], states) for at in (steps, steps + 1))
+    before, after = (map_tensors(lambda x, at=at: x[at], states) for at in (steps, steps + 1))
     if choice.options.get("interp", "linear") == "linear":
         return _combined([1 - fraction, fraction], [before, after])
     slopes = [_slopes(field.func, *pair) for pair in ((start, before), (end, after))]
@@ -62,8 +62,8 @@ def solve_on(grid: Tensor, program: Program, t: Any) -> Any:
 
 
 def _slopes(func: Callable[..., Any], times: Tensor, states: Any) -> Any:
-    slopes = [func(time, _map(lambda x, at=at: x[at], states)) for at, time in enumerate(times)]
-    return _map(lambda *parts: torch.stack(parts), *slopes)
+    slopes = [func(time, map_tensors(lambda x, at=at: x[at], states)) for at, time in enumerate(times)]
+    return map_tensors(lambda *parts: torch.stack(parts), *slopes)
 
 
 def _combined(weights: list[Tensor], states: list[Any]) -> Any:
@@ -73,9 +73,4 @@ def _combined(weights: list[Tensor], states: list[Any]) -> Any:
         pairs = zip(weights, parts, strict=True)
         return sum(weight.view(-1, *[1] * (x.ndim - 1)).to(x.dtype) * x for weight, x in pairs)
 
-    return _map(combine, *states)
-
-
-def _map(function: Callable[..., Any], *trees: Any) -> Any:
-    leaves, structures = zip(*map(tree_flatten, trees), strict=True)
-    return tree_unflatten(list(map(function, *leaves)), structures[0])
+    return map_tensors(combine, *states)
