@@ -4,12 +4,13 @@ import math
 import numbers
 from typing import Any
 
+from odeadjoint.core.errors import unknown_name
 from odeadjoint.core.event_function import Event
 from odeadjoint.core.host import read_numbers, requires_grad
 from odeadjoint.sensitivity.adjoints import NAMED_ADJOINTS, Adjoint
 from odeadjoint.sensitivity.problem import Stepping
 from odeadjoint.solvers.control import PID, Control
-from odeadjoint.solvers.methods import named_method, unknown_name
+from odeadjoint.solvers.methods import named_method
 from odeadjoint.solvers.setting import Scheme
 from odeadjoint.solvers.tableau import Tableau
 

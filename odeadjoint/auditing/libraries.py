@@ -11,10 +11,10 @@ from odeadjoint.api.solve import solve
 from odeadjoint.auditing.problem import CallCounter, Problem, Solved, leaves_of
 from odeadjoint.auditing.sde_library import SdeLibrary
 from odeadjoint.compat.sde_checks import is_sde
+from odeadjoint.core.errors import unknown_name
 from odeadjoint.core.host import read_numbers
 from odeadjoint.core.layout import Layout
 from odeadjoint.sensitivity.adjoints import NAMED_ADJOINTS
-from odeadjoint.solvers.methods import unknown_name
 
 SOLVERS = ("odeadjoint", "torchdiffeq", "torchsde")
 

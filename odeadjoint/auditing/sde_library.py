@@ -10,8 +10,8 @@ from torch import Tensor
 from odeadjoint.auditing.problem import CallCounter, Problem, Solved
 from odeadjoint.compat import brownian, legacy, sde_checks, sdeint
 from odeadjoint.compat.sde_translation import Translation, noise_shape
+from odeadjoint.core.errors import unknown_name
 from odeadjoint.core.host import upload, widened
-from odeadjoint.solvers.methods import unknown_name
 
 _DEFAULTS = {x.name: x.default for x in list(inspect.signature(sdeint.sdeint_adjoint).parameters.values())[3:-1]}
 _LEVY_AREAS = {"srk": "space-time", "log_ode": "foster"}

@@ -3,7 +3,8 @@
 import functools
 
 from odeadjoint.compat import legacy
-from odeadjoint.solvers.methods import dopri5, named_method, unknown_name
+from odeadjoint.core.errors import unknown_name
+from odeadjoint.solvers.methods import dopri5, named_method
 from odeadjoint.solvers.tableau import Tableau
 
 ADAPTIVE = ("dopri5", "dopri8", "bosh3", "fehlberg2", "adaptive_heun", "tsit5", "kvaerno5")

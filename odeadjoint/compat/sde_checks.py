@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from odeadjoint.solvers.methods import unknown_name
+from odeadjoint.core.errors import unknown_name
 from odeadjoint.solvers.stochastic.equation import NOISE_TYPES, SDE_TYPES, Equation, find_functions
 from odeadjoint.solvers.stochastic.steppers import METHODS
 

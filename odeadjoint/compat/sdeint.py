@@ -10,9 +10,8 @@ from odeadjoint.compat import legacy, sde_checks
 from odeadjoint.compat.sde_translation import Call, Translation
 from odeadjoint.compat.unused import zero_from_unused
 from odeadjoint.core.entry import uncompiled
-from odeadjoint.core.errors import warn_caller
+from odeadjoint.core.errors import unknown_name, warn_caller
 from odeadjoint.core.torch_private import transform_is_active
-from odeadjoint.solvers.methods import unknown_name
 from odeadjoint.solvers.stochastic.equation import ITO
 from odeadjoint.solvers.stochastic.steppers import METHODS, Reversible
 

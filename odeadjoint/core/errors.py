@@ -1,8 +1,10 @@
 """What a solve can report: a status per row, exceptions and a warning."""
 
+import difflib
 import enum
 import sys
 import warnings
+from collections.abc import Iterable
 from types import FrameType
 
 
@@ -60,3 +62,11 @@ def warn_caller(warning: Warning) -> None:
     while frame and frame.f_globals.get("__name__", "").split(".")[0] in ("odeadjoint", "torch"):
         frame, level = frame.f_back, level + 1
     warnings.warn(warning, stacklevel=level)
+
+
+def unknown_name(kind: str, name: str, choices: Iterable[str]) -> ValueError:
+    """An error that suggests the nearest valid name."""
+    choices = list(choices)
+    nearest = difflib.get_close_matches(name.lower(), choices, n=1, cutoff=0.5)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return ValueError(f"unknown {kind} {name!r}.{hint} Choose one of {', '.join(choices)}.")

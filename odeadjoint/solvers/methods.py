@@ -1,9 +1,9 @@
 """The built-in methods."""
 
-import difflib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
+from odeadjoint.core.errors import unknown_name
 from odeadjoint.solvers.dop853 import dop853
 from odeadjoint.solvers.implicit.kvaerno import Kvaerno5
 from odeadjoint.solvers.tableau import Tableau
@@ -108,11 +108,3 @@ def named_method(name: str) -> Tableau:
     if name not in _METHODS:
         raise unknown_name("method", name, _METHODS)
     return _METHODS[name]()
-
-
-def unknown_name(kind: str, name: str, choices: Iterable[str]) -> ValueError:
-    """An error that suggests the nearest valid name."""
-    choices = list(choices)
-    nearest = difflib.get_close_matches(name.lower(), choices, n=1, cutoff=0.5)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    return ValueError(f"unknown {kind} {name!r}.{hint} Choose one of {', '.join(choices)}.")

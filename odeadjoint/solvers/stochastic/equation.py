@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from odeadjoint.solvers.methods import unknown_name
+from odeadjoint.core.errors import unknown_name
 
 ITO, STRATONOVICH = SDE_TYPES = ("ito", "stratonovich")
 NOISE_TYPES = ("diagonal", "scalar", "additive", "general")
