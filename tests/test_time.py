@@ -98,6 +98,21 @@ def test_every_kind_of_time_grid(rig, adjoint, t):
     assert_near(grads[1], -3 * (elapsed * np.exp(-elapsed)).sum())
 
 
+@pytest.mark.parametrize(
+    ("dtypes", "expected"),
+    [
+        ([torch.bfloat16], torch.float32),
+        ([torch.complex64], torch.float32),
+        ([torch.complex128], torch.float64),
+        ([torch.float32, torch.float64], torch.float64),
+    ],
+    ids=str,
+)
+def test_a_list_of_times_comes_back_real_and_in_at_least_single_precision(dtypes, expected):
+    y0 = [torch.ones(1, dtype=dtype) for dtype in dtypes]
+    assert oa.solve(lambda t, y: [-x for x in y], y0, [0, 1]).ts.dtype == expected
+
+
 @pytest.mark.parametrize("per_sample", [False, True])
 @pytest.mark.parametrize("shape", [(0, 3), (3, 0)])
 def test_an_empty_state(eager, adjoint, shape, per_sample):

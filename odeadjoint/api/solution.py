@@ -36,7 +36,8 @@ class Solution:
     """The result of `solve`. With `dense=True` it can be called with further times.
 
     Attributes:
-        ts: The output times: `t` itself if it was a tensor, or else `t` in the state's dtype.
+        ts: The output times: `t` itself if it was a tensor. Otherwise `t` on the state's device, in float64 if
+            any of the state has double precision, and else in float32.
         ys: The states, nested as `y0` is, each of shape `(len(t), *y0.shape)`.
         success, status: Whether and how the solve ended. With `per_sample=True`, tensors with one
             entry per row.
