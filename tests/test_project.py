@@ -14,6 +14,9 @@ import pytest
 from benchmarks import contestants, workloads
 
 ROOT = Path(__file__).parents[1]
+EVERY_PAGE = pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda x: x.name
+)
 
 
 def run(*command, cwd, path):
@@ -21,11 +24,31 @@ def run(*command, cwd, path):
     return subprocess.check_output([sys.executable, *map(str, command)], cwd=cwd, env=environment, text=True)
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
-def test_the_manuals_code_runs_and_its_links_lead_somewhere(page):
-    text = page.read_text()
-    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {"__name__": "manual"})
-    assert all((page.parent / target).exists() for target in re.findall(r"\]\((?!http)([^)#]+)", text))
+@EVERY_PAGE
+def test_the_manuals_code_runs(page):
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {"__name__": "manual"})
+
+
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors_of(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(link, page):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchor in anchors_of(target))
+
+
+@EVERY_PAGE
+def test_the_manuals_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!http)([^)]+)\)", prose_of(page))
+    assert [link for link in links if not leads_somewhere(link, page)] == []
 
 
 @pytest.mark.parametrize("name", [*workloads.EXPLICIT, "robertson", "sde"])
