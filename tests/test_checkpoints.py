@@ -35,7 +35,9 @@ def test_every_step_is_visited_backward_in_bounded_memory(count, steps, span):
         assert sum(work) <= (0 if count > 2 * steps else steps * math.log2(steps))
 
 
-@pytest.mark.parametrize("adjoint", [oa.Checkpoint(8), oa.Interpolate(8), oa.Backsolve(8)], ids=str)
+@pytest.mark.parametrize(
+    "adjoint", [oa.Checkpoint(checkpoints=8), oa.Interpolate(checkpoints=8), oa.Backsolve(checkpoints=8)], ids=str
+)
 def test_a_bounded_adjoint_keeps_few_states_of_a_long_solve(adjoint):
     def states_alive():
         tensors = [x for x in gc.get_objects() if type(x) is torch.Tensor and x.shape[-1:] == (777,)]

@@ -123,7 +123,7 @@ def saved_and_loaded(model):
 def test_a_copy_is_whole_and_on_its_own(rig, duplicate):
     rig.require_real_device("its tensors cannot be pickled")
     ralston = oa.Tableau([[], [2 / 3]], [1 / 4, 3 / 4], order=2, error=[-3 / 4, 3 / 4])
-    options = {"method": ralston, "adjoint": oa.Checkpoint(4), "controller": oa.PID(0.1), "rtol": 1e-3}
+    options = {"method": ralston, "adjoint": oa.Checkpoint(checkpoints=4), "controller": oa.PID(0.1), "rtol": 1e-3}
     layer = oa.NeuralODE(Decay(), (0, 3), event=oa.Event(elapsed, 1), engine=rig.engine, **options).to(rig.device)
     layer(rig.tensor(1.0)).backward()
     twin = duplicate(layer)

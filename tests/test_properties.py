@@ -17,7 +17,15 @@ FIELDS = {
     "saturating": lambda xp, t, y, a, b: xp.sin(abs(y @ a) ** 2 / 8 + t) * b - y / 2,
     "rational": lambda xp, t, y, a, b: y @ a - 2 * y / (1 + abs(y) ** 2) + b,
 }
-ADJOINTS = ["checkpoint", "interpolate", "backsolve", "direct", oa.Checkpoint(2), oa.Interpolate(2), oa.Backsolve(2)]
+ADJOINTS = [
+    "checkpoint",
+    "interpolate",
+    "backsolve",
+    "direct",
+    oa.Checkpoint(checkpoints=2),
+    oa.Interpolate(checkpoints=2),
+    oa.Backsolve(checkpoints=2),
+]
 
 
 @st.composite

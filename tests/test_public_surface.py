@@ -40,6 +40,11 @@ def test_each_name_argument_and_attribute_is_in_the_reference(name):
     assert {x for x in (name, *parts_of(name)) if x[0] != "_"} <= documented
 
 
+@pytest.mark.parametrize("adjoint", [oa.Checkpoint, oa.Interpolate, oa.Backsolve])
+def test_the_order_of_an_adjoints_options_is_not_public(adjoint):
+    assert {x.kind for x in inspect.signature(adjoint).parameters.values()} == {inspect.Parameter.KEYWORD_ONLY}
+
+
 def test_odeint_dense_returns_only_a_function():
     function = oa.odeint_dense(lambda t, y: -y, torch.ones(()), 0.0, 1.0)
     assert not [x for x in dir(function) if x[0] != "_"]

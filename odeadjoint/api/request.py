@@ -79,7 +79,7 @@ def with_suitable_adjoint(request: Request) -> Request:
         return replace(request, adjoint=Checkpoint())
     count = adjoint.checkpoints or (DEFAULT_CHECKPOINTS if isinstance(adjoint, Backsolve) else None)
     note = "the checkpointed adjoint stands in for a continuous one, because the method is implicit"
-    return replace(request, adjoint=Checkpoint(count), note=note)
+    return replace(request, adjoint=Checkpoint(checkpoints=count), note=note)
 
 
 def pose(

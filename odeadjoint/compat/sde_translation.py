@@ -116,10 +116,10 @@ class Translation:
 
     def _adjoint(self) -> Checkpoint:
         if not self._call.is_adjoint or self._call.checkpoints is not None:
-            return Checkpoint(self._call.checkpoints)
+            return Checkpoint(checkpoints=self._call.checkpoints)
         parts = self.start if isinstance(self.start, Reversible) else [self.start]
         fitting = _CHECKPOINT_BYTES // max(1, sum(x.numel() for x in parts) * self._like.element_size())
-        return Checkpoint(max(DEFAULT_CHECKPOINTS, min(_MOST_CHECKPOINTS, fitting)))
+        return Checkpoint(checkpoints=max(DEFAULT_CHECKPOINTS, min(_MOST_CHECKPOINTS, fitting)))
 
     def _path(self, adjoint: Checkpoint) -> Path:
         call, shape = self._call, self._noise_shape

@@ -127,8 +127,10 @@ class Program:
 
     def _adjoint(self, obstacle: str) -> Adjoint:
         if backward := self.backward:
-            own = (None, None) if backward.is_fixed else map(self._backward_tolerance, (backward.rtol, backward.atol))
-            return DropInBacksolve(None, *own)
+            if backward.is_fixed:
+                return DropInBacksolve()
+            rtol, atol = map(self._backward_tolerance, (backward.rtol, backward.atol))
+            return DropInBacksolve(rtol=rtol, atol=atol)
         is_eager = self._engine == "eager" or (obstacle and self._engine == "auto")
         return OnePass() if is_eager else Checkpoint()
 

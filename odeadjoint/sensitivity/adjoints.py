@@ -1,7 +1,7 @@
 """The adjoints, as users configure them."""
 
 import numbers
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 DEFAULT_CHECKPOINTS = 16
@@ -12,7 +12,7 @@ def _check_count(checkpoints: Any) -> None:
         raise ValueError(f"checkpoints must be a positive integer or None, not {checkpoints!r}")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Checkpoint:
     """The exact gradient of the steps that were taken, with their sizes held constant.
 
@@ -23,13 +23,13 @@ class Checkpoint:
     """
 
     checkpoints: int | None = None
-    refine: bool = field(default=True, kw_only=True)
+    refine: bool = True
 
     def __post_init__(self) -> None:
         _check_count(self.checkpoints)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Continuous:
     checkpoints: int | None = None
     rtol: Any = None
