@@ -90,6 +90,35 @@ def test_a_result_with_the_wrong_structure():
         oa.solve(lambda t, y: {"b": y["a"]}, {"a": torch.ones(2)}, [0, 1])
 
 
+SOLVERS = {
+    "solve": lambda f, y0: oa.solve(f, y0, [0, 1]),
+    "NeuralODE": lambda f, y0: oa.NeuralODE(f)(y0),
+    "odeint": lambda f, y0: oa.odeint(f, y0, torch.arange(2.0), rtol=1e-4),
+    "vmap": lambda f, y0: torch.vmap(lambda y0: oa.solve(f, y0, [0, 1]).ys)(y0),
+}
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize(
+    "f", [torch.nn.Sequential(torch.nn.Linear(2, 2)), lambda y: -y, torch.sin], ids=["module", "lambda", "builtin"]
+)
+def test_an_f_that_does_not_take_the_time(solver, f):
+    with pytest.raises(TypeError, match=r"called as f\(t, y\).*lambda t, y: net\(y\)"):
+        SOLVERS[solver](f, torch.ones(3, 2))
+
+
+def test_an_f_that_does_not_match_args():
+    with pytest.raises(TypeError, match=r"called as f\(t, y, \*args\) with 1 in args"):
+        oa.solve(decay, torch.ones(2), [0, 1], args=(2.0,))
+    with pytest.raises(TypeError, match="further arguments as args"):
+        oa.solve(lambda t, y, k: -k * y, torch.ones(2), [0, 1])
+
+
+def test_a_wrong_call_inside_f_is_not_blamed_on_f():
+    with pytest.raises(TypeError, match=r"^decay\(\) missing 1"):
+        oa.solve(lambda t, y: decay(y), torch.ones(2), [0, 1])
+
+
 def test_f_must_not_write_to_its_input():
     with torch.no_grad(), pytest.raises(ValueError, match="in place"):
         oa.solve(lambda t, y: y.neg_(), torch.ones(2), [0, 1])

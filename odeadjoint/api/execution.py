@@ -6,6 +6,7 @@ from odeadjoint.api.caller import Caller
 from odeadjoint.api.request import Request, with_suitable_adjoint
 from odeadjoint.api.results import Results
 from odeadjoint.api.run import Run
+from odeadjoint.api.signature import blame_signature
 from odeadjoint.api.solution import Solution
 from odeadjoint.api.transforms import Lowering
 from odeadjoint.core.entry import entry_point
@@ -19,8 +20,15 @@ def execute(request: Request) -> Solution:
         raise NotImplementedError("torch.jit.trace cannot record a solve, whose steps the host decides")
     request = with_suitable_adjoint(request)
     caller = Caller(request)
-    if transform_is_active():
-        return _execute_transformed(request, caller)
+    try:
+        return _execute_transformed(request, caller) if transform_is_active() else _execute_plain(request, caller)
+    except TypeError as error:
+        if request.drive is None:  # an SDE is not itself called
+            blame_signature(request.f, request.args, error)
+        raise
+
+
+def _execute_plain(request: Request, caller: Caller) -> Solution:
     run = Run(request, caller)
     with autocast_off(caller.layout.device):
         outcome = run.outcome()
