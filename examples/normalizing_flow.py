@@ -100,7 +100,8 @@ def main() -> None:
     data, axis = draw_data(2000, device), torch.linspace(-5, 5, 61 if arguments.short else 161, device=device)
     with torch.no_grad():
         loss, density, samples = -flow.log_density(data).mean(), density_on_grid(flow, axis), flow.sample(2000, device)
-    print(f"Negative log-likelihood of new data, on {device}: {loss:.3f} nats")
+    entropy = math.log(MODES * 2 * math.pi * math.e * SPREAD**2)  # the modes hardly overlap
+    print(f"Negative log-likelihood of new data, on {device}: {loss:.2f} nats (the true density: about {entropy:.2f})")
     print(f"Integral of the density: {torch.trapezoid(torch.trapezoid(density, axis), axis):.4f}")
     if arguments.save:
         torch.save({"axis": axis.cpu(), "density": density.cpu()}, arguments.save)
