@@ -117,6 +117,17 @@ def test_f_may_call_autograd(rig, adjoint, style):
         assert_near(final(rig, f, adjoint), 0.367879)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_f_may_take_its_divergence_where_gradients_are_off(eager, mode):
+    def flow(t, state):
+        velocity = -(state[0] ** 2)
+        return velocity, torch.autograd.grad(velocity, state[0], create_graph=True)[0]
+
+    with mode():
+        _, log_expansion = eager.solve(flow, (eager.tensor(1.0), eager.tensor(0.0)), [0, 1]).ys
+    assert_near(log_expansion[-1], -2 * math.log(2))
+
+
 def test_f_may_use_torch_func(rig, adjoint):
     k = rig.leaf(1.0)
     final(rig, lambda t, y: -torch.func.grad(lambda x: k * x**2 / 2)(y), adjoint).backward()
