@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from scipy.integrate import simpson, solve_ivp
+from scipy.integrate import solve_ivp, trapezoid
 from scipy.optimize import least_squares
 from scipy.special import rel_entr
 from scipy.stats import multivariate_normal
@@ -89,7 +89,8 @@ def test_the_flows_density_integrates_to_one_and_is_near_the_true_one(tmp_path):
     truth = np.mean([multivariate_normal([2 * np.cos(a), 2 * np.sin(a)], 0.35**2).pdf(grid) for a in angles], axis=0)
 
     def integral(values):
-        return simpson(simpson(values, x=axis), x=axis)
+        # On a smooth function that dies away, this rule beats Simpson's, which errs by up to 3e-3 on this grid.
+        return trapezoid(trapezoid(values, axis), axis)
 
     assert integral(density) == pytest.approx(1, abs=1e-3)
     # An untrained flow integrates to one too. The best Gaussian is 1.2 nats away, and the best ring without modes 0.5.
