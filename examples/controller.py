@@ -65,7 +65,8 @@ def steer(f: Field, controller: Controller, start: Tensor) -> tuple[Tensor, Tens
 
 
 def uniform(rows: int, columns: int, device: str) -> Tensor:
-    return 2 * torch.rand(rows, columns, device=device) - 1
+    """Drawn on the CPU, so that every device trains on the same numbers."""
+    return 2 * torch.rand(rows, columns).to(device) - 1
 
 
 def forecast_loss(plant: Plant, device: str) -> Tensor:
