@@ -103,10 +103,12 @@ def plot(years: list[int], counts: Tensor, solutions: dict[str, oa.Solution], pa
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default=best_device())
     parser.add_argument("--plot", type=Path, default=Path("lynx_hare.png"), help="where to save the figure")
     parser.add_argument("--steps", type=int, default=200, help="the most steps of each fit, for a quick run")
     parser.add_argument("--short", action="store_true", help="take fewer steps, which leaves the network rough")
-    arguments, device = parser.parse_args(), best_device()
+    arguments = parser.parse_args()
+    device = arguments.device
     budgets = (6, 60, 15) if arguments.short else (12, 200, 150)
     rate_steps, window_steps, whole_steps = (min(steps, arguments.steps) for steps in budgets)
     years, counts = load_counts(device)
