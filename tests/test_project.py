@@ -66,6 +66,10 @@ def test_a_slice_of_each_benchmark_workload_has_an_accurate_gradient(name):
     assert np.linalg.norm(found - expected) <= work.error_bound * np.linalg.norm(expected)
 
 
+def kernel_sources_in(folder):
+    return {path.relative_to(folder) for path in folder.glob("odeadjoint/**/*.h")}
+
+
 def test_the_wheel_works_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "odeadjoint", source / "odeadjoint")
@@ -90,6 +94,5 @@ print(oa.__file__, float(oa.solve(lambda t, y: y, torch.ones(()), [0, 1]).ys[1])
 """
     location, value = run("-c", script, cwd=tmp_path, path=site).rsplit(maxsplit=1)
     assert Path(location).is_relative_to(site) and (site / "odeadjoint/py.typed").exists()
-    kernels = "odeadjoint/engines/fused/kernels"
-    assert sorted(os.listdir(site / kernels)) == sorted(os.listdir(ROOT / kernels))
+    assert kernel_sources_in(site) == kernel_sources_in(ROOT) != set()
     assert float(value) == pytest.approx(np.e, rel=1e-5)
