@@ -137,6 +137,23 @@ def test_a_solve_without_a_gradient_keeps_no_tape(graph, engine, monkeypatch):
         assert not tape.kept and tape.checkpoints is None
 
 
+def test_wasted_attempts_do_not_stay_on_the_tape(graph, monkeypatch):
+    tapes, integrate = [], Trajectory.integrate
+    monkeypatch.setattr(Trajectory, "integrate", lambda tape, on_step: tapes.append(tape) or integrate(tape, on_step))
+    frequency, y0 = graph.tensor(100.0), graph.leaf(np.ones(5))
+
+    def f(t, y):
+        return y * (frequency * t).cos()
+
+    graph.solve(f, y0, [0, 1])
+    frequency.fill_(0.5)  # the engine still expects the many steps of the first solve
+    graph.solve(f, y0, [0, 1]).ys[-1].sum().backward(retain_graph=True)
+    rows = [step.contents for step in tapes[-1].kept]
+    held = {row.untyped_storage().data_ptr(): row.untyped_storage().nbytes() for row in rows}
+    assert 0 < sum(held.values()) <= 3 * sum(row.nbytes for row in rows)
+    assert_near(y0.grad, np.full(5, math.exp(math.sin(0.5) / 0.5)))
+
+
 def test_a_gradient_holds_no_memory_but_its_own(graph):
     f = Network().to(graph.device)
     graph.solve(f, graph.tensor(np.ones((4, 3))), [0, 1]).ys.sum().backward()

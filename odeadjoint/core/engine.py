@@ -67,6 +67,9 @@ class Engine(Protocol):
         The first result of each call is the next state. It returns the last, and a sequence or stack of each other.
         """
 
+    def isolate(self, result: Any) -> Any:
+        """One call's result from `repeat`, which no longer keeps those of the other calls in memory."""
+
     def fold(self, body: Body) -> Fold:
         """A function of `(state, rounds)` that calls `body(state, *own)` for each round, and returns the last state.
 

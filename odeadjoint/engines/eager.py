@@ -24,6 +24,9 @@ class EagerEngine:
     def repeat(self, body: Body) -> Body:
         return partial(_repeated, self.bind(body))
 
+    def isolate(self, result: Any) -> Any:
+        return result
+
     def fold(self, body: Body) -> Fold:
         return partial(_folded, self.bind(body))
 

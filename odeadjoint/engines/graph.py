@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from odeadjoint.core.engine import Body, Fold
 from odeadjoint.core.field import Field
@@ -113,6 +114,9 @@ class GraphEngine:
             return state, *zip(results)
 
         return run
+
+    def isolate(self, result: Tensor | Bundle) -> Tensor | Bundle:
+        return result.clone() if isinstance(result, Tensor) else Bundle(result.schema, result.in_one_piece().clone())
 
     def fold(self, body: Body) -> Fold:
         find, lock, usage = self._finder(body), self._compiled.backend.lock, self._field.usage

@@ -142,8 +142,13 @@ class Integrator:
             # Under plain autograd a rejected step, which may hold NaN, must leave the graph.
             self._state = self._state._replace(y=before.y, slope=before.slope)
         del before
-        yield from itertools.compress(map(Step, reports, stages, kept), accepted)
+        steps = itertools.compress(map(Step, reports, stages, kept), accepted)
+        # A burst shares one block of memory. A few steps on a tape must not hold it for many wasted attempts.
+        yield from map(self._isolated, steps) if 2 * sum(accepted) < len(accepted) else steps
         return len(reports)
+
+    def _isolated(self, step: Step) -> Step:
+        return Step(step.report, self._engine.isolate(step.stages), self._engine.isolate(step.kept))
 
     def _announce(self) -> Callable[[bool], None] | None:
         if self._observer is None:
