@@ -168,6 +168,8 @@ def test_auto_on_a_cpu_says_why():
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_solve_inside_torch_checkpoint(rig, adjoint, reentrant):
     f = Decay().to(rig.device)
+    # A skip must come here. From inside `checkpoint`, torch 2.11 would leave its hooks on for the next test.
+    rig.solve(f, rig.leaf(1.0), [0, 1], adjoint=adjoint)
     for _ in range(2):
         f.k.grad = None
         checkpoint(
