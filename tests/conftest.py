@@ -13,6 +13,7 @@ import torch
 from host_backend import HostBackend
 from host_cuda import HostCudaTarget
 from host_threads import COMPILER
+from short_run import HARD_CASES, parameters_of, shortened
 
 import odeadjoint as oa
 from odeadjoint.engines import selection
@@ -30,24 +31,6 @@ ADJOINTS = {
     "backsolve": "backsolve",
     "direct": "direct",
 }
-CORE_TESTS = ("test_a_linear_system", "test_logistic", "test_each_row_has", "test_from_two_threads")
-SLOW_FILES = ("test_refinement", "test_events")  # where a CPU leaves out the slowest adjoint by default
-# Inputs on which solvers go wrong. The fused engine must run these, and on a CPU it runs no others by default.
-HARD_CASES = (
-    *("test_a_linear_system", "test_a_closure", "test_a_tensor_and_another", "test_a_value_rebound_between_chained"),
-    *(
-        "test_functional_call",
-        "test_logistic_growth_which",
-        "test_diffusion",
-        "test_f_may_call_autograd",
-        "test_output_times_",
-    ),
-    *("test_an_oscillator_at_rest", "test_a_tensor_changed_in_place", "test_second_derivatives_are_right"),
-    *("test_a_late_start", "test_a_field_that_ends_with", "test_nan_in_a_trial_step", "test_stops_put_f"),
-    *("test_every_kind_of_time_grid", "test_each_row_has_its_own", "test_failed_rows_leave"),
-    *("test_blow_up", "test_stiffness_is_named", "test_a_wrong_result", "test_a_failed_row", "test_a_row_that_fails"),
-    *("test_one_row_at_rest", "test_a_parameter_at_zero_that", "test_a_tape_that_outgrows", "test_from_two_threads"),
-)
 
 
 @dataclass
@@ -82,7 +65,7 @@ class Rig:
 
 def pytest_addoption(parser):
     parser.addoption("--emulate-mps", action="store_true", help="run the tests marked mps on an emulated device")
-    parser.addoption("--exhaustive", action="store_true", help="also run what is slow to compile on a CPU")
+    parser.addoption("--exhaustive", action="store_true", help="also run what is slow on a CPU")
 
 
 def pytest_configure(config):
@@ -100,32 +83,16 @@ def pytest_collection_finish():
     gc.set_threshold(20_000)
 
 
-def parameters_of(item):
-    return getattr(getattr(item, "callspec", None), "params", {})
-
-
 def fuses_another_adjoint(item):
     chosen = parameters_of(item)
     adjoint = chosen.get("adjoint", "checkpoint")
     return "fused" in chosen.get("rig", "") and adjoint != "checkpoint" and not isinstance(adjoint, oa.Checkpoint)
 
 
-def is_left_to_a_gpu(item):
-    """The C++ compiler is slow. Only a core of tests tries the stand-in for CUDA with more than the default adjoint."""
-    chosen = parameters_of(item)
-    if chosen.get("rig") == "cpu-fused":
-        return not item.originalname.startswith(HARD_CASES)
-    if chosen.get("adjoint") == ADJOINTS["interpolate-4"] and item.path.stem in SLOW_FILES:
-        return "cpu" in chosen.get("rig", chosen.get("eager", ""))
-    is_core = item.originalname.startswith(CORE_TESTS)
-    on_stand_in = "cpu-graph" in (chosen.get("rig"), chosen.get("graph"))
-    return on_stand_in and chosen.get("adjoint", "checkpoint") != "checkpoint" and not is_core
-
-
 def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if not fuses_another_adjoint(item)]
     if not config.getoption("--exhaustive"):
-        items[:] = [item for item in items if not is_left_to_a_gpu(item)]
+        items[:] = shortened(items)
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available() or emulated_mps.installed()}
     for item in items:
         for device in present:

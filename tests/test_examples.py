@@ -42,9 +42,7 @@ def number_after(label, output):
 
 
 @pytest.mark.parametrize("mode", ["short", "full"])
-def test_the_example_finds_the_least_squares_rates(mode, tmp_path, pytestconfig):
-    if mode == "full" and not pytestconfig.getoption("--exhaustive"):
-        pytest.skip("takes over a minute, so it needs --exhaustive")
+def test_the_example_finds_the_least_squares_rates(mode, tmp_path):
     counts = np.genfromtxt(ROOT / "examples/lynx_hare.csv", delimiter=",", skip_header=3)[:, :0:-1]
 
     def residuals(p):
