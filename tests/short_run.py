@@ -1,4 +1,4 @@
-"""Which tests a CPU runs without `--exhaustive`, to finish within ten minutes on two cores."""
+"""Which tests a CPU runs without `--exhaustive`."""
 
 import re
 from collections import Counter, defaultdict
@@ -7,6 +7,7 @@ import odeadjoint as oa
 
 CORE_TESTS = ("test_a_linear_system", "test_logistic", "test_each_row_has", "test_from_two_threads")
 SLOW_FILES = ("test_refinement", "test_events")  # where a CPU leaves out the slowest adjoint by default
+RANDOM_FIELDS = 6  # for each of a CPU's fused targets
 # Inputs on which solvers go wrong. The fused engine must run these, and on a CPU it runs no others by default.
 HARD_CASES = (
     *("test_a_linear_system", "test_a_closure", "test_a_tensor_and_another", "test_a_value_rebound_between_chained"),
@@ -40,6 +41,8 @@ def parameters_of(item):
 def is_left_to_a_gpu(item):
     """The C++ compiler is slow. Only a core of tests tries the stand-in for CUDA with more than the default adjoint."""
     chosen = parameters_of(item)
+    if item.originalname == "test_a_random_field" and "cpu" in chosen["any_target"]:
+        return chosen["seed"] >= RANDOM_FIELDS
     if chosen.get("rig") == "cpu-fused":
         return not item.originalname.startswith(HARD_CASES)
     if chosen.get("adjoint") == oa.Interpolate(checkpoints=4) and item.path.stem in SLOW_FILES:

@@ -14,7 +14,7 @@ from torch import nn
 import odeadjoint as oa
 from odeadjoint.engines.fused import source
 
-CI_SEEDS, ALL_SEEDS = 6, 60
+SEEDS = 60
 
 
 def results(f, y0, t, parameters, **options):
@@ -30,10 +30,8 @@ def assert_like_eager(f, y0, t, parameters, tolerance=1e-11, **options):
         assert_near(a, b, tolerance)
 
 
-@pytest.mark.parametrize("seed", range(ALL_SEEDS))
+@pytest.mark.parametrize("seed", range(SEEDS))
 def test_a_random_field(any_target, seed, request):
-    if seed >= CI_SEEDS and any_target.device == "cpu" and not request.config.getoption("--exhaustive"):
-        pytest.skip("left to a GPU")
     seed += 1000 * ("blocks" in request.node.name)
     # In float32, rounding changes which steps are taken, so there they are fixed.
     chance, dtype = random.Random(seed), torch.float32 if seed % 4 == 2 else torch.float64
