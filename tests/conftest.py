@@ -7,13 +7,13 @@ import sys
 import tempfile
 from dataclasses import dataclass
 
-import emulated_mps
 import pytest
 import torch
-from host_backend import HostBackend
-from host_cuda import HostCudaTarget
-from host_threads import COMPILER
-from short_run import HARD_CASES, parameters_of, shortened
+from support import emulated_mps
+from support.host_backend import HostBackend
+from support.host_cuda import HostCudaTarget
+from support.host_threads import COMPILER
+from support.short_run import HARD_CASES, parameters_of, shortened
 
 import odeadjoint as oa
 from odeadjoint.engines import selection

@@ -1,0 +1,83 @@
+"""Runs the tests marked mps on the emulated device, and shows that it refuses what MPS would."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torchdiffeq
+from support.helpers import assert_near, decay
+
+from odeadjoint.auditing.kernels import lacks_kernel
+
+ROOT = Path(__file__).parents[2]
+aten = torch.ops.aten
+
+# Emulation is many times slower, so this is a selection. `pytest -m mps --emulate-mps` runs all.
+SELECTION = [
+    "test_mps.py",
+    "test_errors.py and not stiffness and not throw_false",
+    "the_result_is_like or complex and checkpoint and not 4 or not_be_contiguous and not 4",
+    "gradients_of_times and not 4 or dense_output_is_differentiable and backsolve or stops_at_the_ends",
+    "against_the_matrix_exponential or second_derivatives_are and not 4 or overflowed_loss or thousands_of_outputs",
+    "half_precision_is_right and not 4 or gradient_returns and not 4 or autocast_reaches and direct",
+    "each_row_has_its_own and interpolate-4 or logistic and backsolve or failed_rows_leave and checkpoint-4",
+    "every_method_at_rest and dopri5 or new_mask and checkpoint-4 or statistics_of_a_batch_norm and interpolate-4",
+    "declared_pulse or float32_are_the_same and 0.1 or each_row_stops and backsolve or vmap_over_any and grad",
+    "test_stiff and (small_matrices or a_band_is and 301) or nor_does and default32 and not direct",
+    "match_torchsde and (milstein and scalar and ito or heun and general) or logqp_against",
+]
+
+
+def test_under_emulation():
+    keywords = " or ".join(f"({part})" for part in SELECTION)
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--emulate-mps", "-m", "mps"]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")}
+    done = subprocess.run([*command, "-k", keywords], cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-5000:] + done.stderr[-2000:]
+    assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 100
+
+
+def test_the_table_of_kernels_is_read():
+    assert lacks_kernel(aten.take.default, "mps") and lacks_kernel(aten.linalg_eig.default, "mps")
+    assert lacks_kernel(aten.linalg_lu_solve.default, "mps", on_complex=True)
+    common = (aten.add.Tensor, aten.addmm.default, aten.tanh.default, aten.index_add_.default, aten.view.default)
+    assert not any(lacks_kernel(operator, target) for operator in common for target in ("mps", "cuda", "cpu"))
+
+
+@pytest.mark.parametrize("method", ["tsit5", "dopri5", "dopri8", "bosh3", "heun", "euler", "midpoint", "rk4"])
+@pytest.mark.parametrize("adjoint", ["checkpoint", "interpolate", "backsolve", "direct"])
+def test_every_method_with_every_adjoint(mps, method, adjoint):
+    """Each is exact for this field, so two steps will do."""
+    k, y0 = mps.leaf(3.0), mps.leaf([1.0, 2.0])
+    options = {"dt": 0.5} if method in ("euler", "midpoint", "rk4") else {"rtol": 1e-2}
+    ys = mps.solve(
+        lambda t, y: torch.stack([k * y[1], 0 * k]), y0, [0, 0.3, 1], method=method, adjoint=adjoint, **options
+    ).ys
+    ys[1:, 0].sum().backward()
+    assert_near(ys[:, 0], [1, 2.8, 7])
+    assert_near(torch.cat([y0.grad, k.grad[None]]), [2, 3.9, 2.6])
+
+
+def test_torchdiffeq_is_refused_with_its_defaults_and_runs_without_them(mps):
+    y0, t = mps.tensor([1.0]), mps.tensor([0, 0.1])
+    with pytest.raises(TypeError, match="float64"):
+        torchdiffeq.odeint(decay, y0, t)
+    assert_near(torchdiffeq.odeint(decay, y0, t, rtol=1e-4, options={"dtype": torch.float32})[-1], [0.904837])
+
+
+@pytest.mark.parametrize(
+    ("work", "error"),
+    [
+        (lambda x: x.double(), TypeError),
+        (lambda x: x + torch.ones(2), RuntimeError),
+        (lambda x: torch.linalg.eigvals(x.diag()), NotImplementedError),
+    ],
+    ids=["float64", "mixed devices", "missing kernel"],
+)
+def test_the_device_refuses(mps, work, error):
+    with pytest.raises(error):
+        work(mps.tensor([1.0, 2.0]))

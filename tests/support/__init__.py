@@ -1,0 +1,1 @@
+"""What the tests share: fields, references, and stand-ins for devices."""
