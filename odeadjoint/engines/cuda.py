@@ -12,7 +12,7 @@ import torch
 from cuda.bindings import driver
 
 from odeadjoint.engines.backend import Launch, Streams
-from odeadjoint.engines.nvrtc import Module, checked, compile_to_binary
+from odeadjoint.engines.nvrtc import Module, capture_lock, checked, compile_to_binary, target
 from odeadjoint.engines.tracing.field_trace import CannotReplay
 
 _SIDE_STREAMS = 3
@@ -58,13 +58,13 @@ class CudaBackend:
         self._anchor = self.capture(self._touch)
 
     def compile(self, sources: Sequence[str]) -> list[Launch]:
-        build = functools.partial(compile_to_binary, capability=torch.cuda.get_device_capability(self.device))
-        with ThreadPoolExecutor(_MOST_COMPILERS) as pool, torch.cuda.device(self.device):
+        build = functools.partial(compile_to_binary, architecture=target(self.device))
+        with ThreadPoolExecutor(_MOST_COMPILERS) as pool:
             return [functools.partial(Module(binary, self.device), "kernel") for binary in pool.map(build, sources)]
 
     def capture(self, work: Callable[[Streams], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(self.device):
+        with capture_lock, torch.cuda.device(self.device):
             work(_SideStreams([]))  # libraries set themselves up on first use, which a capture forbids
             with torch.cuda.stream(self._main), _collector_paused():
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
@@ -77,7 +77,7 @@ class CudaBackend:
     def check_capture(self, work: Callable[[], Any]) -> None:
         """The driver is asked directly, because a failed capture leaves PyTorch's allocator and generator unusable."""
         stream = driver.CUstream(self._trial.cuda_stream)
-        with torch.cuda.device(self.device), _collector_paused():
+        with capture_lock, torch.cuda.device(self.device), _collector_paused():
             self._trial.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self._trial):
                 work()
@@ -99,10 +99,8 @@ class CudaBackend:
 
 @functools.cache
 def backend_for(device: torch.device, stream: int) -> CudaBackend:
-    """One backend for each stream. Raises if the kernel compiler does not work."""
-    backend = CudaBackend(device)
-    backend.compile(['extern "C" __global__ void kernel() {}'])
-    return backend
+    """One backend for each stream."""
+    return CudaBackend(device)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,10 @@ from cuda.bindings import driver, nvrtc
 from torch import Tensor
 
 from odeadjoint.core.torch_private import current_stream_handle
+from odeadjoint.engines.nvidia import choose_architecture
+
+# CUDA allows one capture at a time in a process, and no wait for the whole device during it.
+capture_lock = threading.RLock()
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -26,37 +31,67 @@ def version() -> tuple[int, ...]:
     return tuple(nvrtc.nvrtcVersion()[1:])
 
 
-def options(capability: tuple[int, int]) -> list[bytes]:
+def supported_architectures() -> list[int]:
+    return checked(nvrtc.nvrtcGetSupportedArchs())
+
+
+def target(device: torch.device) -> str:
+    major, minor = torch.cuda.get_device_capability(device)
+    return choose_architecture(10 * major + minor, supported_architectures())
+
+
+def options(architecture: str) -> list[bytes]:
     # An expression that is repeated in two kernels, such as a step's acceptance, must round alike in both.
-    flags = [f"--gpu-architecture=sm_{capability[0]}{capability[1]}".encode(), b"--fmad=false", b"--std=c++17"]
+    flags = [f"--gpu-architecture={architecture}".encode(), b"--fmad=false", b"--std=c++17"]
     return [*flags, b"--minimal"] if version() >= (12, 4) else flags  # fewer headers, which saves a fifth of the time
 
 
 @functools.lru_cache(maxsize=512)
-def compile_to_binary(source: str, capability: tuple[int, int]) -> bytes:
+def compile_to_binary(source: str, architecture: str) -> bytes:
+    """A cubin, or PTX for a virtual architecture."""
+    is_virtual = architecture.startswith("compute_")
+    size, read = (nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX) if is_virtual else (nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
     program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"odeadjoint.cu", 0, [], []))
-    flags = options(capability)
+    flags = options(architecture)
     try:
         if int(nvrtc.nvrtcCompileProgram(program, len(flags), flags)[0]):
             log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
             nvrtc.nvrtcGetProgramLog(program, log)
             raise RuntimeError(f"NVRTC failed: {log.decode(errors='replace')}")
-        binary = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
-        checked(nvrtc.nvrtcGetCUBIN(program, binary))
+        binary = bytearray(checked(size(program)))
+        checked(read(program, binary))
         return bytes(binary)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+class _Context:
+    """Makes a device's primary context current. A new thread, such as autograd's, has none until PyTorch needs one."""
+
+    def __init__(self, index: int) -> None:
+        checked(driver.cuInit(0))
+        self._handle = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(index))))
+
+    def __enter__(self) -> None:
+        checked(driver.cuCtxPushCurrent(self._handle))
+
+    def __exit__(self, *error: object) -> None:
+        driver.cuCtxPopCurrent()
+
+
+_context_of = functools.cache(_Context)
 
 
 class Module:
     """Kernels loaded on a device. It must outlive every graph that launches them."""
 
     def __init__(self, binary: bytes, device: torch.device) -> None:
-        self._device = device
-        self._handle = checked(driver.cuModuleLoadData(np.frombuffer(binary, dtype=np.uint8).ctypes.data))
+        self._device, self._context = device, _context_of(device.index)
         self._functions: dict[str, Any] = {}
-        weakref.finalize(self, _retired.append, (device, self._handle)).atexit = False
-        _unload_retired()
+        with capture_lock, self._context:
+            self._handle = checked(driver.cuModuleLoadData(np.frombuffer(binary, dtype=np.uint8).ctypes.data))
+            weakref.finalize(self, _retired.append, (self._context, self._handle)).atexit = False
+            _unload_retired()
 
     def __call__(self, name: str, blocks: int, threads: int, tensors: Sequence[Tensor]) -> None:
         pointers = np.array([x.data_ptr() for x in tensors], dtype=np.uint64)
@@ -69,19 +104,21 @@ class Module:
         self._launch(name, blocks, threads, ctypes.addressof(address))
 
     def _launch(self, name: str, blocks: int, threads: int, addresses: int) -> None:
-        if name not in self._functions:
-            self._functions[name] = checked(driver.cuModuleGetFunction(self._handle, name.encode()))
         stream = driver.CUstream(current_stream_handle(self._device))
-        checked(driver.cuLaunchKernel(self._functions[name], blocks, 1, 1, threads, 1, 1, 0, stream, addresses, 0))
+        with self._context:
+            if name not in self._functions:
+                self._functions[name] = checked(driver.cuModuleGetFunction(self._handle, name.encode()))
+            checked(driver.cuLaunchKernel(self._functions[name], blocks, 1, 1, threads, 1, 1, 0, stream, addresses, 0))
 
 
 # A module may be dropped while its kernels still run, or during a capture, so it is unloaded later.
-_retired: list[tuple[torch.device, Any]] = []
+_retired: list[tuple[_Context, Any]] = []
 
 
 def _unload_retired() -> None:
+    """Call it under `capture_lock`."""
     while _retired:
-        device, handle = _retired.pop()
-        with torch.cuda.device(device):
-            torch.cuda.synchronize()
+        context, handle = _retired.pop()
+        with context:
+            driver.cuCtxSynchronize()
             driver.cuModuleUnload(handle)

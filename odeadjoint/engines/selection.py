@@ -16,6 +16,8 @@ from odeadjoint.engines.eager import EagerEngine
 from odeadjoint.engines.fused.engine import FusedCompiler
 from odeadjoint.engines.fused.plan import Job, is_candidate
 from odeadjoint.engines.graph import GraphCompiler
+from odeadjoint.engines.nvidia import is_nvidia, require_nvrtc
+from odeadjoint.engines.refusals import forget_refusals
 from odeadjoint.engines.tracing.field_trace import CannotReplay, FieldTrace
 from odeadjoint.engines.tracing.transcript import Transcript, Voucher
 
@@ -26,8 +28,9 @@ _cache = Cache()
 
 
 def clear_graph_cache() -> None:
-    """Forget every compiled field, and free the buffers of their CUDA graphs. Kernels stay in the cache folder."""
+    """Forget every compiled field and refusal, and free the buffers of CUDA graphs. Kernels stay in the cache folder."""
     _cache.clear()
+    forget_refusals()
 
 
 def select_engine(name: str, field: Field, times: Tensor, y0: Tensor, obstacle: str, job: Job) -> tuple[Engine, str]:
@@ -46,8 +49,7 @@ def select_engine(name: str, field: Field, times: Tensor, y0: Tensor, obstacle: 
         reason = str(refusal)
     if name not in ("auto", "eager"):
         raise ValueError(f'engine="{name}" cannot run this solve: {reason}. Use engine="auto".')
-    if not field.probed:
-        field.prime(times[0], y0)
+    field.prime(times[0], y0)
     return EagerEngine(field), reason
 
 
@@ -66,14 +68,15 @@ def require_compiling_allowed(name: str, obstacle: str, state_size: int) -> None
 
 
 def find_backend(device: torch.device) -> Backend:
-    if device.type != "cuda" or torch.version.hip:
+    if not is_nvidia(device):
         raise CannotReplay(f"{NEEDS_NVIDIA}, and y0 is on {device}")
-    try:
-        from odeadjoint.engines.cuda import backend_for
+    require_nvrtc(device)
+    from odeadjoint.engines.cuda import backend_for
 
+    try:
         return backend_for(device, current_stream_handle(device))
-    except (ImportError, RuntimeError) as error:
-        raise CannotReplay(f"graphs need the package cuda-bindings and a working NVRTC ({error})") from error
+    except RuntimeError as error:
+        raise CannotReplay(f"a CUDA graph cannot be captured ({error})") from error
 
 
 def has_backend(device: torch.device) -> bool:

@@ -1,7 +1,8 @@
 """The CUDA target: NVRTC, and a thread or a block for each trajectory."""
 
 import functools
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -27,22 +28,30 @@ class CudaTarget:
         return self._processors * _THREADS_PER_PROCESSOR // shape.team
 
     def load(self, source: str, shape: Shape) -> Launch:
-        capability = torch.cuda.get_device_capability(self._device)
-        try:
-            description = f"{nvrtc.version(), nvrtc.options(capability)}\n{source}"
-            binary = disk_cache.cached(description, lambda: nvrtc.compile_to_binary(source, capability))
-            with torch.cuda.device(self._device):
-                module = nvrtc.Module(binary, self._device)
-        except RuntimeError as error:
-            raise CannotReplay(f"its kernels cannot be built ({str(error).splitlines()[0]})") from error
+        architecture = nvrtc.target(self._device)
+
+        def build() -> bytes:
+            with _refusing():
+                return nvrtc.compile_to_binary(source, architecture)
+
+        def load(binary: bytes) -> nvrtc.Module:
+            with _refusing():
+                return nvrtc.Module(binary, self._device)
+
+        module = disk_cache.cached(f"{nvrtc.version(), nvrtc.options(architecture)}\n{source}", build, load)
 
         def launch(name: str, arguments: bytes, workers: int) -> None:
-            with (
-                nullcontext() if torch.cuda.current_device() == self._device.index else torch.cuda.device(self._device)
-            ):
-                module.launch_with(name, -(workers * shape.team // -shape.threads), shape.threads, arguments)
+            module.launch_with(name, -(workers * shape.team // -shape.threads), shape.threads, arguments)
 
         return launch
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise CannotReplay(f"its kernels cannot be built ({str(error).splitlines()[0]})") from error
 
 
 cuda_target = functools.cache(CudaTarget)

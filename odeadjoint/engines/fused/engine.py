@@ -11,6 +11,7 @@ from odeadjoint.engines.eager import EagerEngine
 from odeadjoint.engines.fused import plan
 from odeadjoint.engines.fused.compiled import BoundKernels, FusedField
 from odeadjoint.engines.fused.target import Target
+from odeadjoint.engines.nvidia import is_nvidia, require_nvrtc
 from odeadjoint.engines.tracing.field_trace import CannotReplay, FieldTrace
 
 NEEDS_CPU_OR_NVIDIA = "the kernels need a CPU or an NVIDIA GPU"
@@ -77,10 +78,9 @@ def find_target(device: torch.device, dtype: torch.dtype) -> Target:
         from odeadjoint.engines.fused.cpu import cpu_target
 
         return cpu_target(dtype)
-    if device.type != "cuda" or torch.version.hip:
+    if not is_nvidia(device):
         raise CannotReplay(f"{NEEDS_CPU_OR_NVIDIA}, and y0 is on {device}")
-    try:
-        from odeadjoint.engines.fused.cuda import cuda_target
-    except ImportError as error:
-        raise CannotReplay(f"the kernels need the package cuda-bindings ({error})") from error
+    require_nvrtc(device)
+    from odeadjoint.engines.fused.cuda import cuda_target
+
     return cuda_target(device)
