@@ -86,17 +86,16 @@ def pose(
     request: Request, field: Field, timeline: Timeline, y0: Tensor, event: EventFunction | None
 ) -> tuple[Problem, str]:
     """The problem, and the reason for its engine."""
-    function = field.function
-    make = partial(
-        make_tolerances, layout=function.layout, like=y0, autocast=function.autocast, span=timeline.columns.span
-    )
-    tolerances, rtol = make(request.rtol, request.atol)
-    own = _own_backward_tolerances(request)
-    backward_tolerances, backward_rtol = make(*own) if own else (tolerances, rtol)
+    make = partial(make_tolerances, function=field.function, like=y0, span=timeline.columns.span)
+    inner_dtype, (tolerances, rtol) = field.function.inner_dtype, make(request.rtol, request.atol)
     _check_step_count(request, timeline)
     field.sameness.is_lenient = isinstance(request.adjoint, DropInBacksolve)
     field.sameness.gives_changes = request.drive is not None
     engine, reason = _choose_engine(request, field, timeline, y0.detach())
+    if field.function.inner_dtype != inner_dtype:  # which shows only in a call of `f`
+        tolerances, rtol = make(request.rtol, request.atol)
+    own = _own_backward_tolerances(request)
+    backward_tolerances, backward_rtol = make(*own) if own else (tolerances, rtol)
     has_time_gradients = request.dense or event is not None or request.times_need_gradients
     problem = Problem(
         field=field,

@@ -17,8 +17,7 @@ class SmallState:
 
     def better_atol(self, problem: Problem, values: Tensor) -> float | None:
         """One in proportion to the state, if that is small at the start and at every output."""
-        function = problem.field.function
-        atol, start = default_atol(function.layout, function.autocast, problem.rtol), float(self._start)
+        atol, start = default_atol(problem.field.function, problem.rtol), float(self._start)
         return atol * start if 0 < start < _SMALL * atol and _largest(values.nan_to_num()) < _SMALL * atol else None
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from odeadjoint.api.execution import execute
 from odeadjoint.compat import legacy, sde_checks
-from odeadjoint.compat.sde_translation import Call, Translation
+from odeadjoint.compat.sde_translation import Call, Translation, motion_for_torchsde
 from odeadjoint.compat.unused import zero_from_unused
 from odeadjoint.core.entry import uncompiled
 from odeadjoint.core.errors import unknown_name, warn_caller
@@ -86,7 +86,7 @@ def _solve(function: str, given: dict[str, Any]) -> Any:
         warn_caller(UserWarning(f"Unexpected arguments {unused} are ignored by {function}"))
     call = read_call(given, is_adjoint=function == "sdeint_adjoint")
     if reason := why_handed_over(call, given):
-        return _hand_over(function, given, reason)
+        return _hand_over(function, given | {"bm": motion_for_torchsde(call)}, reason)
     translation = Translation(call)
     if not translation.has_steps:
         start = translation.start

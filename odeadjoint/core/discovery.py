@@ -14,11 +14,13 @@ from odeadjoint.core.torch_private import (
     named_arguments,
     node_number,
     operator_name,
+    saved_tensor_hooks,
 )
 
 Edge = tuple[Any, int]  # an autograd node and which of its inputs a gradient goes to
 
 _COPYING = ("_to_copy", "_unsafe_view", "cat", "clone", "copy_", "fill_", "repeat", "stack")
+_HALVES = (torch.bfloat16, torch.float16)
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
@@ -50,6 +52,8 @@ class Watcher(DispatchMode):
         self.made: dict[int, Tensor] = {}
         self.read: dict[int, Tensor] = {}
         self.draws = effects.Draws()
+        self.packs_activations = False  # as `checkpoint` does, which runs the user's code again to unpack them
+        self._outer_hooks = saved_tensor_hooks()
         self.statistics: list[Tensor] = []  # that a BatchNorm updated
         self.normalized_batches: set[int] = set()  # the sizes of the batches over which one averaged
 
@@ -63,6 +67,7 @@ class Watcher(DispatchMode):
                 result = func(*args, **kwargs)
         else:
             result = func(*args, **kwargs)
+        self.packs_activations |= saved_tensor_hooks() != self._outer_hooks
         operands, results = tensors_in((*args, *kwargs.values()) if kwargs else args), tensors_in((result,))
         for tensor in operands:
             self.read[id(tensor)] = tensor
@@ -97,14 +102,30 @@ class Watcher(DispatchMode):
                 dtypes.update(x.dtype for x in call.results)
         return dtypes
 
+    def half_precision_after(self, sources: Sequence[Tensor]) -> torch.dtype | None:
+        """The coarsest 16-bit dtype of a value that was computed from `sources`, if there is one."""
+        if not any(x.dtype in _HALVES for x in self.made.values()):
+            return None
+        derived, dtypes = {*map(id, sources)}, set()
+        for call in self.calls:
+            if any(id(x) in derived for x in call.operands):
+                derived.update(id(x) for x in call.results if x.is_floating_point() or x.is_complex())
+                dtypes.update(x.dtype for x in call.results)
+        return next((x for x in _HALVES if x in dtypes), None)
+
     def made_bytes(self) -> int:
         """An upper bound on the activations of what was watched."""
         return sum(x.numel() * x.element_size() for x in self.made.values() if not is_view(x))
 
 
+def needs_tracking(error: RuntimeError) -> bool:
+    """Whether this is the error of `autograd.grad` for a tensor that does not require grad."""
+    return "not require grad" in str(error)
+
+
 def walk_graph(results: Sequence[Tensor], inside: range, known: set[Edge]) -> tuple[set[Any], list[Edge]]:
     """The nodes behind `results` that are numbered `inside`, and the edges other than `known` that leave them."""
-    nodes, exits = set(), []
+    nodes, exits = set(), dict[Edge, None]()
     pending = [(x.grad_fn, x.output_nr) for x in results]
     while pending:
         edge = pending.pop()
@@ -114,9 +135,9 @@ def walk_graph(results: Sequence[Tensor], inside: range, known: set[Edge]) -> tu
         if node_number(node) in inside:
             nodes.add(node)
             pending += node.next_functions
-        elif edge not in exits:
-            exits.append(edge)
-    return nodes, exits
+        else:
+            exits[edge] = None
+    return nodes, list(exits)
 
 
 def owner(edge: Edge, candidates: Sequence[Tensor]) -> Tensor | None:

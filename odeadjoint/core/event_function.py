@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from odeadjoint.core.discovery import needs_tracking, walk_graph
 from odeadjoint.core.host import Array, read_numbers
 from odeadjoint.core.interrupts import interruptible
 from odeadjoint.core.layout import Layout
+from odeadjoint.core.torch_private import next_node_number
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,12 +41,34 @@ class EventFunction:
     def __init__(self, event: Event, args: tuple[Any, ...], layout: Layout) -> None:
         self._event, self._args, self._layout = event, args, layout
         self.shape = torch.Size()  # of the last result
+        self._calls_autograd = False
 
     def __call__(self, t: Tensor, y: Tensor) -> Tensor:
+        if not self._calls_autograd:
+            try:
+                return self._evaluate(t, y)
+            except RuntimeError as error:
+                if not needs_tracking(error):
+                    raise
+                self._calls_autograd = True
+        return self._evaluate_tracked(t, y)
+
+    def _evaluate(self, t: Tensor, y: Tensor) -> Tensor:
         layout = self._layout
-        value = interruptible(self._event.function, layout.time_of(t), layout.unflatten(y), *self._args)
+        value = interruptible(self._event.function, layout.time_of(t), layout.unflatten(y.clone()), *self._args)
         self.shape = self.checked(value).shape
         return value.reshape(layout.rows, self.shape[layout.per_sample :].numel()).to(y.dtype).to(y.device)
+
+    def _evaluate_tracked(self, t: Tensor, y: Tensor) -> Tensor:
+        """For a function that differentiates with respect to `y`. The result has a history only if it needs one."""
+        if y.requires_grad and torch.is_grad_enabled():
+            return self._evaluate(t, y)
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+            first_node, leaf = next_node_number(), y.detach().requires_grad_()
+            value = self._evaluate(t, leaf)
+        exits = walk_graph([value], range(first_node, next_node_number()), set())[1]
+        uses_others = any(getattr(node, "variable", None) is not leaf for node, _ in exits)
+        return value if uses_others and torch.is_grad_enabled() else value.detach()
 
     def checked(self, value: Any) -> Tensor:
         if not isinstance(value, Tensor) or not value.is_floating_point():

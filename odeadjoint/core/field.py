@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from odeadjoint.core.cpu_kernels import OneDnnKernels, onednn_pays
-from odeadjoint.core.discovery import Edge, Watcher, owner, walk_graph
+from odeadjoint.core.discovery import Edge, Watcher, needs_tracking, owner, walk_graph
 from odeadjoint.core.engine import Usage
 from odeadjoint.core.errors import FieldChanged
 from odeadjoint.core.flat_function import Adapter, FlatFunction, Mode, autocast_off
@@ -23,6 +23,7 @@ from odeadjoint.core.remembering import Memory
 from odeadjoint.core.sameness import Sameness, Witness
 from odeadjoint.core.scope import Scope
 from odeadjoint.core.torch_private import (
+    base_of,
     hooks_registered,
     is_compiled_node,
     is_custom_node,
@@ -33,7 +34,7 @@ from odeadjoint.core.torch_private import (
 Activations = tuple[list[Tensor], list[Tensor]]  # the inputs and outputs of one call, joined by its autograd graph
 W = TypeVar("W", bound=Watcher)
 
-_NEEDS_GRAD = "not require grad"  # in the error that `autograd.grad` gives for an untracked tensor
+_REFUSES_GRAD = ("numpy()", "out=")  # in the errors of functions that take no tracked tensor
 
 
 class Field:
@@ -68,6 +69,7 @@ class Field:
         self.custom_backward = False  # whether hooks or custom Functions have a say in the derivative
         self.state_requires_grad = state_requires_grad and self.collecting
         self.needs_jacobian = needs_jacobian  # and so needs autograd even if nothing needs a gradient
+        self._packs_activations = False
         self._memory = Memory()
         self._jacobians = DenseJacobians()
         self._kernels: Callable[[], Any] = nullcontext
@@ -78,6 +80,7 @@ class Field:
         self._edges: set[Edge] = set()
         self._latest: tuple[Tensor, Tensor] | None = None  # where `f` was last called in the forward pass
         self._first: tuple[Tensor, Activations | None] | None = None  # a result that the next call takes as its own
+        self._first_probe: tuple[Tensor, Activations | None] | None = None  # while nothing else has used `f`
 
     @property
     def differentiable(self) -> bool:
@@ -91,21 +94,25 @@ class Field:
 
     def probe(self, t: Tensor, y: Tensor, new_watcher: Callable[[], W]) -> tuple[W, Tensor, Activations | None]:
         """Call `f` under a watcher, to learn what it uses. Returns the watcher of the call that succeeded."""
+        is_first = not self.probed
         result = self._probe(t, y, new_watcher)
         if self.randomness.hold(result[0].draws):
             result = self._probe(t, y, new_watcher)
             self.randomness.review(result[0].draws)
+        self._first_probe = result[1:] if is_first else None
         return result
 
     def prime(self, t: Tensor, y: Tensor) -> None:
-        """Probe at the start. The solve's first evaluation is the same, so it will not call `f` again."""
-        _, slope, activations = self.probe(t, y, Watcher)
-        self._first = self._result(t, y, slope), activations
+        """Probe at the start, unless a trace has. The solve's first evaluation then need not call `f` again."""
+        if not self.probed:
+            self.probe(t, y, Watcher)
+        if probe := self._first_probe:
+            self._first, self._first_probe = (self._result(t, y, probe[0]), probe[1]), None
 
     def rehearse(self, t: Tensor, y: Tensor, mode: Mode) -> list[Tensor]:
         """Call `f` as `probe` would, but learn nothing from it."""
         self.usage.slopes += 1
-        leaves = [x.detach().requires_grad_(self.collecting) for x in self.function.layout.leaves_of(y)]
+        leaves = [x.detach().requires_grad_(self.collecting) for x in self.function.layout.leaves_of(_lent(y))]
         with torch.autograd.set_multithreading_enabled(False), torch.set_grad_enabled(self.collecting):
             return self.function.on_leaves(t, leaves, mode)
 
@@ -120,7 +127,7 @@ class Field:
         self.sameness.witnesses = [witness] if self.collecting else []
 
     def end_stepping(self) -> None:
-        self._first = None
+        self._first = self._first_probe = None
         self.randomness.stop_looking()
 
     def found_late_draws(self) -> bool:
@@ -143,11 +150,11 @@ class Field:
             if is_spoilt and not self.collecting and (self.needs_jacobian or not track):
                 self.function.inference = CopiesOfInferenceTensors if track else torch.inference_mode
                 return self._probe(t, y, new_watcher)
-            if not track and _NEEDS_GRAD in str(error):
+            if not track and needs_tracking(error):
                 self._calls_autograd = True
-            elif not track or "numpy()" not in str(error) or self.differentiable:
+            elif not track or self.differentiable or not any(x in str(error) for x in _REFUSES_GRAD):
                 raise
-        # Either `f` differentiates with respect to `y`, or it uses NumPy and nothing needs its gradient.
+        # Either `f` differentiates with respect to `y`, or it uses NumPy or `out=` and nothing needs its gradient.
         return self._watch(t, y, new_watcher(), not track)
 
     def __call__(self, t: Tensor, y: Tensor) -> Tensor:
@@ -166,7 +173,7 @@ class Field:
     def under_autograd(self, t: Tensor, y: Tensor, function: FlatFunction | None = None) -> Tensor:
         """The slope, with its autograd history. `function` is another view of the same `f`."""
         self.usage.slopes += 1
-        return (function or self.function)(t, y).clone()
+        return (function or self.function)(t, y.clone()).clone()
 
     def linearize(self, t: Tensor, y: Tensor) -> tuple[Tensor, Activations]:
         first, self._first = self._first, None
@@ -181,6 +188,7 @@ class Field:
         """Call within `isolated(self.parameters)`."""
         allow_interrupt()
         self.usage.pulls += 1
+        self._first_probe = None
         if not self.function.uses_float16:
             return self._pull(activations, cotangent, parameters)
         # Float16's range is narrow. At this size no entry underflows, and no sum over a batch overflows.
@@ -220,7 +228,8 @@ class Field:
     @contextmanager
     def differentiating(self) -> Iterator[None]:
         """The context of a backward pass."""
-        with self.sameness.restored(), isolated(self.parameters), autocast_off(self.function.layout.device):
+        restored = self.sameness.restored(rebind=self.custom_backward or self._packs_activations)
+        with restored, isolated(self.parameters), autocast_off(self.function.layout.device):
             yield
 
     def _watch(self, t: Tensor, y: Tensor, watcher: W, track: bool) -> tuple[W, Tensor, Activations | None]:
@@ -231,12 +240,14 @@ class Field:
         else:
             self.usage.slopes += 1
             with watcher, torch.no_grad():
-                slope = self.function(t, y.detach()).detach().clone()
+                slope = self.function(t, _lent(y)).detach().clone()
             self._note_captured(watcher, t, y)
         self.activation_bytes = watcher.made_bytes()
         self.reads_time |= id(self.function.last_time) in watcher.read
-        if self.function.autocast and self.function.autocast in watcher.dtypes_of_copies(self.function.last_time):
-            self.time_dtype = self.function.autocast
+        self.function.set_inner_dtype(watcher.half_precision_after([t, y]))
+        half = self.function.autocast or self.function.inner_dtype
+        if half and half in watcher.dtypes_of_copies(self.function.last_time):
+            self.time_dtype = half
         self.probed, self.sameness.witnesses = True, []
         if y.is_cpu and onednn_pays(watcher.calls):
             self._kernels = OneDnnKernels
@@ -246,9 +257,9 @@ class Field:
         """The slope, or None if `f` turns out to need autograd."""
         try:
             with torch.set_grad_enabled(is_searching), self._kernels():
-                slope = self.function(t, y.detach())
+                slope = self.function(t, _lent(y))
         except RuntimeError as error:
-            if _NEEDS_GRAD not in str(error):
+            if not needs_tracking(error):
                 raise
             self._calls_autograd = True
             return None
@@ -261,7 +272,7 @@ class Field:
         one_thread = torch.autograd.set_multithreading_enabled(False)
         with one_thread, torch.enable_grad(), self._kernels(), watcher or nullcontext():
             first_node, hooks = next_node_number(), hooks_registered()
-            leaves = [self._memory.marked(x) for x in self.function.layout.leaves_of(y)]
+            leaves = [self._memory.marked(x) for x in self.function.layout.leaves_of(_lent(y))]
             # A leaf that `f` returns as it is has no node from which to walk.
             slopes = [x if x.grad_fn else x.view_as(x) for x in self.function.on_leaves(t, leaves)]
             inside = range(first_node, next_node_number())
@@ -274,12 +285,30 @@ class Field:
                 self.is_compiled |= any(map(is_compiled_node, nodes))
             if watcher is not None:
                 self.custom_backward |= hooks_registered() != hooks or any(map(is_custom_node, nodes))
-                self._adopt(edges, watcher)
+                self._packs_activations |= watcher.packs_activations
+                if not self._frees_buffers(edges, nodes, watcher):
+                    self._adopt(edges, watcher)
                 self._note_captured(watcher, t, y)
             elif edges:
                 # Only a watched call can tell which tensors these edges belong to.
                 return self._linearize(t, y, Watcher())
         return result, (leaves, slopes)
+
+    def _frees_buffers(self, edges: list[Edge], nodes: set[Any], watcher: Watcher) -> bool:
+        """Whether `f` computes in tensors that an earlier call wrote to. Their history is removed."""
+        candidates = watcher.captured()
+        if all(owner(edge, candidates) is not None for edge in edges):
+            return False
+        buffers = [x for x in candidates if base_of(x).grad_fn in nodes and self.sameness.outlives_calls(x)]
+        for x in buffers:
+            base_of(x).detach_()
+        owners = [owner(edge, candidates) for edge in edges]
+        if buffers and (self.differentiable or self.needs_jacobian or any(x is not None for x in owners)):
+            raise ValueError(
+                f"f computes in {self.sameness.name_of(buffers[0])}, which each call overwrites, so it cannot be "
+                "differentiated. Make a new tensor in each call, as with torch.empty_like(y) or torch.stack."
+            )
+        return bool(buffers)
 
     def _adopt(self, edges: list[Edge], watcher: Watcher) -> None:
         self._watch_next_call = False
@@ -328,3 +357,8 @@ class Field:
         if self.collecting and (not self.sameness.witnesses or calls & (calls - 1) == 0):
             self.sameness.witnesses[1:] = [Witness(t, y, result)]
         return result
+
+
+def _lent(y: Tensor) -> Tensor:
+    """A copy for `f`, because a write through NumPy or `.data` would change the solver's state unseen."""
+    return y.detach().clone()

@@ -38,12 +38,17 @@ class FlatFunction:
         self._f, self._args, self.layout = adapt(f) if adapt else f, args, layout
         self.site = getattr(f, "__code__", None) or id(f)  # the same for a lambda that is made anew in each call
         self.autocast = autocast_dtype(layout.device)
-        dtypes = [leaf.dtype.to_real() for leaf in layout.leaves]
-        self.eps = max(torch.finfo(dtype).eps for dtype in [*dtypes, self.autocast or dtypes[0]])
-        self.uses_float16 = torch.float16 in (*dtypes, self.autocast)
+        self.set_inner_dtype(None)
         self.draws: Draws | None = None  # set if `f` is random, to make it a function
         self.inference: Callable[[], Any] = nullcontext  # replaced if tensors from inference mode get in the way
         self.last_time: Tensor | None = None
+
+    def set_inner_dtype(self, dtype: torch.dtype | None) -> None:
+        """Record the half precision to which `f` itself narrows the state or the time, if it does."""
+        self.inner_dtype = dtype
+        dtypes = {leaf.dtype.to_real() for leaf in self.layout.leaves} | {x for x in (self.autocast, dtype) if x}
+        self.eps = max(torch.finfo(x).eps for x in dtypes)
+        self.uses_float16 = torch.float16 in dtypes
 
     def __call__(self, t: Tensor, y: Tensor) -> Tensor:
         return self.layout.flatten(self.on_leaves(t, self.layout.leaves_of(y)))

@@ -53,6 +53,10 @@ class Sameness:
         """The tensors that `f` is known to read."""
         return [entry.tensor for entry in self._captured.values()]
 
+    def outlives_calls(self, tensor: Tensor) -> bool:
+        """Whether `f` had this tensor before its present call."""
+        return id(tensor) in self._captured or id(tensor) in self.scope.tensor_names()
+
     def settle(self) -> None:
         """End the forward pass. What `f` changed during it is its own state, which it may go on changing."""
         self.scope.settle()
@@ -64,10 +68,11 @@ class Sameness:
         return f"`{name}`" if name else f"a tensor of shape {tuple(tensor.shape)}"
 
     @contextmanager
-    def restored(self) -> Iterator[None]:
+    def restored(self, rebind: bool = True) -> Iterator[None]:
         """Require that no tensor was written to, and for the duration undo what was rebound, frozen or unfrozen.
 
-        Kept activations need this too, because they may share the memory of an array.
+        Without `rebind`, variables stay as they are. That is enough for kept activations and traces, which run none
+        of the user's Python but may share the memory of an array.
         """
         for x in self._captured.values():
             if version(x.tensor) != x.version:
@@ -79,7 +84,7 @@ class Sameness:
         for x in toggled:
             x.tensor.requires_grad_(x.requires_grad)
         try:
-            with self.scope.restored():
+            with self.scope.restored() if rebind else self.scope.arrays_restored():
                 yield
         finally:
             for x in toggled:
@@ -103,19 +108,23 @@ class Sameness:
     def same_function(self, f: Callable[[Tensor, Tensor], Tensor]) -> Iterator[None]:
         """The context in which `f` may be called again."""
         with self.restored(), self.writes_undone():
-            for witness in self.witnesses:
-                base = witness.y if self.gives_changes else 0
-                if self._differs(f(witness.t, witness.y) + base, witness.slope + base):
-                    message = (
-                        f"f no longer returns what it did during the solve, at t={witness.t.flatten()[0].item():g}. "
-                        "It keeps state of its own, draws random numbers outside PyTorch, or reads something that has "
-                        f"changed since and cannot be restored. {self.remedy}"
-                    )
-                    if not self.is_lenient:
-                        raise FieldChanged(message)
-                    warn_accuracy(message)
-                    break
+            self._require_same(f)
             yield
+            if self.scope.is_disturbed():  # by another thread, perhaps in something that `f` reads
+                self._require_same(f)
+
+    def _require_same(self, f: Callable[[Tensor, Tensor], Tensor]) -> None:
+        for witness in self.witnesses:
+            base = witness.y if self.gives_changes else 0
+            if self._differs(f(witness.t, witness.y) + base, witness.slope + base):
+                message = (
+                    f"f no longer returns what it did during the solve, at t={witness.t.flatten()[0].item():g}. "
+                    "It keeps state of its own, draws random numbers outside PyTorch, or reads something that has "
+                    f"changed since and cannot be restored, or that another thread is changing. {self.remedy}"
+                )
+                if not self.is_lenient:
+                    raise FieldChanged(message)
+                return warn_accuracy(message)
 
     def _differs(self, now: Tensor, before: Tensor) -> bool:
         """The slack is for kernels whose order of summation varies, also where their terms cancel."""

@@ -35,6 +35,8 @@ class Scope:
         self._variables: list[tuple[Variable, str, Any]] = []
         self._lengths: list[tuple[Any, str, int]] = []
         self._arrays: list[tuple[Array, str, Array]] = []
+        self._own: set[int] | None = None  # the ids of the variables that `f` rebinds, once that is known
+        self._displaced: list[tuple[Variable, Any, Any]] | None = None  # in `restored`: the old and the present value
         self._room = _MAX_ITEMS_IN_ALL
         self._pending = deque([(f, "", 0), (args, "args", 0)])
         visited = {}
@@ -72,24 +74,74 @@ class Scope:
     def settle(self) -> None:
         """Accept the changes that `f` made. Numbers that it changed are counters, and are left to it from now on."""
         current = [(variable, path, _get(variable), value) for variable, path, value in self._variables]
-        self._variables = [entry[:3] for entry in current if entry[2] is entry[3] or type(entry[2]) not in (int, float)]
+        kept = [entry for entry in current if entry[2] is entry[3] or type(entry[2]) not in (int, float)]
+        self._variables = [entry[:3] for entry in kept]
+        self._own = {id(entry[0]) for entry in kept if entry[2] is not entry[3]}
         self._arrays = [entry for entry in self._arrays if entry[0].tobytes() == entry[2].tobytes()]
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        """Give every variable its value from the snapshot for the duration of the block, and its present one after."""
-        later = [(variable, _get(variable)) for variable, _, _ in self._variables]
-        later_arrays = [(array, array.copy()) for array, _, _ in self._arrays]
-        if later_arrays or any(now is not entry[2] for (_, now), entry in zip(later, self._variables, strict=True)):
-            self.rewind()
+        """Give every variable its value from the snapshot for the duration of the block, and its present one after.
+
+        What `f` writes to its own variables meanwhile is undone. Any other write, such as another thread's, stays.
+        """
+        was_restored = self._displaced is not None
+        self._give_back()
+        self._displace()
+        try:
+            with self.arrays_restored():
+                yield
+        finally:
+            self._give_back()
+            if was_restored:
+                self._displace()
+
+    @contextmanager
+    def arrays_restored(self) -> Iterator[None]:
+        """The same for the contents of NumPy arrays alone."""
+        changed = [(array, copy, array.copy()) for array, _, copy in self._arrays if array.tobytes() != copy.tobytes()]
+        for array, copy, _ in changed:
+            _overwrite(array, copy)
         try:
             yield
         finally:
-            for variable, now in later:
-                if _get(variable) is not now:
-                    _set(variable, now)
-            for array, now in later_arrays:
-                _overwrite(array, now)
+            for array, copy, present in changed:
+                if array.tobytes() == copy.tobytes():
+                    _overwrite(array, present)
+
+    @contextmanager
+    def released(self) -> Iterator[None]:
+        """Within `restored`, run a callback on the present values. What it changes is left to it from now on."""
+        self._give_back()
+        before = [_get(variable) for variable, _, _ in self._variables]
+        arrays = [array.tobytes() for array, _, _ in self._arrays]
+        try:
+            yield
+        finally:
+            self._variables = [x for x, old in zip(self._variables, before, strict=True) if _get(x[0]) is old]
+            self._arrays = [x for x, old in zip(self._arrays, arrays, strict=True) if x[0].tobytes() == old]
+            self._displace()
+
+    def is_disturbed(self) -> bool:
+        """Within `restored`, whether something other than `f` has rebound a variable."""
+        return any(_get(x) is not value and not self._is_own(x) for x, _, value in self._variables)
+
+    def _is_own(self, variable: Variable) -> bool:
+        return self._own is None or id(variable) in self._own
+
+    def _displace(self) -> None:
+        self._displaced = []
+        for variable, _, value in self._variables:
+            if (present := _get(variable)) is not value or self._is_own(variable):
+                self._displaced.append((variable, value, present))
+            if present is not value:
+                _set(variable, value)
+
+    def _give_back(self) -> None:
+        displaced, self._displaced = self._displaced or [], None
+        for variable, value, present in reversed(displaced):
+            if (now := _get(variable)) is not present and (now is value or self._is_own(variable)):
+                _set(variable, present)
 
     def tensor_names(self) -> dict[int, str]:
         """The shortest path from `f` to each tensor, by the tensor's id."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from odeadjoint.core.errors import warn_accuracy
+from odeadjoint.core.flat_function import FlatFunction
 from odeadjoint.core.host import Array, constant, read_numbers, upload
 from odeadjoint.core.layout import Layout, Leaf
 
@@ -44,14 +45,14 @@ def smallest_atol(dtype: torch.dtype, span: Array) -> float:
 
 
 def make_tolerances(
-    rtol: Any, atol: Any, layout: Layout, like: Tensor, autocast: torch.dtype | None, span: Array
+    rtol: Any, atol: Any, function: FlatFunction, like: Tensor, span: Array
 ) -> tuple[Tolerances, float]:
     """The tolerances for the state matrix `like`, and the tightest relative one."""
-    blocks, tightest, floor = [], 1.0, smallest_atol(like.dtype, span)
+    layout, blocks, tightest, floor = function.layout, [], 1.0, smallest_atol(like.dtype, span)
     for leaf, *given in zip(
         layout.leaves, _per_leaf(rtol, layout, "rtol"), _per_leaf(atol, layout, "atol"), strict=True
     ):
-        dtype = _computing_dtype(leaf, autocast)
+        dtype = _computing_dtype(leaf, function, is_default=given[0] is None)
         resolve = _resolve_numbers if all(isinstance(x, float | None) for x in given) else _resolve
         weighted, leaf_rtol, warning = resolve(given[0], given[1], leaf, dtype, like.dtype)
         if warning:
@@ -65,14 +66,18 @@ def make_tolerances(
     return Tolerances(*torch.cat(spread, dim=2)), tightest
 
 
-def default_atol(layout: Layout, autocast: torch.dtype | None, rtol: float) -> float:
+def default_atol(function: FlatFunction, rtol: float) -> float:
     """The tightest that any leaf gets."""
-    precisions = [PRECISION[_computing_dtype(leaf, autocast)] for leaf in layout.leaves]
+    precisions = [PRECISION[_computing_dtype(leaf, function, is_default=True)] for leaf in function.layout.leaves]
     return min(x.atol * min(rtol / x.rtol, 1) for x in precisions)
 
 
-def _computing_dtype(leaf: Leaf, autocast: torch.dtype | None) -> torch.dtype:
-    return autocast if autocast and leaf.dtype.to_real() == torch.float32 else leaf.dtype.to_real()
+def _computing_dtype(leaf: Leaf, function: FlatFunction, is_default: bool) -> torch.dtype:
+    """Half precision within `f` may be a small part of it, so it sets the default `rtol` but overrules no other."""
+    dtype = leaf.dtype.to_real()
+    if function.autocast and dtype == torch.float32:
+        return function.autocast
+    return function.inner_dtype if is_default and function.inner_dtype and dtype.itemsize > 2 else dtype
 
 
 def _per_leaf(value: Any, layout: Layout, name: str) -> list[Any]:

@@ -69,6 +69,11 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor of which this is a view, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
@@ -93,9 +98,14 @@ def backward_retains_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def saved_tensor_hooks() -> Any:
+    """The innermost pair from `checkpoint` or `saved_tensors_hooks`, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
 def saved_tensor_hooks_suspended() -> AbstractContextManager[Any]:
     """Keep the caller's `checkpoint` or `saved_tensors_hooks` away from the graphs made in this block."""
-    if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
+    if saved_tensor_hooks() is None:
         return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
 

@@ -21,6 +21,12 @@ from odeadjoint.engines.tracing.program import Program
 from odeadjoint.engines.tracing.traced_dynamics import TracedDynamics
 
 _MAX_GRAPHS = 48  # per field. A solve and its gradient use from four to a dozen.
+_MATMUL_SWITCHES = (
+    "fp32_precision",
+    "allow_fp16_accumulation",
+    *(f"allow_{kind}_reduced_precision_reduction{part}" for kind in ("fp16", "bf16") for part in ("", "_split_k")),
+)
+_CUDNN_SWITCHES = ("enabled", "deterministic", "benchmark", "benchmark_limit", "depthwise_kernel")  # not in every build
 
 
 class CompiledField:
@@ -28,6 +34,7 @@ class CompiledField:
         self.backend, self.schema = backend, Bundle.of(trace.constants).schema
         self.constants = Dock(self.schema, backend.device)
         self.dynamics = TracedDynamics(program, [*self.constants.tensors, *literals], trace.parameters)
+        self.inner_dtype = trace.inner_dtype
         self.graphs: LRU[CapturedBody] = LRU(_MAX_GRAPHS)
         self.loop_lengths: LRU[int] = LRU(4096)
         self.packed: LRU[Bundle] = LRU(16)
@@ -49,6 +56,7 @@ class CompiledField:
         return Bundle.of(constants).schema is self.schema and all(x.device == self.backend.device for x in constants)
 
     def engine(self, constants: list[torch.Tensor], field: Field, check: Callable[[], None] | None) -> "GraphEngine":
+        field.function.set_inner_dtype(self.inner_dtype)  # a predicted solve has not yet called `f`
         return GraphEngine(self, constants, field, check)
 
 
@@ -71,10 +79,17 @@ class GraphCompiler:
 
 
 def _library_settings() -> Hashable:
-    """The global switches that decide which kernel an operator runs."""
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    precisions = matmul.fp32_precision, cudnn.conv.fp32_precision  # type: ignore[attr-defined]
-    return *precisions, cudnn.enabled, cudnn.deterministic, torch.are_deterministic_algorithms_enabled()
+    """The global switches that decide which kernel an operator runs, and which a graph therefore freezes."""
+    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    return (
+        *(getattr(cuda.matmul, name) for name in _MATMUL_SWITCHES),
+        *(getattr(cudnn, name, None) for name in _CUDNN_SWITCHES),
+        cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
+        cudnn.rnn.fp32_precision,  # type: ignore[attr-defined]
+        cuda.preferred_blas_library(),
+        cuda.preferred_linalg_library(),
+        torch.are_deterministic_algorithms_enabled(),
+    )
 
 
 class GraphEngine:
@@ -144,10 +159,11 @@ class GraphEngine:
         def find(arguments: list[Bundle]) -> CapturedBody:
             compiled.load(self._constants)
             if (layout := tuple([x.schema for x in arguments])) not in graphs:
-                graphs[layout] = compiled.graphs.get((body, layout)) or CapturedBody(
+                key = body, layout, _library_settings()  # a backward pass need not have those of its solve
+                graphs[layout] = compiled.graphs.get(key) or CapturedBody(
                     body, arguments, compiled.dynamics, compiled.constants, compiled.backend
                 )
-                compiled.graphs.put((body, layout), graphs[layout])
+                compiled.graphs.put(key, graphs[layout])
             return graphs[layout]
 
         return find
@@ -172,7 +188,7 @@ class GraphEngine:
 
     def reevaluating(self) -> AbstractContextManager[None]:
         """The trace already holds the Python state that `f` had."""
-        return self._field.sameness.restored()
+        return self._field.sameness.restored(rebind=False)
 
     def lookahead(self, loop: Hashable, done: int) -> int:
         with self._compiled.backend.lock:

@@ -166,7 +166,10 @@ class _BackwardSolve:
         totals = self._quadrature.read(self._integral(self._loop.state)).totals
         pairs = zip(self._problem.field.parameters, totals, strict=True)
         gradients = {id(x): total / self._unit.to(x.device) for x, total in pairs}
-        return self._stepping.observer(t, (y, adjoint / self._unit, gradients), size)
+        released = self._problem.field.sameness.scope.released
+        with released():
+            conclude = self._stepping.observer(t, (y, adjoint / self._unit, gradients), size)
+        return released()(conclude)
 
     def _drifted(self, stored: Tensor, moved: Array) -> bool:
         rtol, atol = self._problem.tolerances

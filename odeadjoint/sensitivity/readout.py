@@ -23,6 +23,7 @@ from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.sensitivity.refinement import Refinement
 from odeadjoint.sensitivity.slopes import by_f_at_start, dense_steps, field_times, slopes_at
 from odeadjoint.sensitivity.tapes import Tape, as_trajectory, sweep
+from odeadjoint.sensitivity.totals import as_gradient_of
 from odeadjoint.sensitivity.trajectory import Trajectory
 from odeadjoint.solvers.implicit.kvaerno import Kvaerno5
 from odeadjoint.solvers.implicit.rates import dense_rates
@@ -133,7 +134,7 @@ class SweptReadout:
             gradients, note = self._gradients(outputs, cotangent.contiguous())
         self._on_backward(field.usage.evaluations - before, note)
         pairs = zip(gradients.parameters, field.parameters, strict=True)
-        return [gradients.y0, *(total.to(x.dtype) for total, x in pairs)]
+        return [gradients.y0, *(as_gradient_of(x, total) for total, x in pairs)]
 
     def _gradients(self, outputs: Outputs, cotangent: Tensor) -> tuple[Gradients, str]:
         trajectory, problem = self._trajectory, self._problem

@@ -193,7 +193,7 @@ class Attempt:
         unchanged = ~running | (landed & (proposal.size < state.proposal.size))
         next_size = torch.where(unchanged, state.proposal.size, proposal.size)
         smallest = (state.clock.high.abs() * (1e-4 * torch.finfo(size.dtype).eps)).clamp(min=1e-32)
-        stuck = ~(next_size >= smallest)
+        stuck = ~((next_size >= smallest) | (next_size > size))  # a cautious first step may be that short, and grow
         if rule.shortest_step:
             stuck = ~accepted & (size <= rule.shortest_step * 1.02)
         return proposal._replace(size=next_size), stuck

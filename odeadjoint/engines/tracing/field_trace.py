@@ -34,6 +34,7 @@ class FieldTrace:
         self._recorder, slope, activations = field.probe(t, y, partial(Recorder, self.inputs, y.device))
         field.sameness.witnesses = [Witness(t, y, slope)] if field.collecting else []
         self.outputs: list[Tensor | None] = [slope]
+        self.inner_dtype = field.function.inner_dtype
         self._met_compiler = False
         self.length = len(self._recorder.calls)
         self._verdict: tuple[Program, list[Tensor]] | str | None = None

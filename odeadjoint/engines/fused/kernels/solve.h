@@ -94,7 +94,8 @@ INLINE void attempt(SolveMemory& m, const Arguments& a, const Rows& rows, Book* 
     now.proposal = propose(now.proposal, size, error, accepted);
     // A step cut short by the end of its leg says little about the size that the next one can take.
     now.proposal.size = !running || (landed && now.proposal.size < before) ? before : now.proposal.size;
-    stuck = !(now.proposal.size >= larger(fabs(now.clock.high) * (1e-4f * EPSILON), number(scalar(1e-32f))));
+    const real smallest = larger(fabs(now.clock.high) * (1e-4f * EPSILON), number(scalar(1e-32f)));
+    stuck = !(now.proposal.size >= smallest || now.proposal.size > size);
   }
   const mask is_exact = error <= a.exact_error && size > now.span / 4;
   for (int lane = 0; lane < LANES; ++lane) {
