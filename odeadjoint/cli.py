@@ -6,6 +6,7 @@ import os
 import sys
 from contextlib import chdir
 from enum import StrEnum
+from functools import partial
 from typing import Annotated, TextIO
 
 import typer
@@ -15,6 +16,7 @@ from odeadjoint.auditing.file_audit import audit_problem_file, audit_script
 from odeadjoint.auditing.python_file import CannotAudit
 from odeadjoint.auditing.report import Report
 from odeadjoint.auditing.terminal import show
+from odeadjoint.checking.runner import check_machine
 
 Target = StrEnum("Target", ["mps", "cuda", "cpu"])
 Solver = StrEnum("Solver", ["odeadjoint", "torchdiffeq", "torchsde"])
@@ -54,9 +56,7 @@ def audit(
     if as_json:
         print(json.dumps(report.to_dict(), indent=2), file=output, flush=True)
     else:
-        if isinstance(output, io.TextIOWrapper):
-            output.reconfigure(errors="backslashreplace")
-        show(report, Console(file=output))
+        show(report, Console(file=_escaping(output)))
     raise typer.Exit(int(not report.ok or (strict and bool(report.findings))))
 
 
@@ -68,6 +68,31 @@ def _report(file: str, args: list[str], target: str, solver: str | None, run: bo
     if unknown := [x for x in (file, *args) if x.startswith("--")] or args:
         raise CannotAudit(f"unknown argument {unknown[0]}. Only a script takes arguments, after --run.")
     return audit_problem_file(file, str(target), str(solver or "odeadjoint"))
+
+
+@app.command()
+def check(
+    device: Annotated[str | None, typer.Option(help="Such as cpu, mps, cuda or cuda:1. Default: all present.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")] = False,
+) -> None:
+    """Check this installation: the values and gradients of every adjoint and engine, against closed forms.
+
+    Exits with 0 if all checks pass, and 1 if one fails or the device is absent.
+    """
+    if as_json:
+        output = _reserve_standard_output()
+        result = check_machine(device, write=lambda text: None)
+        print(json.dumps(result.to_dict(), indent=2), file=output, flush=True)
+    else:
+        result = check_machine(device, write=partial(print, end="", file=_escaping(sys.stdout), flush=True))
+    raise typer.Exit(int(not result.ok))
+
+
+def _escaping(output: TextIO) -> TextIO:
+    """Make `output` escape the characters that its encoding lacks."""
+    if isinstance(output, io.TextIOWrapper):
+        output.reconfigure(errors="backslashreplace")
+    return output
 
 
 def _reserve_standard_output() -> TextIO:
