@@ -47,10 +47,9 @@ def _exact_gompertz(x: Inputs) -> Tensor:
     return (x["y0"].log()[:, None] @ torch.matrix_exp(elapsed * x["rates"])).squeeze(2).exp()
 
 
-def _solve_drop_in(name: str, x: Inputs, engine: str, **options: Any) -> tuple[Tensor, str]:
-    """These functions return no statistics, but they raise if the engine that is named cannot run."""
-    ys = getattr(oa, name)(_gompertz_field(x["rates"]), x["y0"], x["t"], options={"engine": engine}, **options)
-    return ys, engine
+def _solve_drop_in(name: str, x: Inputs, engine: str, **unused: Any) -> tuple[Tensor, str]:
+    """A function of torchdiffeq's, at its default tolerances. It has no `stats`, but raises if `engine` cannot run."""
+    return getattr(oa, name)(_gompertz_field(x["rates"]), x["y0"], x["t"], options={"engine": engine}), engine
 
 
 def _solve_spiral(x: Inputs, **options: Any) -> tuple[Tensor, str]:
