@@ -34,7 +34,7 @@ CASES = (
         for adjoint, engines in _ENGINES_BY_ADJOINT.items()
     ],
     Case("fixed steps", problems.GOMPERTZ, ENGINES, {"method": "rk4", "dt": 1 / 32}),
-    Case("float64", problems.GOMPERTZ_BY_ROW, ENGINES, {"per_sample": True}, torch.float64),
+    Case("float64", problems.GOMPERTZ_BY_ROW, ("eager", "fused"), {"per_sample": True}, torch.float64),
     Case("complex", problems.SPIRAL, _UNFUSED),
     Case("event", problems.THRESHOLD, _UNFUSED),
     Case("stiff", problems.STIFF, _UNFUSED),

@@ -1,6 +1,7 @@
 """The manual's code, the benchmark's plumbing and the packaging."""
 
 import dataclasses
+import json
 import os
 import re
 import shutil
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.host_threads import COMPILER
 
 from benchmarks import contestants, workloads
 
@@ -70,7 +72,10 @@ def kernel_sources_in(folder):
     return {path.relative_to(folder) for path in folder.glob("odeadjoint/**/*.h")}
 
 
-def test_the_wheel_works_outside_the_checkout(tmp_path):
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """A folder in which the wheel is installed."""
+    tmp_path = tmp_path_factory.mktemp("wheel")
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "odeadjoint", source / "odeadjoint")
     for name in ("pyproject.toml", "README.md", "LICENSE"):
@@ -88,6 +93,10 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
         cwd=tmp_path,
         path="",
     )
+    return site
+
+
+def test_the_wheel_works_outside_the_checkout(site, tmp_path):
     script = """
 import torch, odeadjoint as oa
 print(oa.__file__, float(oa.solve(lambda t, y: y, torch.ones(()), [0, 1]).ys[1]))
@@ -96,3 +105,12 @@ print(oa.__file__, float(oa.solve(lambda t, y: y, torch.ones(()), [0, 1]).ys[1])
     assert Path(location).is_relative_to(site) and (site / "odeadjoint/py.typed").exists()
     assert kernel_sources_in(site) == kernel_sources_in(ROOT) != set()
     assert float(value) == pytest.approx(np.e, rel=1e-5)
+
+
+@pytest.mark.slow
+def test_the_wheels_command_passes_its_check_with_a_cold_cache(site, tmp_path, monkeypatch):
+    monkeypatch.setenv("ODEADJOINT_CACHE_DIR", str(tmp_path / "cache"))
+    report = json.loads(run(site / "bin/odeadjoint", "check", "--device", "cpu", "--json", cwd=tmp_path, path=site))
+    engines = {engine["name"] for engine in report["devices"][0]["engines"] if engine["checks"]}
+    assert report["ok"] and engines == ({"eager", "fused"} if COMPILER else {"eager"})
+    assert any(tmp_path.glob("cache/*")) == bool(COMPILER)
