@@ -63,3 +63,9 @@ __all__ = [
     "sdeint_adjoint",
     "solve",
 ]
+
+# A pickle names a class or function by its `__module__`, and only this one will never move.
+# The price is that `inspect.getsource` looks for the classes in this file. It still finds their methods.
+for _name in __all__:
+    globals()[_name].__module__ = __name__
+del _name
