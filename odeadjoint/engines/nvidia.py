@@ -24,7 +24,7 @@ def choose_architecture(card: int, supported: Iterable[int]) -> str:
 
 @remembered
 def require_nvrtc(device: torch.device) -> object:
-    """Raises `CannotReplay` unless an empty kernel compiles and loads. It is kept, since unloading waits for the GPU."""
+    """Raises `CannotReplay` unless an empty kernel compiles and loads. It is kept, since unloading waits for it."""
     try:
         from odeadjoint.engines import nvrtc
 

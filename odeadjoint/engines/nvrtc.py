@@ -50,7 +50,9 @@ def options(architecture: str) -> list[bytes]:
 def compile_to_binary(source: str, architecture: str) -> bytes:
     """A cubin, or PTX for a virtual architecture."""
     is_virtual = architecture.startswith("compute_")
-    size, read = (nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX) if is_virtual else (nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+    size, read = (
+        (nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX) if is_virtual else (nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+    )
     program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"odeadjoint.cu", 0, [], []))
     flags = options(architecture)
     try:

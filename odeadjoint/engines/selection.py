@@ -28,7 +28,7 @@ _cache = Cache()
 
 
 def clear_graph_cache() -> None:
-    """Forget every compiled field and refusal, and free the buffers of CUDA graphs. Kernels stay in the cache folder."""
+    """Forget every compiled field and refusal, and free CUDA graphs' buffers. Kernels stay in the cache folder."""
     _cache.clear()
     forget_refusals()
 

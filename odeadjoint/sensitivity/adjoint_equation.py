@@ -46,7 +46,7 @@ class AdjointSystem:
 
     def _joined(self, grads: Sequence[Tensor | None], like: Tensor) -> Tensor:
         pairs = zip(grads, self.sizes, strict=True)
-        return joined([like.new_zeros(size) if x is None else x if x.layout == torch.strided else x.to_dense() for x, size in pairs])
+        return joined([like.new_zeros(size) if x is None else x.to_dense() for x, size in pairs])
 
     def split(self, window: Window | None, moment: Moment, z: Tensor) -> tuple[Tensor, Tensor]:
         y, adjoint = z.chunk(2, dim=1)

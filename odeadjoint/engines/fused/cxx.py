@@ -44,7 +44,9 @@ def _find_compiler(chosen: str, path: str, system: str) -> Command:
 def _require_command_line_tools() -> None:
     """Without them, macOS's compilers are stubs that open an installer."""
     try:
-        subprocess.run([f"{_APPLE_STUBS}/xcode-select", "-p"], capture_output=True, check=True, timeout=_SECONDS_TO_START)
+        subprocess.run(
+            [f"{_APPLE_STUBS}/xcode-select", "-p"], capture_output=True, check=True, timeout=_SECONDS_TO_START
+        )
     except (OSError, subprocess.SubprocessError) as error:
         raise CannotReplay("this Mac has no C++ compiler. Run `xcode-select --install`") from error
 
