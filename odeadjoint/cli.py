@@ -44,7 +44,7 @@ def audit(
     FILE is executed as Python code, so audit only files that you trust. It defines f (or sde), y0 and t, and optionally
     args, loss and options. NAME picks a function in it that returns them.
 
-    Exits with 0 if there are no errors, 1 if there are, and 2 if the audit cannot start.
+    Exits with 0 if there are no errors, 1 if there are, and 2 if the audit cannot start or sees no solve.
     """
     output = _reserve_standard_output() if as_json else sys.stdout
     try:
@@ -57,6 +57,8 @@ def audit(
         print(json.dumps(report.to_dict(), indent=2), file=output, flush=True)
     else:
         show(report, Console(file=_escaping(output)))
+    if any(finding.kind == "no_solve" for finding in report.findings):
+        raise typer.Exit(2)
     raise typer.Exit(int(not report.ok or (strict and bool(report.findings))))
 
 
