@@ -6,6 +6,8 @@ _GOOD_ENOUGH = 1e-3  # a gradient error below which no other adjoint is worth a 
 
 
 def about_findings(findings: list[Finding], target: str) -> str:
+    if any(finding.kind == "no_solve" for finding in findings):
+        return f"The audit saw no solve, so it cannot tell whether one would run on {target}."
     errors = sum(finding.severity == "error" for finding in findings)
     if errors:
         return f"Fix the {'error' if errors == 1 else f'{errors} errors'} to run on {target}."

@@ -14,6 +14,8 @@ ERRORS = {
     "mixed_devices": "Move it with .to(y.device), or register it as a buffer so that it moves with its module.",
     "cpu_tensor": "Pass device=y.device, or make it once outside f.",
     "failure": "Correct this first: what comes after it has not been audited.",
+    "no_solve": "Give the script arguments with which it reaches a solve, in its main thread. "
+    "If the file only defines f, y0 and t, leave out --run.",
 }
 WARNINGS = {
     "promotion": "Give both operands the same dtype.",

@@ -23,6 +23,7 @@ class Operators(DispatchMode):
         super().__init__()
         self.rules, self.locator, self._placement = rules, locator, rules.placement
         self.setting_up = False
+        self.saw_solve = False
         self.given: tuple[Any, ...] = ()  # the arguments of the PyTorch function that is running
         self._asked: Where | None = None
         self._judging = True
@@ -54,6 +55,7 @@ class Operators(DispatchMode):
             tags = [self._placement.tag(x) for x in operands]
             is_routine = not any(x.dtype in WIDE for x in operands) and self.locator.called_by_us()
             op = Operation(func, args, kwargs, operands, tags, OURS if is_routine else self.here())
+            self.saw_solve = self.saw_solve or (op.site.in_solver and self.locator.is_solving())
             where = self._asked or self._where(op)
             self.locator.remember(op.site._replace(on_host=True) if where is Where.HOST else op.site)
             if not self._judging:

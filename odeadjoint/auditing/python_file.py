@@ -25,6 +25,11 @@ def existing_file(name: str) -> Path:
 
 
 def parse(path: Path) -> ast.Module:
+    if path.suffix.lower() == ".ipynb":  # its JSON would pass for a Python expression
+        raise CannotAudit(
+            f"{path.name} is a notebook, which the audit cannot run, so no solve was seen. "
+            "Export it with `jupyter nbconvert --to script`, or call odeadjoint.audit(f, y0, t) in a cell."
+        )
     try:
         # From bytes, so that a byte-order mark or a declared encoding is honoured.
         return ast.parse(path.read_bytes(), str(path))

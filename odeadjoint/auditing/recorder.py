@@ -35,6 +35,10 @@ class Recorder:
         self.blame: Callable[[str], Place | None] = lambda kind: None  # for a warning that no line of the user's caused
         self._operators = Operators(self.rules, self.locator)
 
+    @property
+    def saw_solve(self) -> bool:
+        return self._operators.saw_solve
+
     def run(self, work: Callable[[], T], setting_up: bool = False) -> T:
         self._operators.setting_up, moves = setting_up, Moves(self._operators)
         # Modes and node numbers belong to a thread.

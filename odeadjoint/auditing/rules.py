@@ -40,7 +40,6 @@ class Rules:
         self.target, self.placement = target, placement
         self.certain, self.if_model_moves, self.if_all_moves = Findings(), Findings(), Findings()
         self.downloads = False  # whether f moves a tensor to the host
-        self.saw_solver = False
         self.double_precision = DoublePrecision(placement)
         self._lines_without_kernel: set[Place | None] = set()
 
@@ -61,7 +60,6 @@ class Rules:
 
     def before(self, op: Operation, where: Where) -> None:
         """The checks that must not depend on `op` succeeding."""
-        self.saw_solver |= op.site.in_solver
         if op.site.in_field and not op.site.by_autograd:
             self._check_effects(op)
         if self.target == "cpu" or where is Where.HOST:

@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 _SOLVERS = ("torchdiffeq", "torchode", "torchsde", "torchcde", "torchdyn", "trampoline")  # torchsde runs on the last
 _PASSING_ON = ("__torch_dispatch__", "__torch_function__", "run_under_mode")  # what another frame asked for
+_SOLVING = re.compile(r"(solve|[osc]deint)(_|$)")  # the names of the solvers' entry points
 _THE_CPU = re.compile(r"""["']cpu["']|\.type\(["']?torch\.\w+Tensor""")
 _REMEMBERED_NODES = 500_000
 
@@ -86,6 +87,11 @@ class Locator:
                 return owner is _Owner.OURS
             frame = frame.f_back
         return False
+
+    def is_solving(self) -> bool:
+        """Whether a solve is running. A solver's library also computes when it is imported or builds a spline."""
+        solvers = (frame for owner, frame in self._frames()[0] if owner in (_Owner.OURS, _Owner.SOLVER))
+        return any(_SOLVING.match(frame.f_code.co_name) for frame in solvers)
 
     def remember(self, site: Site) -> None:
         """Attribute the newest autograd node to `site`, unless it has one. A node is made before its operator runs."""

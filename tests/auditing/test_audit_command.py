@@ -138,6 +138,8 @@ def test_the_exit_status(code, flags, status):
         (["problem.py"], "raise ValueError('two\\nlines')", "ValueError: two lines"),
         (["problem.py"], "raise SystemExit(0)", "cannot be imported: SystemExit"),
         (["problem.py"], "f = abs", "lacks y0, t"),
+        (["problem.py"], "", "lacks f, y0, t"),
+        (["problem.py"], "if __name__ == '__main__':\n    f = y0 = t = 1", "For a script, pass --run"),
         (["problem.py:make"], SOUND, "does not define make"),
         (["problem.py:make"], "def make(): pass", "lacks f, y0, t"),
         (["problem.py:make"], "def make(): 1 / 0", "make failed: ZeroDivisionError"),
@@ -149,6 +151,34 @@ def test_the_exit_status(code, flags, status):
 def test_an_audit_that_cannot_start_says_why_in_one_line(arguments, code, message):
     result = audit(*arguments, code=code)
     assert (result.exit_code, result.stdout) == (2, "") and message in result.stderr and result.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("code", "texts"),
+    [
+        ("", ["No solve was seen before problem.py ended"]),
+        (SOUND, ["No solve was seen", "leave out --run"]),
+        ("import sys\nsys.exit(0)", ["no_solve at problem.py:2", "No solve was seen before problem.py exited"]),
+        ("1 / 0", ["failure at problem.py:1", "ZeroDivisionError", "No solve was seen before problem.py failed"]),
+    ],
+    ids=["empty", "a problem file", "clean exit", "crash"],
+)
+def test_a_script_that_solves_nothing_exits_with_2(code, texts):
+    result = audit("--run", "problem.py", code=code, columns=200)
+    assert result.exit_code == 2 and all(text in result.stdout for text in texts) and "0 errors" not in result.stdout
+
+
+def test_json_says_that_no_solve_was_seen(capfd):
+    assert audit("--run", "problem.py", "--json", code="").exit_code == 2
+    report = json.loads(capfd.readouterr().out)
+    assert not report["ok"] and [x["kind"] for x in report["findings"]] == ["no_solve"]
+
+
+@pytest.mark.parametrize("flags", [[], ["--run"]], ids=["as a problem", "as a script"])
+def test_a_notebook_is_refused_with_a_remedy(flags):
+    Path("train.ipynb").write_text(json.dumps({"cells": [{"cell_type": "code", "source": [SOUND]}], "nbformat": 4}))
+    result = audit(*flags, "train.ipynb")
+    assert result.exit_code == 2 and all(x in result.stderr for x in ("notebook", "no solve was seen", "nbconvert"))
 
 
 @pytest.mark.parametrize("result", ["f, y0, t", "dict(f=f, y0=y0, t=t)", "SimpleNamespace(f=f, y0=y0, t=t, loss=sum)"])

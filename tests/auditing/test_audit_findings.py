@@ -258,18 +258,45 @@ SCRIPTS = {
     "torchdiffeq": "from torchdiffeq import odeint\ny0 = y0.to('mps')\n"
     + "odeint(f, y0, y0.new_tensor(t), rtol=1e-3)  # ! float64 # ! promotion # ! sync",
     "a waiting field": field("return -y * t.item()  # ! sync") + "oa.solve(f, y0, t)",
-    "no solver": "x = torch.ones(2).double()  # ! float64\nx.sin().float().sum().item()",
-    "left behind": "x = torch.ones(2, device='mps')\nx + y0[0]  # ! mixed_devices",
     "data prepared in float64": "x = torch.from_numpy(np.arange(3.0))\noa.solve(f, (x - x.mean()).float(), t)",
     "numpy without cpu": "oa.solve(lambda t, y: -y, y0.to('mps'), t).ys.numpy()  # ! mixed_devices",
+    "exception": "oa.solve(f, y0, t)\n1 / 0  # ! failure",
+    "late import": field("return -y * t.item()  # ! sync") + "oa.solve(f, y0, t)\nimport absent  # ! failure",
+    "exit status": "oa.solve(f, y0, t)\nraise SystemExit(3)  # ! failure",
+    "clean exit": "oa.solve(f, y0, t)\nraise SystemExit(0)",
+    "under a main guard": "if __name__ == '__main__':\n    oa.solve(f, y0, t)",
+    "a field without operators": "oa.solve(lambda t, y: y, y0, t)",
+    "a layer": "oa.NeuralODE(f, t)(y0)",
+    "the function": "oa.ODEFunction.apply(f, y0, t)",
+    "the drop-in": "oa.odeint_adjoint(f, y0, torch.tensor(t), rtol=1e-3, adjoint_params=[k])",
+    "an sde": "from types import SimpleNamespace\n"
+    + "sde = SimpleNamespace(f=f, g=f, sde_type='ito', noise_type='diagonal')\n"
+    + "oa.sdeint(sde, y0, t, method='euler', dt=0.05)",
+}
+WITHOUT_A_SOLVE = {
+    "only definitions": "",
+    "float64": "x = torch.ones(2).double()  # ! float64\nx.sin().float().sum().item()",
+    "left behind": "x = torch.ones(2, device='mps')\nx + y0[0]  # ! mixed_devices",
     "loaded onto a gpu": "import io\nfile = io.BytesIO()\ntorch.save(y0, file)\nfile.seek(0)\n"
     + "torch.load(file, map_location='mps') + y0.to('mps')",
-    "exception": "1 / 0  # ! failure",
+    "exception": "1 / 0  # ! failure\noa.solve(f, y0, t)",
+    "import after a finding": "y0.double().sin()  # ! float64\nimport absent  # ! failure",
     "exit status": "raise SystemExit(3)  # ! failure",
-    "clean exit": "raise SystemExit(0)",
+    "clean exit": "raise SystemExit(0)\noa.solve(f, y0, t)",
+    "a layer that is never called": "oa.NeuralODE(f, torch.tensor(t))",
+    "another function of a solver's library": "import torchcde\ntorchcde.CubicSpline(torch.ones(1, 3, 8))",
+    "a function of the script's own": "def solve():\n    return f(0, y0)\nsolve()",
 }
 
 
 @pytest.mark.parametrize("code", SCRIPTS.values(), ids=SCRIPTS)
 def test_a_script_is_audited_as_it_is(write, code):
     assert found(audit_script(write(code), [], "mps")) == marks(code)
+
+
+@pytest.mark.parametrize("code", WITHOUT_A_SOLVE.values(), ids=WITHOUT_A_SOLVE)
+def test_a_script_without_a_solve_is_told_so_and_keeps_its_findings(write, code):
+    report = audit_script(write(code), [], "mps")
+    others = [(x.kind, x.line) for x in report.findings if x.kind != "no_solve"]
+    assert sorted(others) == marks(code) and len(report.findings) == len(others) + 1
+    assert not report.ok and "no solve" in report.recommendation
