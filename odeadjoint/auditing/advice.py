@@ -1,8 +1,13 @@
 """The recommendation at the end of a report."""
 
+from odeadjoint.auditing.reference import Reference
 from odeadjoint.auditing.report import AdjointResult, Finding
 
 _GOOD_ENOUGH = 1e-3  # a gradient error below which no other adjoint is worth a change
+_BEYOND_AUTOGRAD = (
+    "The gradient is wrong, and no adjoint or tolerance will correct it. The likely cause is a dependence in f or the "
+    "loss that autograd cannot see: a comparison of the state or of a trainable time, rounding, detach() or .item()."
+)
 
 
 def about_findings(findings: list[Finding], target: str) -> str:
@@ -14,13 +19,16 @@ def about_findings(findings: list[Finding], target: str) -> str:
     return f"No errors were found for {target}."
 
 
-def about_adjoints(rows: list[AdjointResult], chosen: str, unmeasured: str) -> str:
-    """`unmeasured` says why gradients have no error, if they have none."""
+def about_adjoints(rows: list[AdjointResult], chosen: str, reference: Reference | str) -> str:
+    """Which adjoint to use. A string in place of the reference says why there is none."""
     ran = {row.adjoint: row for row in rows if row.seconds is not None}
     errors = {name: row.gradient_error for name, row in ran.items() if row.gradient_error is not None}
     if not ran:
         return ""
-    if not errors:
+    if isinstance(reference, Reference) and reference.autograd_error > _GOOD_ENOUGH:
+        return _BEYOND_AUTOGRAD
+    if isinstance(reference, str) or not errors:
+        unmeasured = reference if isinstance(reference, str) else "in float64 they are zero or not finite"
         advice = f"Keep {chosen}" if chosen in ran else f"Use {next(iter(ran))}, since {chosen} fails"
         return f"{advice}. The gradients were not checked: {unmeasured}."
     best = min(errors, key=errors.__getitem__)
@@ -30,4 +38,6 @@ def about_adjoints(rows: list[AdjointResult], chosen: str, unmeasured: str) -> s
         return f"Use {best}: its gradient error is {errors[best]:.0e}, against {errors[chosen]:.0e} for {chosen}."
     if errors[chosen] > _GOOD_ENOUGH:
         return f"No adjoint is much more accurate than {chosen}. For a better gradient, tighten rtol and atol, or dt."
+    if not reference.is_checked:
+        return f"Keep {chosen}, whose gradient matches autograd's in float64. Finite differences were inconclusive."
     return f"Keep {chosen}, whose gradient is accurate."

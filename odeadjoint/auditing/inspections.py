@@ -89,8 +89,12 @@ def check_gradients(
         tag = placement.tag(x)
         if tag.first_read or id(x) in expected:
             site = tag.first_read or tag.origin
-            by_line[(site and site.place) or problem.line_of("f")].append(f"`{name}`")
+            by_line[(site and site.place) or problem.line_of("f")].append(name)
     for place, names in by_line.items():
-        listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
-        findings.add("no_gradient", Site(place, "backward"), f"No gradient reaches {listed}.", fix, count=len(names))
+        message = f"No gradient reaches {listed(names)}."
+        findings.add("no_gradient", Site(place, "backward"), message, fix, count=len(names))
     return findings
+
+
+def listed(names: list[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

@@ -20,18 +20,18 @@ from odeadjoint.auditing.named_devices import OnTheCpu
 from odeadjoint.auditing.problem import Problem, arbitrary_loss, leaves_of
 from odeadjoint.auditing.python_effects import PythonEffects
 from odeadjoint.auditing.recorder import Recorder, describe
-from odeadjoint.auditing.reference import gradient_error, reference_trial
+from odeadjoint.auditing.reference import Reference, find_reference, reference_from
 from odeadjoint.auditing.report import AdjointResult, Report
 from odeadjoint.auditing.sites import Place, Site
 from odeadjoint.auditing.trial import Trial, attempt, timed
 from odeadjoint.auditing.untouched import state_kept
 from odeadjoint.compat.sde_checks import is_sde, read_equation
-from odeadjoint.core.host import Array
 from odeadjoint.core.layout import Layout
 from odeadjoint.core.timeline import make_timeline
 
 _DOUBTFUL_ERROR = 1e-2
 _REPEATABLE = 1e-4  # on a GPU the order of summation varies
+_SMOOTHING_FIX = "Replace a comparison with a steep sigmoid, or end the solve there with an event. Remove any detach()."
 _BLAMED_NAMES = {"tolerance": ("rtol", "adjoint", "options"), "time": ("t",), "accuracy": ("f",)}
 
 
@@ -144,12 +144,12 @@ class ProblemAudit:
     def _conclude(self, watched: Trial) -> Report:
         ours, solves = self._library.name == "odeadjoint", watched.phase == "backward"
         self._inspect_after(ours)
-        expected, unmeasured = self._reference() if solves else (None, "")
+        reference = self._reference() if solves else ""
         # A forward pass that fails does so under every adjoint, and may take long to.
-        rows = [self._row(name, None if solves else watched, expected) for name in self._library.adjoints]
+        rows = [self._row(name, None if solves else watched, reference) for name in self._library.adjoints]
         forecast = self._engine(ours) if solves else Forecast()
         findings = self._findings.listed()
-        parts = [advice.about_findings(findings, self._target), advice.about_adjoints(rows, self._chosen, unmeasured)]
+        parts = [advice.about_findings(findings, self._target), advice.about_adjoints(rows, self._chosen, reference)]
         if self._given.uses_torchscript():
             parts.append("TorchScript hides its lines and devices from the audit, so audit the original too.")
         device = leaves_of(self._given.y0)[0].device.type
@@ -168,17 +168,14 @@ class ProblemAudit:
 
         PythonEffects(self._given, self._recorder.locator).find(solve, self._findings)
 
-    def _reference(self) -> tuple[list[Array] | None, str]:
+    def _reference(self) -> Reference | str:
         """The gradient in float64, or why there is none."""
         if not self._is_repeatable():
             if not (self._findings.has("random") or self._findings.has("side_effect")):
                 message = "Two identical runs give different gradients, so f or the loss is random or keeps state."
                 self._findings.add("random", Site(self._given.line_of("f"), "forward"), message)
-            return None, "they differ from run to run"
-        trial = reference_trial(self._library, self._problem, self._parameters)
-        if trial.error is not None or trial.warning:
-            return None, f"the float64 run failed ({describe(trial.error) if trial.error else trial.warning})"
-        return trial.vectors(self._given, self._parameters), "in float64 they are zero or not finite"
+            return "they differ from run to run"
+        return find_reference(self._library, self._problem, self._trainable)
 
     def _is_repeatable(self) -> bool:
         if self._findings.count("random") > 1:  # once may be noise that f keeps
@@ -186,27 +183,31 @@ class ProblemAudit:
         runs = [attempt(self._library, self._problem, self._chosen, self._parameters) for _ in range(2)]
         if any(run.error for run in runs):
             return True
-        first, second = (run.vectors(self._given, self._parameters) for run in runs)
-        return not (gradient_error(first, second) or 0) > _REPEATABLE
+        first = reference_from(runs[0], self._given, self._parameters)
+        return not (first.error_of(runs[1].vector(self._given, self._parameters)) or 0) > _REPEATABLE
 
-    def _row(self, adjoint: str, trial: Trial | None, expected: list[Array] | None) -> AdjointResult:
+    def _row(self, adjoint: str, trial: Trial | None, reference: Reference | str) -> AdjointResult:
         trial = trial or timed(self._library, self._problem, adjoint, self._parameters)
         if trial.error is not None or trial.stats is None:
             return AdjointResult(adjoint, works=False, note=describe(trial.error) if trial.error else "")
-        found, stats = trial.vectors(self._given, self._parameters), trial.stats
-        finite = all(np.isfinite(x).all() for x in found)
-        error = gradient_error(found, expected) if finite and expected else None
+        found, stats = trial.vector(self._given, self._parameters), trial.stats
+        finite = bool(np.isfinite(found).all())
+        error = reference.error_of(found) if finite and isinstance(reference, Reference) else None
         if adjoint == self._chosen:
-            self._judge_gradient(finite, error)
+            self._judge_gradient(finite, error, reference)
         blocked = self._blocked.get(adjoint, self._blocked[self._chosen]) or self._findings.has_errors("setup")
         note = trial.warning or stats.gradient_note if finite else "the gradient is not finite"
         return AdjointResult(adjoint, not blocked, stats.f_evals, stats.backward_f_evals, trial.seconds, error, note)
 
-    def _judge_gradient(self, finite: bool, error: float | None) -> None:
+    def _judge_gradient(self, finite: bool, error: float | None, reference: Reference | str) -> None:
         eps = max(torch.finfo(x.dtype).eps for x in leaves_of(self._given.y0))
         if not finite:
             message, fix = "The gradient is not finite.", "Look for a point where f or the loss has no derivative."
             self._findings.add("accuracy", Site(self._given.line_of("f"), "backward"), message, fix)
+        elif isinstance(reference, Reference) and reference.autograd_error > _DOUBTFUL_ERROR:
+            message = f"The gradient for {inspections.listed(reference.wrong_inputs)} is wrong: finite differences "
+            message += "contradict autograd, even in float64 at tight tolerances."
+            self._findings.add("accuracy", Site(self._given.line_of("f"), "backward"), message, _SMOOTHING_FIX)
         elif error is not None and error > max(_DOUBTFUL_ERROR, 10 * eps):
             site = Site(self._given.line_of("dt", "rtol", "options", "f"), "backward")
             message = f"With {self._chosen}, the gradient is {error:.0%} off that of a tight float64 solve."

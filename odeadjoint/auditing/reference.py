@@ -1,109 +1,111 @@
-"""The same problem in float64 on the CPU, against which gradients are measured."""
+"""The gradient against which others are measured: autograd's in float64, corrected by finite differences."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from odeadjoint.api.options import read_event
-from odeadjoint.auditing.libraries import Library, Odeadjoint
-from odeadjoint.auditing.named_devices import OnTheCpu
+from odeadjoint.auditing.finite_differences import FiniteDifferences, Mismatch, split_into_blocks
+from odeadjoint.auditing.libraries import Library
 from odeadjoint.auditing.problem import Problem, leaves_of
-from odeadjoint.auditing.sde_library import SdeLibrary
-from odeadjoint.auditing.trial import Trial, timed
+from odeadjoint.auditing.recorder import describe
+from odeadjoint.auditing.tight_solve import TightSolve
+from odeadjoint.auditing.trial import Trial, as_vector
 from odeadjoint.core.host import Array
 from odeadjoint.core.scope import Scope
-from odeadjoint.core.tolerances import PRECISION
-from odeadjoint.core.trees import map_tensors
-from odeadjoint.solvers.methods import STIFF_METHOD
 
-_NARROWING = {"float": "double", "half": "double", "bfloat16": "double", "cfloat": "cdouble"}
-_MARGIN, _STIFF_MARGIN = 1e-3, 1e-2  # of the reference's tolerances below the problem's
-_MOST_STEPS = 20_000
 _NEGLIGIBLE = 1e-4  # a part of the gradient that is this much smaller than the other is measured on the other's scale
+_MOST_BLOCKS = 8
+_LOCATING_EVALS = 20_000  # evaluations of f that may be spent on finding the wrong blocks of one part
 
 
-class _InDouble(OnTheCpu):
-    """Widens each operand as it is used, so that the user's own tensors stay as they are."""
+@dataclass(frozen=True)
+class Reference:
+    """A gradient as one flat vector, whose first `state_size` entries belong to `y0` and the rest to the parameters.
 
-    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        writes = name in ("__setitem__", "__set__") or (name.endswith("_") and not name.endswith("__"))
-        args = (*args[:writes], *map(_in_double, args[writes:]))
-        kwargs = {key: x if key == "out" else _in_double(x) for key, x in (kwargs or {}).items()}
-        func = getattr(Tensor, _NARROWING[name]) if name in _NARROWING else func
-        return super().__torch_function__(func, types, args, kwargs)
+    Attributes:
+        mismatches: Where finite differences contradict `gradient`, and so take its place.
+        wrong_inputs: The names of the tensors that have an entry in a mismatch.
+        is_checked: Whether finite differences were accurate enough to confirm or contradict `gradient`.
+    """
+
+    gradient: Array
+    state_size: int
+    mismatches: list[Mismatch] = field(default_factory=list)
+    wrong_inputs: list[str] = field(default_factory=list)
+    is_checked: bool = False
+
+    def error_of(self, found: Array) -> float | None:
+        """The larger relative error of the two parts of a gradient, or None if the reference is zero or not finite.
+
+        In a mismatch, one random projection stands for all its entries. The square of such a projection is an unbiased
+        estimate of the squared norm, and exact for a single entry.
+        """
+        found, expected = found.astype(np.float64), self.gradient.astype(np.float64)
+        for entries, direction, derivative in self.mismatches:
+            projection = found[entries] @ direction
+            found[entries] = expected[entries] = 0
+            found[entries[0]], expected[entries[0]] = projection, derivative
+        errors, sizes = (
+            np.array([np.linalg.norm(part) for part in np.split(x, [self.state_size])])
+            for x in (found - expected, expected)
+        )
+        if not 0 < sizes.max() < np.inf:
+            return None
+        return float(np.max(errors / np.maximum(sizes, _NEGLIGIBLE * sizes.max())))
+
+    @property
+    def autograd_error(self) -> float:
+        """The error that autograd still has in float64 at tight tolerances."""
+        if not self.mismatches:
+            return 0.0
+        return self.error_of(self.gradient) or np.inf
 
 
-def _in_double(x: Any) -> Any:
-    if isinstance(x, Tensor):
-        # Under `torch.func` even a cast that changes nothing gives another tensor, which autograd would not know.
-        return x if x.is_cpu and x.dtype == _in_double(x.dtype) else x.cpu().to(_in_double(x.dtype))
-    if isinstance(x, torch.dtype):
-        return torch.complex128 if x.is_complex else torch.float64 if x.is_floating_point else x
-    return type(x)(map(_in_double, x)) if type(x) in (list, tuple) else x
+def reference_from(trial: Trial, problem: Problem, parameters: list[Tensor]) -> Reference:
+    """The gradient of a trial, unchecked."""
+    states = leaves_of(problem.y0)
+    return Reference(trial.vector(problem, parameters), len(as_vector(trial.y0_gradients, states)))
 
 
-@contextmanager
-def _double_precision() -> Iterator[None]:
-    default = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
-    try:
-        with _InDouble():  # type: ignore[no-untyped-call]
-            yield
-    finally:
-        torch.set_default_dtype(default)
-
-
-def reference_trial(library: Library, problem: Problem, parameters: list[Tensor]) -> Trial:
-    library, adjoint = (library, "sdeint") if isinstance(library, SdeLibrary) else (Odeadjoint(), "checkpoint")
-    tight = library.for_reference(problem) if isinstance(library, SdeLibrary) else _tightened(problem)
-    exact = replace(tight.under(_double_precision), y0=map_tensors(_in_double, problem.y0))
+def find_reference(library: Library, problem: Problem, parameters: dict[str, Tensor]) -> Reference | str:
+    """The reference gradient, or why there is none."""
     scope = Scope(problem.f, problem.args)
     try:
-        if not isinstance(library, SdeLibrary):
-            _require_same_slope(problem, exact)
-        return timed(library, exact, adjoint, parameters, repeats=False)
-    except Exception as error:
-        return Trial(error=error)
+        solve = TightSolve(library, problem, list(parameters.values()))
+        trial = solve.differentiate()
+        if trial.error is not None or trial.warning:
+            return f"the float64 run failed ({describe(trial.error) if trial.error else trial.warning})"
+        return _checked(solve, trial, problem, parameters)
     finally:
         scope.rewind()  # whatever `f` stores would otherwise stay in float64
 
 
-def _tightened(problem: Problem) -> Problem:
-    """It keeps only the options that define the problem, and none of those that say how to solve it."""
-    options = {name: problem.options[name] for name in ("stops", "per_sample", "throw") if name in problem.options}
-    if event := read_event(problem.options.get("event")):
-        options["event"] = replace(event, function=_double_precision()(event.function))
-    defaults = PRECISION[max((x.dtype.to_real() for x in leaves_of(problem.y0)), key=lambda x: x.itemsize)]
-    given = {name: x for name, x in problem.options.items() if isinstance(x, float) and x > 0}
-    rtol = max(given.get("rtol", defaults.rtol), defaults.smallest_rtol)
-    options["rtol"] = min(max(rtol * _MARGIN, 1e-13), 1e-8)
-    options["atol"] = min(given.get("atol", defaults.atol) * _MARGIN, 1e-10)
-    options["max_steps"] = _MOST_STEPS
-    if problem.options.get("method") == STIFF_METHOD:  # which no explicit one can stand in for
-        options |= {"method": STIFF_METHOD, "rtol": max(rtol * _STIFF_MARGIN, 1e-11)}
-    return replace(problem, options=options)
+def _checked(solve: TightSolve, trial: Trial, problem: Problem, parameters: dict[str, Tensor]) -> Reference:
+    totals, of_copies = trial.gradients[: len(parameters)], trial.gradients[len(parameters) :]
+    reference = reference_from(replace(trial, gradients=totals), problem, list(parameters.values()))
+    if not np.isfinite(reference.gradient).all():
+        return reference
+    values = [as_vector([x], [x]) for x in solve.inputs]
+    entries = np.split(np.arange(len(reference.gradient)), np.cumsum([len(x) for x in values])[:-1])
+    states = len(entries) - len(parameters)
+    can_shift = map(_is_used_only_as_its_copy, parameters.values(), totals, of_copies)
+    parts = [entries[:states], [x for x, can in zip(entries[states:], can_shift, strict=True) if can]]
+
+    differences = FiniteDifferences(solve.loss, float(trial.loss), np.concatenate(values), reference.gradient)
+    blocks = int(np.clip(_LOCATING_EVALS // (2 * trial.stats.f_evals + 1), 1, _MOST_BLOCKS))
+    results = [differences.check(split_into_blocks(tensors, blocks)) for part in parts if (tensors := [x for x in part if len(x)])]
+    mismatches = [mismatch for result in results for mismatch in result or ()]
+    named = zip(["y0"] * states + list(parameters), entries, strict=True)
+    wrong = [name for name, x in named if any(np.isin(x[:1], m.entries).any() or np.isin(m.entries[0], x) for m in mismatches)]
+    return replace(reference, mismatches=mismatches, wrong_inputs=list(dict.fromkeys(wrong)), is_checked=None not in results)
 
 
-def _require_same_slope(problem: Problem, exact: Problem) -> None:
-    slopes = []
-    for version in (problem, exact):
-        field, times, y0 = version.start()
-        slopes.append(field(times[0], y0).numpy(force=True))
-    if np.linalg.norm(slopes[0] - slopes[1]) > 0.05 * (np.linalg.norm(slopes[1]) + float(y0.norm())):
-        raise ValueError("widened to float64, f returns something else")
-
-
-def gradient_error(found: list[Array], expected: list[Array]) -> float | None:
-    """The larger relative error of the two parts of a gradient, or None if the reference is zero or not finite."""
-    norm: Callable[[Array], Any] = np.linalg.norm
-    largest = np.max([norm(x) for x in expected])
-    if not 0 < largest < np.inf:
-        return None
-    pairs = zip(found, expected, strict=True)
-    return float(np.max([norm(a - b) / max(norm(b), _NEGLIGIBLE * largest) for a, b in pairs]))
+def _is_used_only_as_its_copy(x: Tensor, total: Tensor | None, of_copy: Tensor | None) -> bool:
+    """Whether shifting the copy of `x` amounts to shifting `x`. A tensor computed from `x` earlier would not follow."""
+    if x.layout != torch.strided:
+        return False
+    if total is None or of_copy is None:
+        return total is None
+    return torch.equal(total.cpu(), of_copy.to(total.dtype))

@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -26,14 +27,15 @@ class Trial:
     phase: str = "forward"
     error: Exception | None = None
     stats: Stats | None = None
+    loss: Tensor | None = None
     y0_gradients: list[Tensor | None] = field(default_factory=list)
     gradients: list[Tensor | None] = field(default_factory=list)
     seconds: float | None = None
     warning: str = ""
 
-    def vectors(self, problem: Problem, parameters: list[Tensor]) -> list[Array]:
-        """The gradient of the state and that of the parameters, each as one vector on the host."""
-        return [_vector(self.y0_gradients, leaves_of(problem.y0)), _vector(self.gradients, parameters)]
+    def vector(self, problem: Problem, parameters: list[Tensor]) -> Array:
+        """The gradient of the state and then of the parameters, as one real vector on the host."""
+        return as_vector([*self.y0_gradients, *self.gradients], [*leaves_of(problem.y0), *parameters])
 
 
 def attempt(library: Library, problem: Problem, adjoint: str, parameters: list[Tensor]) -> Trial:
@@ -44,7 +46,7 @@ def attempt(library: Library, problem: Problem, adjoint: str, parameters: list[T
         value = problem.loss(ys)
         if not (isinstance(value, Tensor) and value.numel() == 1 and value.requires_grad):
             raise TypeError("loss must return a tensor with one element, which depends on ys through autograd")
-        trial.phase, states = "backward", leaves_of(y0)
+        trial.phase, trial.loss, states = "backward", value.detach(), leaves_of(y0)
         # A computed parameter's history belongs to the caller, and the next trial needs it too.
         retain = not all(x.is_leaf for x in parameters)
         found = torch.autograd.grad(value, [*states, *parameters], retain_graph=retain, allow_unused=True)
@@ -71,9 +73,16 @@ def timed(library: Library, problem: Problem, adjoint: str, parameters: list[Ten
     return trial
 
 
-def _vector(gradients: list[Tensor | None], inputs: list[Tensor]) -> Array:
-    parts = [
-        np.zeros(x.numel()) if grad is None else widened(grad).to_dense().numpy(force=True).ravel()
-        for grad, x in zip(gradients, inputs, strict=True)
-    ]
+def as_vector(tensors: Sequence[Tensor | None], inputs: Sequence[Tensor]) -> Array:
+    """Tensors shaped as `inputs`, as one float64 vector. None stands for zeros, and a complex number is two entries."""
+    parts = [np.zeros(real_size(like)) if x is None else _reals(x) for x, like in zip(tensors, inputs, strict=True)]
     return np.concatenate([np.zeros(0), *parts])
+
+
+def real_size(x: Tensor) -> int:
+    return x.numel() * (1 + x.is_complex())
+
+
+def _reals(x: Tensor) -> Array:
+    flat = widened(x.detach()).to_dense().numpy(force=True).ravel()
+    return flat.view(flat.real.dtype)

@@ -1,0 +1,94 @@
+"""The audited problem in float64 on the CPU, at tight tolerances, and with inputs that can be shifted."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odeadjoint.api.options import read_event
+from odeadjoint.auditing.libraries import Library, Odeadjoint
+from odeadjoint.auditing.problem import Problem, leaves_of
+from odeadjoint.auditing.sde_library import SdeLibrary
+from odeadjoint.auditing.trial import Trial, real_size, timed
+from odeadjoint.auditing.widening import double_precision, in_double
+from odeadjoint.core.host import Array
+from odeadjoint.core.tolerances import PRECISION
+from odeadjoint.core.trees import map_tensors
+from odeadjoint.solvers.methods import STIFF_METHOD
+
+_MARGIN, _STIFF_MARGIN = 1e-3, 1e-2  # of these tolerances below the problem's
+_SMALLEST_RTOL, _SMALLEST_STIFF_RTOL = 1e-13, 1e-11
+_MOST_STEPS = 20_000
+
+
+class TightSolve:
+    """`inputs` are float64 copies of the tensors of `y0` and then of the parameters, which `f` uses in their place."""
+
+    def __init__(self, library: Library, problem: Problem, parameters: list[Tensor]) -> None:
+        self._is_sde, self._given = isinstance(library, SdeLibrary), problem
+        self._problem = library.for_reference(problem) if isinstance(library, SdeLibrary) else problem
+        self._library, self._adjoint = (library, "sdeint") if self._is_sde else (Odeadjoint(), "checkpoint")
+        self._parameters, self._states = parameters, len(leaves_of(problem.y0))
+        self.inputs = [in_double(x, copy=True) for x in (*leaves_of(problem.y0), *parameters)]
+
+    def differentiate(self) -> Trial:
+        """A trial whose `gradients` are those of the parameters, followed by those of their copies."""
+        try:
+            problem = self._at(self.inputs)
+            if not self._is_sde:
+                _require_same_slope(self._given, problem)
+            wanted = [*self._parameters, *self.inputs[self._states :]]
+            return timed(self._library, problem, self._adjoint, wanted, repeats=False)
+        except Exception as error:
+            return Trial(error=error)
+
+    def loss(self, shift: Array, refinement: float) -> float:
+        """The loss with a flat vector added to the inputs and the tolerances scaled, or NaN if the solve fails."""
+        shifts = np.split(shift, np.cumsum([real_size(x) for x in self.inputs])[:-1])
+        try:
+            problem = self._at(list(map(_shifted, self.inputs, shifts)), refinement)
+            return float(problem.loss(self._library.solve(problem, problem.y0, self._adjoint, []).ys))
+        except Exception:
+            return math.nan
+
+    def _at(self, inputs: list[Tensor], refinement: float = 1.0) -> Problem:
+        states = iter(inputs)
+        context = partial(double_precision, dict(zip(map(id, self._parameters), inputs[self._states :], strict=True)))
+        problem = self._problem if self._is_sde else _tightened(self._problem, refinement)
+        if event := read_event(problem.options.get("event")):
+            event = replace(event, function=context()(event.function))
+            problem = replace(problem, options={**problem.options, "event": event})
+        return replace(problem.under(context), y0=map_tensors(lambda _: next(states), problem.y0))
+
+
+def _shifted(x: Tensor, shift: Array) -> Tensor:
+    if not shift.any():
+        return x
+    values = torch.from_numpy(shift.view(np.complex128) if x.is_complex() else shift)
+    return x + values.view(x.shape)
+
+
+def _tightened(problem: Problem, refinement: float) -> Problem:
+    """It keeps only the options that define the problem, and none of those that say how to solve it."""
+    options = {name: x for name, x in problem.options.items() if name in ("stops", "per_sample", "throw", "event")}
+    defaults = PRECISION[max((x.dtype.to_real() for x in leaves_of(problem.y0)), key=lambda x: x.itemsize)]
+    given = {name: x for name, x in problem.options.items() if isinstance(x, float) and x > 0}
+    rtol = max(given.get("rtol", defaults.rtol), defaults.smallest_rtol)
+    options["rtol"] = max(min(rtol * _MARGIN, 1e-8) * refinement, _SMALLEST_RTOL)
+    options["atol"] = min(given.get("atol", defaults.atol) * _MARGIN, 1e-10) * refinement
+    options["max_steps"] = _MOST_STEPS
+    if problem.options.get("method") == STIFF_METHOD:  # which no explicit one can stand in for
+        options |= {"method": STIFF_METHOD, "rtol": max(rtol * _STIFF_MARGIN * refinement, _SMALLEST_STIFF_RTOL)}
+    return replace(problem, options=options)
+
+
+def _require_same_slope(problem: Problem, exact: Problem) -> None:
+    slopes = []
+    for version in (problem, exact):
+        field, times, y0 = version.start()
+        slopes.append(field(times[0], y0).numpy(force=True))
+    if np.linalg.norm(slopes[0] - slopes[1]) > 0.05 * (np.linalg.norm(slopes[1]) + float(y0.norm())):
+        raise ValueError("widened to float64, f returns something else")
