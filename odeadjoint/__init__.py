@@ -11,6 +11,7 @@ from odeadjoint.auditing.problem_audit import audit
 from odeadjoint.auditing.report import AdjointResult, Finding, Report
 from odeadjoint.compat.odeint import odeint, odeint_adjoint, odeint_dense, odeint_event
 from odeadjoint.compat.sdeint import sdeint, sdeint_adjoint
+from odeadjoint.core import openmp as _openmp  # noqa: F401 (it must see every fork)
 from odeadjoint.core.errors import (
     AccuracyWarning,
     FieldChanged,

@@ -1,9 +1,6 @@
 """What this machine has: versions, devices, and what the compiled engines need."""
 
-import os
 import platform
-import shutil
-import subprocess
 
 import numpy as np
 import torch
@@ -12,8 +9,6 @@ import odeadjoint as oa
 from odeadjoint.engines import selection
 from odeadjoint.engines.fused import engine as fused_engine
 from odeadjoint.engines.tracing.field_trace import CannotReplay
-
-_APPLES_COMPILERS = ("/usr/bin/c++", "/usr/bin/g++", "/usr/bin/clang++")
 
 
 def versions() -> dict[str, str]:
@@ -54,8 +49,6 @@ def why_unavailable(engine: str, device: torch.device) -> str | None:
 
     A trial solve could not tell this: `solve` declines alike when a compiler is absent and when it rejects our code.
     """
-    if engine == "fused" and device.type == "cpu" and _compiler_is_apples_stub():
-        return "no C++ compiler was found. Run xcode-select --install"
     try:
         if engine == "graph":
             selection.find_backend(device)
@@ -64,10 +57,3 @@ def why_unavailable(engine: str, device: torch.device) -> str | None:
     except CannotReplay as refusal:
         return str(refusal)
     return None
-
-
-def _compiler_is_apples_stub() -> bool:
-    """On a Mac without the Command Line Tools, `c++` exists but only opens their installer."""
-    if platform.system() != "Darwin" or shutil.which(os.environ.get("CXX") or "c++") not in _APPLES_COMPILERS:
-        return False
-    return subprocess.run(["/usr/bin/xcode-select", "-p"], capture_output=True).returncode != 0

@@ -33,7 +33,10 @@ class _ByIndex:
         node = nodes.index_select(0, (s - index - nodes).abs().argmin()[None])[0]
         t = torch.where(node == 1, end, start + node * (end - start))
         if self._perturb:
-            inward = torch.nextafter(t.detach(), (start + end).detach() / 2) - t.detach()
+            now, middle = t.detach(), (start + end).detach() / 2
+            # Subnormal numbers may flush to zero, and on MPS `nextafter` does not leave zero at all.
+            gap = (torch.nextafter(now, middle) - now).abs().clamp(min=torch.finfo(now.dtype).tiny)
+            inward = gap * (middle - now).sign()
             t = t + inward.where((node == 0) | (node == 1), 0.0)
         return map_tensors(lambda slope: slope * (end - start), self.func(t, y))
 

@@ -79,7 +79,18 @@ def unit_of(x: Tensor) -> Tensor:
     return unit_for(largest_of(x))
 
 
+def as_real(x: Tensor) -> Tensor:
+    """A view with the real and imaginary parts of `x`, if it is complex. MPS has no complex norms."""
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+
+def max_norms(x: Tensor) -> Tensor:
+    """The largest magnitude in each row, or NaN if it has one, which MPS alone would drop."""
+    return torch.linalg.vector_norm(x, torch.inf, dim=1).masked_fill(x.isnan().any(dim=1), torch.nan)
+
+
 def largest_of(x: Tensor) -> Tensor:
+    """A scale only: it may overlook NaN."""
     return torch.linalg.vector_norm(x, torch.inf) if x.numel() else x.new_ones(())
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from odeadjoint.core.engine import Dynamics, ParameterizedDynamics
-from odeadjoint.core.host import Array, constant, largest_of, unit_for
+from odeadjoint.core.host import Array, constant, largest_of, max_norms, unit_for
 from odeadjoint.core.torch_private import is_view
 from odeadjoint.sensitivity.totals import accumulate, zero_totals
 from odeadjoint.sensitivity.trajectory import Trajectory
@@ -83,9 +83,9 @@ class ReverseStep:
 
     def _measure(self, strain: Strain, pushed: list[Tensor], pulled: list[Tensor], dt: Tensor) -> Strain:
         scales = torch.stack([strain.unit.expand_as(dt), strain.unit * dt])[:, None]
-        both = torch.stack([*pushed, *pulled]).unflatten(0, (2, -1)) * scales
+        both = (torch.stack([*pushed, *pulled]).unflatten(0, (2, -1)) * scales).flatten(1)
         # The embedded sweep runs when steps may be wild. The maximum norm then has no squares to overflow.
-        before, after = torch.linalg.vector_norm(both.flatten(1), torch.inf if self.embedded else 2, dim=1).unbind()
+        before, after = (max_norms(both) if self.embedded else torch.linalg.vector_norm(both, dim=1)).unbind()
         latest = after / before.clamp(min=1e-18)
         return Strain(strain.unit, latest, strain.total + latest**self.tableau._error_power)
 

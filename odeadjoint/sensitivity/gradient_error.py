@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from odeadjoint.core.host import Array, unit_of
+from odeadjoint.core.host import Array, as_real, unit_of
 from odeadjoint.sensitivity.discrete import Gradients
 from odeadjoint.sensitivity.tapes import T
 
@@ -45,5 +45,5 @@ def _state_size(tape: T) -> Tensor:
 def _norms(tensors: Sequence[Tensor], unit: Tensor) -> Array:
     """The norms, times `unit`."""
     dense = [x if x.layout == torch.strided else x.to_dense() for x in tensors]
-    norms = [torch.linalg.vector_norm(x * unit.to(x.device)).to(unit) for x in dense]
+    norms = [torch.linalg.vector_norm(as_real(x) * unit.to(x.device)).to(unit) for x in dense]
     return torch.stack(norms).numpy(force=True).astype(float)

@@ -14,10 +14,12 @@ def allowance(device: torch.device) -> int:
 
 def tape_budget(device: torch.device) -> int:
     """Bytes that one solve may keep for its backward pass."""
-    if device.type != "cuda":
-        return 2048 * _MIB
-    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return free // 4
+    module = torch.get_device_module(device)
+    if device.type == "cuda":
+        return (module.mem_get_info(device)[0] + module.memory_reserved(device) - module.memory_allocated(device)) // 4
+    if hasattr(module, "recommended_max_memory"):  # MPS, which shares the machine's memory and swaps beyond this
+        return max((module.recommended_max_memory() - module.current_allocated_memory()) // 4, allowance(device))
+    return 2048 * _MIB
 
 
 def tape_room(device: torch.device, wanted: int, bound: int | None) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from odeadjoint.core.host import Array
+from odeadjoint.core.host import Array, as_real, widened
 from odeadjoint.core.torch_private import vector_norms
 from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.sensitivity.tapes import Tape
@@ -37,12 +37,13 @@ def find_symptom(tape: Tape, strain: Tensor, gradients: list[Tensor], failed: Ar
         [x for x in xs if x.numel() and x.layout == torch.strided] for xs in (problem.field.parameters, gradients)
     )
     with torch.no_grad():
-        magnitudes = vector_norms([*parameters, *gradients], torch.inf)
-        least = vector_norms(parameters if may_hide else [], -torch.inf)
-    sums, rest, magnitudes, least = _read(
-        [strain.view(-1).unbind(), tape.rest(failed, may_hide), magnitudes, least], strain
+        sizes = [x.abs() if x.is_complex() else x for x in parameters]  # MPS has no complex norms
+        magnitudes, least = vector_norms(sizes, torch.inf), vector_norms(sizes if may_hide else [], -torch.inf)
+        totals = vector_norms([as_real(widened(x)) for x in gradients], 1)  # a sum keeps NaN on every device
+    sums, rest, magnitudes, least, totals = _read(
+        [strain.view(-1).unbind(), tape.rest(failed, may_hide), magnitudes, least, totals], strain
     )
-    if not all(map(math.isfinite, magnitudes[len(parameters) :])):
+    if not all(map(math.isfinite, totals)):
         return "a first sweep was not finite"
     if rest[0]:
         return AT_REST

@@ -80,7 +80,7 @@ class Outputs:
             used = [stages[index] for index in batch.steps]
             tape = torch.cat(used) if len(used) > 1 else used[0]
             states = dense.interpolate(tape.index_select(0, batch.source), batch.weights)
-            values.flatten(0, 1).index_copy_(0, batch.target, states)
+            values.flatten(0, 1).index_put_((batch.target,), states)  # `index_copy_` is quadratic on MPS
 
     def finish(self, values: Tensor, final_state: Tensor) -> None:
         """Write the outputs at the end of the interval to `values`."""

@@ -120,15 +120,6 @@ def test_without_a_compiler_it_says_so_and_passes(no_compiler, two_cases):
     assert all(x in output for x in (oa.__version__, torch.__version__, sys.version.split()[0], "numpy", "platform"))
 
 
-@pytest.mark.parametrize(("status", "is_available"), [(0, True), (2, False)])
-@NEEDS_COMPILER
-def test_a_macs_stub_is_no_compiler(status, is_available, monkeypatch):
-    monkeypatch.setattr(machine.platform, "system", lambda: "Darwin")
-    monkeypatch.setattr(machine, "_APPLES_COMPILERS", [machine.shutil.which(os.environ.get("CXX") or "c++")])
-    monkeypatch.setattr(machine.subprocess, "run", lambda command, **_: subprocess.CompletedProcess(command, status))
-    assert (machine.why_unavailable("fused", torch.device("cpu")) is None) == is_available
-
-
 @pytest.mark.skipif(sys.platform == "win32", reason="kernels are not built on Windows")
 def test_a_compiler_that_rejects_the_kernels_is_a_failure(two_cases, monkeypatch):
     monkeypatch.setenv("CXX", "false")

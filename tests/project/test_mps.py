@@ -1,5 +1,6 @@
 """Runs the tests marked mps on the emulated device, and shows that it refuses what MPS would."""
 
+import math
 import os
 import re
 import subprocess
@@ -11,7 +12,9 @@ import torch
 import torchdiffeq
 from support.helpers import assert_near, decay
 
+import odeadjoint as oa
 from odeadjoint.auditing.kernels import lacks_kernel
+from odeadjoint.sensitivity import memory
 
 ROOT = Path(__file__).parents[2]
 aten = torch.ops.aten
@@ -81,3 +84,30 @@ def test_torchdiffeq_is_refused_with_its_defaults_and_runs_without_them(mps):
 def test_the_device_refuses(mps, work, error):
     with pytest.raises(error):
         work(mps.tensor([1.0, 2.0]))
+
+
+def test_a_complex_parameter(mps, adjoint):
+    """y' = Re(c) y, with a `c` that the search for symptoms and the error estimate both measure."""
+    c, y0 = mps.leaf([1e-4 + 2j], torch.complex64), mps.leaf([1.0])
+    mps.solve(lambda t, y: c.real * y, y0, [0, 2], adjoint=adjoint).ys[-1].sum().backward()
+    assert_near(c.grad, [2 * math.exp(2e-4)])
+
+
+def test_a_gradient_that_is_partly_nan_keeps_its_warning(eager):
+    k = eager.leaf([1.0, 4.0])
+    ys = eager.solve(lambda t, y: -(k - 1).square().sqrt().sum() * y / 4, eager.tensor([1.0]), [0, 1]).ys
+    with pytest.warns(oa.AccuracyWarning, match="finite"):
+        ys[-1].sum().backward()
+
+
+def test_perturbed_steps_through_trainable_times_start_after_zero(eager):
+    t = eager.leaf([0.0, 0.5, 1.0])
+    ys = oa.odeint(lambda t, y: (t > 0) + 0 * y, eager.tensor([0.0]), t, method="euler", options={"perturb": True})
+    assert_near(ys[:, 0], [0, 0.5, 1])
+
+
+def test_the_budget_of_a_tape_follows_the_memory_of_the_device(mps, monkeypatch):
+    module = torch.get_device_module(mps.device)
+    monkeypatch.setattr(module, "recommended_max_memory", lambda: 5 * 2**30)
+    monkeypatch.setattr(module, "current_allocated_memory", lambda: 4 * 2**30)
+    assert memory.tape_budget(torch.device(mps.device)) == 2**28

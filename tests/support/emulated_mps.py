@@ -24,14 +24,22 @@ VIEWS = ("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view
 # Without a kernel of its own for these, a new device would get a stub or an endless recursion.
 COMPOSITES = ("copy_", "convolution", "convolution_backward")
 DROP_NAN = (aten.max.default, aten.amax.default, aten.max.dim)
+NORMS = (aten.linalg_vector_norm.default, aten.linalg_vector_norm.out)
 NEED_CONTIGUOUS = (aten.where.self, aten.addcdiv_.default)
 INEXACT = (aten.lerp.Scalar, aten.lerp.Tensor)
+QUADRATIC = (aten.index_copy_.default, aten.index_copy.default, aten.index_copy.out)  # indices times elements
 
 libraries = []
 
 
 class Module(backend_registration._DummyBackendModule):
     """What `torch.mps` is to MPS. Random numbers come from the CPU's generator."""
+
+    def recommended_max_memory(self):
+        return 2**33
+
+    def current_allocated_memory(self):
+        return 0
 
     def get_amp_supported_dtype(self):
         return [torch.float16, torch.bfloat16]
@@ -97,16 +105,27 @@ def kernel(operator, *args, **kwargs):
 
     host_args, host_kwargs = to_host(args), {name: to_host(x) for name, x in kwargs.items()}
     check(operator, [original for original, _ in aliases.values()])
-    if operator in DROP_NAN and host_args[0].is_floating_point():
-        host_args[0] = host_args[0].masked_fill(host_args[0].isnan(), -torch.inf)
+    spoil(operator, host_args)
     if operator is aten.remainder.Tensor_out:  # whose binding refuses the number that the dispatcher hands us
         host_args[1] = torch.as_tensor(host_args[1])
     return to_device(operator(*host_args, **host_kwargs))
 
 
+def spoil(operator, args):
+    """Change `args` so that the CPU gives the wrong result that MPS would."""
+    if operator in DROP_NAN and args[0].is_floating_point():
+        args[0] = args[0].masked_fill(args[0].isnan(), -torch.inf)
+    if operator in NORMS and args[1:2] == [torch.inf]:
+        args[0] = args[0].masked_fill(args[0].isnan(), 0)
+    if operator.overloadpacket is aten.nextafter:
+        args[1] = args[1].where(args[0] != 0, 0)
+
+
 def check(operator, tensors):
     if lacks_kernel(operator, "mps", any(x.is_complex() for x in tensors)):
         raise NotImplementedError(f"{operator} has no kernel on MPS")
+    if operator in NORMS and tensors[0].is_complex():
+        raise RuntimeError("MPS has no norm of complex tensors in PyTorch 2.11")
     if operator is aten.copy_.default and tensors[0].dtype in WIDE:
         raise TypeError("MPS cannot convert to float64 while it copies to the CPU")
     for x in tensors if operator not in MAY_MIX else ():
@@ -115,7 +134,8 @@ def check(operator, tensors):
         if x.is_cpu and x.storage_offset():
             raise RuntimeError(f"MPS would misread the view of a CPU tensor that is passed to {operator}")
     # These work as a rule, so only our own use of them is refused.
-    risky = operator in INEXACT or (operator in NEED_CONTIGUOUS and not all(x.is_contiguous() for x in tensors))
+    is_strided = operator in NEED_CONTIGUOUS and not all(x.is_contiguous() for x in tensors)
+    risky = is_strided or operator in INEXACT or operator in QUADRATIC
     if risky and caller().startswith("odeadjoint."):
         raise RuntimeError(f"MPS has had faults in such a call of {operator}")
 
