@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -88,7 +89,7 @@ def pose(
     """The problem, and the reason for its engine."""
     make = partial(make_tolerances, function=field.function, like=y0, span=timeline.columns.span)
     inner_dtype, (tolerances, rtol) = field.function.inner_dtype, make(request.rtol, request.atol)
-    _check_step_count(request, timeline)
+    forward = _within_max_steps(request, timeline)
     field.sameness.is_lenient = isinstance(request.adjoint, DropInBacksolve)
     field.sameness.gives_changes = request.drive is not None
     engine, reason = _choose_engine(request, field, timeline, y0.detach())
@@ -102,7 +103,7 @@ def pose(
         engine=engine,
         timeline=timeline,
         y0=y0 if isinstance(request.adjoint, OnePass) else y0.detach(),
-        forward=request.forward,
+        forward=forward,
         backward=request.backward,
         adjoint=request.adjoint,
         tolerances=tolerances,
@@ -173,11 +174,20 @@ def _own_backward_tolerances(request: Request) -> tuple[Any, Any] | None:
     return rtol, atol
 
 
-def _check_step_count(request: Request, timeline: Timeline) -> None:
-    dt, limit = request.forward.longest_step, request.forward.max_steps
-    must_finish = request.forward.is_fixed and request.throw and request.event is None
-    if must_finish and (steps := timeline.longest_span / dt) > limit + 0.5:
-        raise MaxStepsExceeded(f"dt={dt:g} needs {steps:.3g} steps, but max_steps={limit}. Raise one of them.")
+def _within_max_steps(request: Request, timeline: Timeline) -> Stepping:
+    """The forward stepping. A solve that is sure to run out of steps does so at once."""
+    stepping, columns = request.forward, timeline.columns
+    dt, limit = stepping.longest_step, stepping.max_steps
+    if request.event is not None or max(len(timeline.legs), timeline.longest_span / dt - 0.5) <= limit:
+        return stepping
+    is_doomed = np.maximum(columns.leg_counts, columns.span / dt - 0.5) > limit
+    if not (request.throw and is_doomed.any()):
+        return stepping._replace(max_steps=1) if is_doomed.all() else stepping
+    if (legs := columns.leg_counts.max()) > limit:
+        cause = f"`stops` cut the interval into {legs:,} parts, which each need a step"
+    else:
+        cause = f"{'dt' if stepping.is_fixed else 'max_step'}={dt:g} needs {timeline.longest_span / dt:.3g} steps"
+    raise stepping.reword(MaxStepsExceeded(f"{cause}, but max_steps={limit}. Raise max_steps, or take fewer steps."))
 
 
 def check_time_resolution(problem: Problem) -> None:

@@ -15,7 +15,7 @@ from odeadjoint.api.transforms import Lowering
 from odeadjoint.core.entry import entry_point
 from odeadjoint.core.errors import Status, warn_accuracy
 from odeadjoint.core.flat_function import autocast_off
-from odeadjoint.core.host import Array, read_numbers, requires_grad, upload
+from odeadjoint.core.host import Array, read_grid, requires_grad, upload
 from odeadjoint.core.timeline import read_times
 from odeadjoint.core.torch_private import transform_is_active, transforms_suspended
 from odeadjoint.sensitivity import time_gradients
@@ -185,7 +185,7 @@ class Results:
     def _read_times(self, times: Any) -> tuple[Array, bool]:
         if self._lowering:
             return self._lowering.times(times, "times")
-        numbers = read_numbers(times, "times")
+        numbers = read_grid(times, "times")
         return np.atleast_1d(numbers), numbers.ndim == 0
 
     def _only_in(self, rows: Array, x: Tensor) -> Tensor:

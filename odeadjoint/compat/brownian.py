@@ -10,7 +10,7 @@ from torch import Tensor
 from odeadjoint.api.options import read_step
 from odeadjoint.compat import legacy
 from odeadjoint.core.errors import MaxStepsExceeded, warn_accuracy
-from odeadjoint.core.host import Array, numpy_dtype, read_numbers, requires_grad
+from odeadjoint.core.host import Array, numpy_dtype, read_grid, requires_grad
 
 _MOST_STEPS = 2**22  # a float32 clock must count them, with room for a fraction
 
@@ -19,7 +19,7 @@ def read_output_times(ts: Any, dtype: torch.dtype) -> Array:
     """In their own dtype, or else in the state's."""
     if requires_grad(ts):
         raise ValueError("ts cannot require grad: a Brownian path has no derivative in time")
-    times = read_numbers(ts, "ts")
+    times = read_grid(ts, "ts")
     times = times.astype(numpy_dtype(ts.dtype if isinstance(ts, Tensor) else dtype))
     if times.ndim != 1 or not times.size or not np.isfinite(times).all() or not (np.diff(times) > 0).all():
         raise ValueError(f"ts must be a list of finite, strictly increasing times in {times.dtype}, not {times}")

@@ -10,10 +10,8 @@ import torch
 from torch import Tensor
 
 from odeadjoint.api.options import read_step
-from odeadjoint.core.errors import MaxStepsExceeded
-from odeadjoint.core.host import Array, read_numbers, requires_grad
-
-_MOST_STEPS = 10**8
+from odeadjoint.core.host import Array, read_grid, read_numbers, requires_grad
+from odeadjoint.core.limits import check_step_size
 
 
 def forward_grid(func: Callable[..., Any], y0: Any, t: Any, options: dict[str, Any]) -> Any:
@@ -21,7 +19,7 @@ def forward_grid(func: Callable[..., Any], y0: Any, t: Any, options: dict[str, A
     step, constructor = options.get("step_size"), options.get("grid_constructor")
     if step is not None and constructor is not None:
         raise ValueError("step_size and grid_constructor are mutually exclusive. Give one of them.")
-    times = read_numbers(t, "t")
+    times = read_grid(t, "t")
     if times.ndim != 1 or len(times) < 2 or not np.isfinite(times).all():
         return times.ravel()  # the solve says what is wrong, if anything is
     if step is not None:
@@ -42,9 +40,8 @@ def _even_grid(t: Any, times: Array, step: Any) -> Any:
     """Rounded as `t` is, which decides the number of steps and the side of a jump on which `f` is called."""
     real: Any = np.float32 if getattr(t, "dtype", None) == torch.float32 else np.float64
     size, (start, end) = read_step(read_numbers(step, "step_size"), "step_size"), times[[0, -1]].astype(real)
+    check_step_size(size, abs(float(end) - float(start)), "step_size")
     count = np.ceil(abs(end - start) / real(size) + real(1))
-    if not count <= _MOST_STEPS:
-        raise MaxStepsExceeded(f"step_size={size:g} needs {count:.3g} steps. Raise it.")
     counts = np.sign(end - start) * np.arange(count).astype(real)
     grid = np.append(start + counts[:-1] * real(size), end)
     if not requires_grad([t, step]):
@@ -57,7 +54,7 @@ def _even_grid(t: Any, times: Array, step: Any) -> Any:
 
 def _constructed(constructor: Callable[..., Any], func: Callable[..., Any], y0: Any, t: Tensor) -> Any:
     grid = constructor(func, torch.cat([x.flatten() for x in y0]) if isinstance(y0, tuple) else y0, t)
-    points, (start, end) = read_numbers(grid, "the grid"), read_numbers(t, "t")[[0, -1]]
+    points, (start, end) = read_grid(grid, "the grid"), read_numbers(t, "t")[[0, -1]]
     if points.ndim != 1 or not points.size or points[0] != start or points[-1] != end:
         raise ValueError(f"grid_constructor must return times from {start} to {end}, not {points}")
     if not (np.diff(points) * (end - start) >= 0).all():

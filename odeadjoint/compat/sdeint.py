@@ -86,7 +86,7 @@ def _solve(function: str, given: dict[str, Any]) -> Any:
         warn_caller(UserWarning(f"Unexpected arguments {unused} are ignored by {function}"))
     call = read_call(given, is_adjoint=function == "sdeint_adjoint")
     if reason := why_handed_over(call, given):
-        return _hand_over(function, given | {"bm": motion_for_torchsde(call)}, reason)
+        return _hand_over(function, given if given["adaptive"] else given | {"bm": motion_for_torchsde(call)}, reason)
     translation = Translation(call)
     if not translation.has_steps:
         start = translation.start

@@ -19,8 +19,9 @@ from odeadjoint.compat.grids import backward_grid, forward_grid
 from odeadjoint.compat.unused import zero_from_unused
 from odeadjoint.core.errors import warn_caller
 from odeadjoint.core.flat_function import Adapter
-from odeadjoint.core.host import Array, read_numbers
+from odeadjoint.core.host import Array, read_grid, read_numbers
 from odeadjoint.core.layout import Layout
+from odeadjoint.core.limits import check_step_size
 from odeadjoint.sensitivity.adjoints import Adjoint, Checkpoint, DropInBacksolve, OnePass
 from odeadjoint.sensitivity.problem import Stepping
 from odeadjoint.solvers.control import Control
@@ -34,6 +35,7 @@ _ADAPTIVE_OPTIONS = (
     *("min_step", "max_step", "first_step", "step_t", "jump_t", "max_num_steps", "norm", "dtype", "engine"),
 )
 _UNLIMITED = 2**31 - 1
+_PATIENCE = 100_000
 
 
 class Choice:
@@ -60,7 +62,7 @@ class Choice:
         return choice
 
     def times(self, name: str) -> Array:
-        return read_numbers(self.options.get(name, ()), name).ravel()
+        return read_grid(self.options.get(name, ()), name).ravel()
 
 
 class Program:
@@ -172,15 +174,13 @@ class Program:
         # torchdiffeq allows as many steps between each two outputs.
         each = read_max_steps(_number(options, "max_num_steps", _UNLIMITED), "max_num_steps")
         most = each * max(len(t) - 1, 1) if getattr(t, "ndim", 1) else each
-        longest = _number(options, "max_step", math.inf)
-        longest = longest if longest == math.inf else read_step(longest, "max_step")
-        knots = None
+        longest, knots = _longest_step(options, t), None
         if len(wanted := np.unique(choice.times("step_t"))):
-            times = read_numbers(t, "t")
+            times = read_grid(t, "t")
             knots = wanted[(wanted > times.min()) & (wanted < times.max())]
         # The adjoint jumps at each output, so a last slope that the next step could reuse would often be wasted.
         lean = cash_karp() if choice.is_inherited and choice.method == "dopri5" else None
-        return Stepping(scheme, most, longest, knots, lean_tableau=lean), choice.times("jump_t")
+        return Stepping(scheme, most, longest, knots, lean_tableau=lean, patience=_PATIENCE), choice.times("jump_t")
 
     def _control(self, options: dict[str, Any], backward: bool) -> Control:
         safety, most, least = (_number(options, name, usual) for name, usual in _FACTORS.items())
@@ -204,6 +204,14 @@ class Program:
 
 def _number(options: dict[str, Any], name: str, default: float) -> float:
     return read_numbers(options[name], name).item() if name in options else default
+
+
+def _longest_step(options: dict[str, Any], t: Any) -> float:
+    if (longest := _number(options, "max_step", math.inf)) != math.inf:
+        longest, times = read_step(longest, "max_step"), read_grid(t, "t")
+        if times.size and np.isfinite(times).all():  # or else the solve says what is wrong
+            check_step_size(longest, float(np.ptp(times)), "max_step")
+    return longest
 
 
 def _adapter(adjoint: Adjoint) -> Adapter:

@@ -279,7 +279,7 @@ class Field:
             result = self._result(t, y, self.function.layout.flatten([x.detach() for x in slopes]))
         if self.collecting or self._closed:
             nodes, exits = walk_graph(slopes, inside, self._edges)
-            given = [id(x) for x in (*leaves, self.function.last_time)]  # `f` may ask for the gradient of `t` too
+            given = {id(x) for x in (*leaves, self.function.last_time)}  # `f` may ask for the gradient of `t` too
             edges = [edge for edge in exits if id(getattr(edge[0], "variable", None)) not in given]
             if self.usage.slopes + self.usage.linearizations <= 4:  # a watched call is never compiled
                 self.is_compiled |= any(map(is_compiled_node, nodes))

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from odeadjoint.core.limits import check_depth, check_length
 from odeadjoint.core.torch_private import is_tracked, transforms_suspended, unwrapped
 
 Array = NDArray[Any]
@@ -19,8 +20,9 @@ def numpy_dtype(dtype: torch.dtype) -> type[np.floating[Any]]:
 
 def read_numbers(value: Any, name: str) -> Array:
     """A caller's tensor, array, sequence or number, as an int64 or float64 array."""
+    plain = _without_tensors(value, name)
     try:
-        array = np.asarray(_without_tensors(value, name))
+        array = np.asarray(plain)
     except ValueError as error:
         raise ValueError(f"{name} must be a rectangular array of numbers") from error
     if array.dtype.kind not in "iuf":
@@ -28,7 +30,13 @@ def read_numbers(value: Any, name: str) -> Array:
     return array.astype(np.float64 if array.dtype.kind == "f" else np.int64)
 
 
-def _without_tensors(value: Any, name: str) -> Any:
+def read_grid(times: Any, name: str) -> Array:
+    """`read_numbers` for times, whose count has a limit."""
+    check_length(times, name)
+    return read_numbers(times, name)
+
+
+def _without_tensors(value: Any, name: str, depth: int = 0) -> Any:
     if isinstance(value, Tensor):
         with transforms_suspended():
             x, mapped = unwrapped(value)
@@ -37,14 +45,16 @@ def _without_tensors(value: Any, name: str) -> Any:
             # `tolist` reads float64 without making another float64 tensor, and knows bfloat16.
             return x.tolist() if x.dtype in (torch.float64, torch.bfloat16) else x.numpy(force=True)
     if isinstance(value, list | tuple):
-        return [_without_tensors(item, name) for item in value]
+        check_depth(depth, name)
+        return [_without_tensors(item, name, depth + 1) for item in value]
     return value
 
 
-def requires_grad(value: Any) -> bool:
+def requires_grad(value: Any, depth: int = 0) -> bool:
     """Whether a caller's tensor, or any tensor in a caller's sequence, is being differentiated in any mode."""
     if isinstance(value, list | tuple):
-        return any(map(requires_grad, value))
+        check_depth(depth, "a list of numbers")
+        return any(requires_grad(item, depth + 1) for item in value)
     return isinstance(value, Tensor) and is_tracked(value)
 
 

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from odeadjoint.core.limits import check_depth
+
 
 class Leaf(NamedTuple):
     """One tensor of the state."""
@@ -100,17 +102,18 @@ def _reshaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:
     return (x if x.shape == shape else x.reshape(*shape)).contiguous()
 
 
-def _named_leaves(structure: Any, tree: Any, path: str, name: str) -> Iterator[tuple[str, Any]]:
+def _named_leaves(structure: Any, tree: Any, path: str, name: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    check_depth(depth, name)
     if isinstance(structure, Mapping):
         if not isinstance(tree, Mapping) or set(tree) != set(structure):
             raise TypeError(f"{name}{path} is {_describe(tree)}, but y0{path} is {_describe(structure)}")
         for key in structure:
-            yield from _named_leaves(structure[key], tree[key], f"{path}[{key!r}]", name)
+            yield from _named_leaves(structure[key], tree[key], f"{path}[{key!r}]", name, depth + 1)
     elif isinstance(structure, tuple | list):
         if not isinstance(tree, tuple | list) or len(tree) != len(structure):
             raise TypeError(f"{name}{path} is {_describe(tree)}, but y0{path} is {_describe(structure)}")
         for index, part in enumerate(structure):
-            yield from _named_leaves(part, tree[index], f"{path}[{index}]", name)
+            yield from _named_leaves(part, tree[index], f"{path}[{index}]", name, depth + 1)
     else:
         yield path, tree
 

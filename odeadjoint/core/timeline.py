@@ -6,14 +6,14 @@ origin is subtracted here, before any cast, so a late start costs no precision.
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from odeadjoint.core.host import Array, numpy_dtype, read_numbers, requires_grad
+from odeadjoint.core.host import Array, numpy_dtype, read_grid, requires_grad
 from odeadjoint.core.layout import Layout
 from odeadjoint.core.torch_private import transforms_suspended
 
@@ -29,6 +29,22 @@ class Leg(NamedTuple):
     end: Array
     earliest: Array  # with `latest`, the range of absolute times at which `f` may be called
     latest: Array
+
+
+class Legs:
+    """A table of shape (legs, entries, rows), read one leg at a time."""
+
+    def __init__(self, table: Array) -> None:
+        self._table = table
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def __getitem__(self, index: int) -> Leg:
+        return Leg(*self._table[index])
+
+    def __iter__(self) -> Iterator[Leg]:
+        return (Leg(*entries) for entries in self._table)
 
 
 class Rows(NamedTuple):
@@ -99,7 +115,7 @@ class Timeline:
         for name, value in vars(self).items():
             if isinstance(value, np.ndarray):
                 setattr(wide, name, np.broadcast_to(value, (*value.shape[:-1], rows)))
-        wide.legs, wide._single = [Leg(*entries) for entries in wide._table], self
+        wide.legs, wide._single = Legs(wide._table), self
         return wide
 
     def until(self, event: Array, end: Array) -> "Timeline":
@@ -185,7 +201,8 @@ class Timeline:
         table = np.stack(columns, axis=1).astype(self._real)
         used = (knots[1:] > knots[:-1]).any(axis=1)
         self._table = table[used] if used.any() else table[:1]
-        self.legs = [Leg(*entries) for entries in self._table]
+        self.legs = Legs(self._table)
+        self.leg_counts = (self._table[:, 3] > self._table[:, 2]).sum(axis=0)  # of those that are not empty
 
     def _representable_interval(self) -> tuple[Array, Array]:
         """The interval's ends, rounded inwards so that `f` is never called outside it."""
@@ -203,7 +220,7 @@ def check_stops(stops: Any) -> None:
 
 def make_timeline(t: Any, stops: Any, layout: Layout) -> Timeline:
     check_stops(stops)
-    grids = read_numbers(t, "t"), np.empty(0) if stops is None else np.atleast_1d(read_numbers(stops, "stops"))
+    grids = read_grid(t, "t"), np.empty(0) if stops is None else np.atleast_1d(read_grid(stops, "stops"))
     given = stops.dtype if isinstance(stops, torch.Tensor) and stops.is_floating_point() else torch.float64
     stop_eps = max(torch.finfo(given).eps, torch.finfo(layout.time_dtype).eps)
     rows = Rows(layout.rows, layout.per_sample, layout.dtype)
@@ -243,7 +260,7 @@ def read_times(times: Array, name: str, layout: Layout | Rows) -> Array:
 
 def _direction(times: Array) -> Array:
     direction = np.where(times[-1] < times[0], -1.0, 1.0)
-    turns = direction * np.diff(times, axis=0) < 0
+    turns = np.where(direction > 0, times[1:] < times[:-1], times[1:] > times[:-1])
     if turns.any():
         index, row = np.argwhere(turns)[0]
         raise ValueError(

@@ -35,6 +35,7 @@ class Stepping(NamedTuple):
     output_tableau: Tableau | None = None  # one with the same stages, whose dense output replaces the method's own
     lean_tableau: Tableau | None = None  # a cheaper one, for a backward solve that needs no dense output
     observer: Observer | None = None
+    patience: int | None = None  # attempts beyond which a stiff solve warns that it is one, and goes on
     reword: Callable[[SolveError], Exception] = lambda error: error  # for a failure
 
     @property

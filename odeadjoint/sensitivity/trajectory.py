@@ -23,6 +23,7 @@ from odeadjoint.sensitivity.adjoints import (
 )
 from odeadjoint.sensitivity.checkpoints import Checkpoints
 from odeadjoint.sensitivity.problem import STILL, Problem
+from odeadjoint.sensitivity.stiffness_watch import StiffnessWatch
 from odeadjoint.solvers.attempt import Attempt, Report, Retake
 from odeadjoint.solvers.diagnosis import Wreck
 from odeadjoint.solvers.events import Crossing, EventSearch
@@ -138,6 +139,7 @@ class Trajectory:
         limits = stepping.limits(problem.timeline.span, burst=1 if search else self.window)
         attempt = Attempt(stepping.scheme, Forward(self._keep == "activations"), gives_stages=self._needs_stages())
         loop = Integrator(problem.engine, attempt, limits, stepping.observer)
+        watch = stepping.patience and StiffnessWatch(problem, loop, stepping.patience)
         reached = problem.timeline.end.copy()
         waiting: list[Tensor] = []
         for step in self._steps(loop):
@@ -146,6 +148,8 @@ class Trajectory:
             if search and (ended := search.examine(step.report, step.stages, loop.state.y)).any():
                 loop.halt(ended)
                 reached[ended] = Report(*step.report).end_high[ended]
+            if watch:
+                watch.look()
             if on_step:
                 on_step(Report(*step.report).end_high)
             del step

@@ -61,12 +61,18 @@ class Diagnosis:
             message = f"in row {row} ({count}), {message} throw=False keeps the other rows."
         return kind(message)
 
+    def stiffness(self, row: int) -> str:
+        """The evidence, for a row whose status is `STIFF`."""
+        return (
+            f"the problem is stiff at t={self._times[row]:.7g}: f has a rate of {self._rates[row]:.1e}, "
+            f"which holds the step at {self._wreck.report.next_size[row]:.1e}"
+        )
+
     def _explain(self, row: int, y0: Tensor, max_steps: int) -> tuple[type[errors.SolveError], str]:
         at, size = f"t={self._times[row]:.7g}", self._wreck.report.next_size[row]
         if self.status[row] == Status.STIFF:
             return errors.StiffProblem, (
-                f"the problem is stiff at {at}: f has a rate of {self._rates[row]:.1e}, which holds the step at "
-                f"{size:.1e}, too short to finish in max_steps={max_steps}. "
+                f"{self.stiffness(row)}, too short to finish in max_steps={max_steps}. "
                 f'Use the implicit method="{STIFF_METHOD}".'
             )
         if self.status[row] == Status.MAX_STEPS:

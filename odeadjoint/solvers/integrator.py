@@ -53,6 +53,7 @@ class Integrator:
         self._mark = np.zeros(len(limits.longest_step))
         self._last_attempt = limits.max_steps
         self.attempts = 0
+        self.forecast = np.zeros(len(limits.longest_step))  # of the attempts to come, or zero while a row speeds up
         self.status = np.full(len(limits.longest_step), int(Status.SUCCESS))
         self.accepted = np.zeros_like(self.status)
         self.rejected = np.zeros_like(self.status)
@@ -67,9 +68,14 @@ class Integrator:
         return self._engine.unpack(self._state)
 
     @property
+    def latest(self) -> Report:
+        """The report of the last attempt."""
+        return Report(*self._latest)
+
+    @property
     def is_over(self) -> bool:
-        """Whether `halt` has ended every row."""
-        return bool(len(self._halted) and self._halted.all())
+        """Whether every row has failed or been halted."""
+        return bool(len(self._halted) and (self._halted | (self.status != Status.SUCCESS)).all())
 
     def allow(self, attempts: int) -> None:
         """Replace the limit on attempts by this many more."""
@@ -164,7 +170,7 @@ class Integrator:
         if done == 0:
             return 1
         # Steps may grow, and attempts past the end are wasted, so go half of the predicted way.
-        report = Report(*self._latest)
+        report = self.latest
         ahead = (self._end - report.end_high)[self._running] / report.next_size[self._running]
         return int(np.clip(ahead.max() / 2, 1, done))
 
@@ -183,14 +189,15 @@ class Integrator:
             self.failures[:, rows] = reports[when, :, rows].T
         self._latest, self._running = reports[needed - 1], goes_on[-1]
         if self.attempts % CHECK_EVERY == 0:
-            self._give_up(self._running & self._hopeless(Report(*self._latest).end_high, goal))
+            self.forecast = self._forecast(self.latest.end_high, goal)
+            self._give_up(self._running & (self.forecast > 2 * self._limits.max_steps))
         return accepted.any(axis=1).tolist()
 
-    def _hopeless(self, now: Array, goal: Array) -> Array:
-        """The rows that are not speeding up, and at their pace would need many times `max_steps`."""
-        pace, earlier_pace = (now - self._mark) / CHECK_EVERY, self._pace
+    @np.errstate(all="ignore")
+    def _forecast(self, now: Array, goal: Array) -> Array:
+        pace, earlier_pace = (now - self._mark).astype(float) / CHECK_EVERY, self._pace
         self._mark, self._pace = now, pace
-        return (pace <= 1.5 * earlier_pace) & (goal - now > 2 * pace * self._limits.max_steps)
+        return np.where((pace <= 1.5 * earlier_pace) & (goal > now), (goal - now) / pace, 0)
 
     def _give_up(self, rows: Array) -> None:
         self.status[rows], self.failures[:, rows] = Status.MAX_STEPS, self._latest[:, rows]

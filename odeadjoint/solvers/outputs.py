@@ -1,7 +1,7 @@
 """The states at the output times. Steps never aim at them: many are interpolated in one operation."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,8 @@ from odeadjoint.solvers.attempt import Report
 from odeadjoint.solvers.tableau import Tableau
 
 _FEW_OUTPUTS = 1024
+_BLOCK = 2**18  # outputs that the host works on at once
+_FEW_WEIGHTS = 2**23
 
 
 class Steps(NamedTuple):
@@ -46,7 +48,7 @@ class Outputs:
         # Temporaries stay in the cache on a CPU. On a GPU, the number of launches matters more.
         elements = 2**19 if y0.device.type == "cpu" else 2**24
         self._batch_size = max(1, elements // max(1, self._stage_shape[1] * self._stage_shape[2]))
-        self._planned: tuple[Array, int, list[_Batch]] | None = None
+        self._planned: tuple[Array, int, list[Callable[[], _Batch]]] | None = None
 
     # These are worked out on demand, because kernels that find the outputs themselves never ask.
     @cached_property
@@ -76,7 +78,8 @@ class Outputs:
 
     def fill(self, values: Tensor, reports: Sequence[Array], stages: Sequence[Tensor]) -> None:
         """Write the outputs that lie in these consecutive steps to `values`."""
-        for batch in self._batches(reports):
+        for make in self._batches(reports):
+            batch = make()
             used = [stages[index] for index in batch.steps]
             tape = torch.cat(used) if len(used) > 1 else used[0]
             states = dense.interpolate(tape.index_select(0, batch.source), batch.weights)
@@ -96,24 +99,29 @@ class Outputs:
         ends = torch.where(lifted(self._at_end), steps.last_state, steps.first_state)
         if not (steps.reports and self.has_interior):
             return ends
-        index, covered, weights = self._tables(Report(*np.stack(steps.reports, axis=1)))
+        report = Report(*np.stack(steps.reports, axis=1))
         parts, rows = [], torch.arange(ends.shape[1], device=ends.device)
-        for start in range(0, len(index), count := max(1, self._batch_size // len(self._y0))):
-            part = slice(start, start + count)
-            used, slot = np.unique(index[part], return_inverse=True)
-            sources = lifted(slot.reshape(index[part].shape))[:, :, 0] * len(rows) + rows
+        for part in self._blocks(min(self._batch_size, _BLOCK)):
+            index, covered, weights = self._tables(report, part)
+            used, slot = np.unique(index, return_inverse=True)
+            sources = lifted(slot.reshape(index.shape))[:, :, 0] * len(rows) + rows
             stages = torch.cat([steps.stages[step] for step in used]).index_select(0, sources.flatten())
-            states = dense.interpolate(stages, lifted(weights[part]).flatten(0, 1)[:, :, None])
-            parts.append(torch.where(lifted(covered[part]), states.view(ends[part].shape), ends[part]))
+            states = dense.interpolate(stages, lifted(weights).flatten(0, 1)[:, :, None])
+            parts.append(torch.where(lifted(covered), states.view(ends[part].shape), ends[part]))
         return torch.cat(parts)
 
-    def _tables(self, report: Report) -> tuple[Array, Array, Array]:
-        """For each time and row: its step, whether it has one, and the weights of that step's stages."""
-        time, row, step = self._locate(report)
-        index, covered = np.zeros(self.times.shape, dtype=np.int64), np.zeros(self.times.shape, dtype=bool)
-        weights = np.zeros((*self.times.shape, len(self._tableau.b)))
-        index[time, row], covered[time, row] = step, True
-        weights[time, row] = dense.weights(self._tableau, *self._positions(report, time, row, step))[:, :, 0]
+    def _blocks(self, outputs: int) -> list[slice]:
+        """Runs of times with about this many outputs."""
+        count = max(1, outputs // len(self._direction))
+        return [slice(start, start + count) for start in range(0, len(self.times), count)]
+
+    def _tables(self, report: Report, block: slice) -> tuple[Array, Array, Array]:
+        """For each time of the block and each row: its step, whether it has one, and the weights of its stages."""
+        (place, step), shape = self._locate(report, block), self.times[block].shape
+        index, covered = np.zeros(shape, dtype=np.int64), np.zeros(shape, dtype=bool)
+        weights, own = np.zeros((*shape, len(self._tableau.b))), np.divmod(place - block.start * shape[1], shape[1])
+        index[own], covered[own] = step, True
+        weights[own] = dense.weights(self._tableau, *self._positions(report, place, step))[:, :, 0]
         return index, covered, weights
 
     def end_cotangents(self, cotangent: Tensor) -> tuple[Tensor, Tensor]:
@@ -132,7 +140,8 @@ class Outputs:
         """The cotangent of each step's stages, from the last step to the first. None stands for zeros."""
         flat, index = cotangent.flatten(0, 1), len(reports) - 1
         unfinished = None
-        for batch in reversed(self._batches(reports)):
+        for make in reversed(self._batches(reports)):
+            batch = make()
             parts = batch.transposed_weights * flat.index_select(0, batch.target)[:, None]
             sums = flat.new_zeros(len(batch.steps), *self._stage_shape)
             sums.flatten(0, 1).index_add_(0, batch.source, parts)
@@ -152,27 +161,32 @@ class Outputs:
         for index in np.flatnonzero(chosen.any(axis=1)).tolist():
             yield index, None if chosen[index].all() else chosen[index]
 
-    def _batches(self, reports: Sequence[Array]) -> list[_Batch]:
-        """If the forward pass filled all of its steps at once, the backward pass reuses its batches."""
+    def _batches(self, reports: Sequence[Array]) -> list[Callable[[], _Batch]]:
+        """Each is made on demand. If the forward pass filled all of its steps at once, the backward pass reuses its batches."""
         if not reports or not self.has_interior:
             return []
         if self._planned is None or self._planned[0] is not reports[0] or self._planned[1] != len(reports):
-            self._planned = reports[0], len(reports), list(self._plan(Report(*np.array(reports).swapaxes(0, 1))))
+            self._planned = reports[0], len(reports), self._plan(Report(*np.array(reports).swapaxes(0, 1)))
         return self._planned[2]
 
-    def _plan(self, report: Report) -> Iterator[_Batch]:
-        time, row, step = self._locate(report)
-        if len(step) == 0:
-            return
-        numbers, rows = self._positions(report, time, row, step), len(self._direction)
-        for part in self._cut(step, rows):
-            steps = np.flatnonzero(np.bincount(step[part]))
-            slot = steps.searchsorted(step[part])
-            source, target = upload(np.array([slot, time[part]]) * rows + row[part], self._y0).unbind()
-            yield _Batch(steps, source, target, *self._weights(numbers[:, part]))
+    def _plan(self, report: Report) -> list[Callable[[], _Batch]]:
+        place, step = map(np.concatenate, zip(*(self._locate(report, x) for x in self._blocks(_BLOCK)), strict=True))
+        if (step[1:] < step[:-1]).any():
+            order = np.argsort(step, kind="stable")
+            place, step = place[order], step[order]
+        makers = [partial(self._batch, report, place[x], step[x]) for x in self._cut(step, len(self._direction))]
+        # An output's weights are many times its size if the state is narrow. Then they are not kept.
+        _, stages, width = self._stage_shape
+        return [cache(make) if stages <= width or len(step) * stages <= _FEW_WEIGHTS else make for make in makers]
 
-    def _positions(self, report: Report, time: Array, row: Array, step: Array) -> Array:
+    def _batch(self, report: Report, place: Array, step: Array) -> _Batch:
+        steps, rows = np.flatnonzero(np.bincount(step)), len(self._direction)
+        source, target = upload(np.array([steps.searchsorted(step) * rows + place % rows, place]), self._y0).unbind()
+        return _Batch(steps, source, target, *self._weights(self._positions(report, place, step)))
+
+    def _positions(self, report: Report, place: Array, step: Array) -> Array:
         """The outputs' fractions of their steps, stacked with the signed sizes of those."""
+        time, row = np.divmod(place, len(self._direction))
         size = report.size[step, row]
         elapsed = (self.times[time, row] - report.start_high[step, row]) - report.start_low[step, row]
         return np.array([(elapsed / size).clip(0, 1), size * self._direction[row]])[:, :, None]
@@ -186,21 +200,20 @@ class Outputs:
         both = upload(np.concatenate([weights, dense.transposed_weights(weights)], axis=1), self._y0)
         return both[:, : weights.shape[1]], both[:, weights.shape[1] :]
 
-    def _locate(self, report: Report) -> tuple[Array, Array, Array]:
-        """The time, row and step of each output in these steps, sorted by step."""
-        times = self._rounded
-        time, row = np.nonzero(self._between & (times > report.start_high[0]) & (times <= report.end_high[-1]))
-        low = _first_reaching(report.end_high, row, times[time, row])
+    def _locate(self, report: Report, block: slice) -> tuple[Array, Array]:
+        """The outputs of the block that lie in these steps: their places, flattened over (time, row), and steps."""
+        times = self._rounded[block]
+        time, row = np.nonzero(self._between[block] & (times > report.start_high[0]) & (times <= report.end_high[-1]))
+        step = _first_reaching(report.end_high, row, times[time, row])
         # A failed row's clock is moved on from leg to leg, past times that no step of it covers.
-        covered = np.flatnonzero(report.size[low, row] > 0)
-        order = covered[np.argsort(low[covered], kind="stable")]
-        return time[order], row[order], low[order]
+        covered = report.size[step, row] > 0
+        return ((block.start + time) * times.shape[1] + row)[covered], step[covered].astype(np.int32)
 
     def _cut(self, step: Array, rows: int) -> list[slice]:
         """Slices with a bounded number of outputs, in a bounded number of steps."""
         parts, start = [], 0
         while start < len(step):
-            beyond = step[start] + max(1, self._batch_size // rows)
+            beyond = np.int32(int(step[start]) + max(1, self._batch_size // rows))  # in the dtype of `step`: no copy
             stop = min(start + max(self._batch_size, rows), int(np.searchsorted(step, beyond)))
             parts.append(slice(start, stop))
             start = stop

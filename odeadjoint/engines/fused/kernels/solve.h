@@ -113,7 +113,7 @@ INLINE void attempt(SolveMemory& m, const Arguments& a, const Rows& rows, Book* 
   }
   now.clock = end;
   EACH_ENTRY(i) {
-    m.y[i] = accepted ? m.next[i] : m.y[i];
+    m.y[i] = accepted ? m.next[i] : m.y[i], m.low[i] = accepted ? m.next_low[i] : m.low[i];
     if (REUSES_SLOPE) m.slopes[0][i] = accepted ? m.slopes[REUSES_SLOPE * SOLUTION_STAGE][i] : m.slopes[0][i];
   }
 }
@@ -149,7 +149,7 @@ INLINE void work(const Arguments& a, SolveMemory& m, Products&, Index worker) {
     const Rows rows = rows_from(a, first);
     Book books[LANES];
     Motion now = {};
-    load_own(m, a, rows), load_state(m.y, a.y0, a, rows);
+    load_start(m, a, rows);
     if (ADAPTIVE) load_tolerances(m, a, rows);
     for (int lane = 0; lane < LANES; ++lane) {
       const Index row = rows.row[lane];

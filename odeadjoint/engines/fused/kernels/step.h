@@ -23,6 +23,7 @@ struct Clock { real high, low; };
 
 template <int FRAMES> struct StepMemory {
   real frames[FRAMES][FRAME];  // each stage's state, its time, and the activations that a pull needs
+  real low[WIDTH], next_low[WIDTH];  // what rounding has left out of `y` and `next`
   real y[WIDTH], next[WIDTH], slopes[STAGES][WIDTH], terms[WIDTH], own[OWN], scratch[SCRATCH];
 };
 
@@ -65,7 +66,9 @@ INLINE void write_record(scalar* record, int lane, const real* y, Clock clock, r
   EACH_ENTRY(i) record[CLOCK_ENTRIES + i] = get(y[i], lane);
 }
 
-template <class Memory> INLINE void load_own(Memory& m, const Arguments& a, const Rows& rows) {
+template <class Memory> INLINE void load_start(Memory& m, const Arguments& a, const Rows& rows) {
+  load_state(m.y, a.y0, a, rows);
+  EACH_ENTRY(i) m.low[i] = number(0);
   EACH(i, OWN_USED) EACH_LANE {
     put(m.own[i], lane, a.data[a.own_places[2 * i] + a.own_places[2 * i + 1] * rows.row[lane]]);
   }
@@ -95,6 +98,17 @@ template <class Memory> INLINE real weighted(const Memory& m, const scalar* weig
   return sum;
 }
 
+// Kahan's summation: `change` includes what the last sum left out, and `low` gets what this one does.
+template <class T> INLINE T compensated(T sum, T change, T& low) {
+  const T next = sum + change;
+  low = change - (next - sum);
+  return next;
+}
+
+template <class Memory> INLINE real advance(Memory& m, real dt, real slope, int i) {
+  return m.next[i] = compensated(m.y[i], rounded(fma(dt, slope, m.low[i])), m.next_low[i]);
+}
+
 // From `y` to `next`. The slopes before stage `first` are known.
 template <int FRAMES>
 INLINE void take_step(
@@ -103,12 +117,12 @@ INLINE void take_step(
   EACH_STAGE for (int stage = first; stage < STAGES; ++stage) {
     real* frame = m.frames[stage % FRAMES];
     EACH_ENTRY(i) {
-      frame[i] = fma(dt, weighted(m, A[stage], stage, i), m.y[i]);
-      if (stage == SOLUTION_STAGE) m.next[i] = frame[i];
+      const real slope = weighted(m, A[stage], stage, i);
+      frame[i] = stage == SOLUTION_STAGE ? advance(m, dt, slope, i) : fma(dt, slope, m.y[i]);
     }
     slope_at(m, a, course, clock.high + (clock.low + C[stage] * size), frame, m.slopes[stage]);
   }
-  if (!REUSES_SLOPE) EACH_ENTRY(i) m.next[i] = fma(dt, weighted(m, B, STAGES, i), m.y[i]);
+  if (!REUSES_SLOPE) EACH_ENTRY(i) advance(m, dt, weighted(m, B, STAGES, i), i);
 }
 
 // How long after `clock` an output comes. Its time is a sum of two floats as well.

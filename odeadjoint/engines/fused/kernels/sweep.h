@@ -3,7 +3,8 @@
 
 struct SweepMemory : StepMemory<STAGES> {
   real after[WIDTH], carried[WIDTH];  // the cotangents of the state and of the slope that a step hands on
-  real before[WIDTH], seeds[STAGES][WIDTH], pulled[WIDTH], pushed_size[WIDTH], pulled_size[WIDTH];
+  real change[WIDTH], after_low[WIDTH];  // what a step adds to `after`, and what rounding has left out of it
+  real seeds[STAGES][WIDTH], pulled[WIDTH], pushed_size[WIDTH], pulled_size[WIDTH];
   real own_totals[OWN_TOTALS], shared_totals[SHARED_TOTALS];
 };
 
@@ -55,7 +56,7 @@ INLINE void seed(
     UNROLL for (int j = 1; j < STAGES; ++j) weights[0] -= weights[j];
     EACH_ENTRY(i) {
       const scalar v = a.cotangent[output_place(a, left.stop - 1, row, i)];
-      put(m.before[i], lane, get(m.before[i], lane) + v);
+      put(m.change[i], lane, get(m.change[i], lane) + v);
       UNROLL for (int j = 0; j < STAGES; ++j) put(m.seeds[j][i], lane, get(m.seeds[j][i], lane) + weights[j] * v);
     }
   }
@@ -70,11 +71,10 @@ INLINE void reverse_step(SweepMemory& m, Products& products, const Arguments& a,
     m.pushed_size[i] = m.pulled_size[i] = number(0);
     EACH_STAGE for (int j = 0; j < STAGES; ++j) {
       // The lower-order partner has no interpolant, but the outputs within the step count for it too.
-      if (a.embedded) m.seeds[j][i] -= ESTIMATES[0][j] * (dt * (m.after[i] + m.before[i]));
+      if (a.embedded) m.seeds[j][i] -= ESTIMATES[0][j] * (dt * (m.after[i] + m.change[i]));
       if (j == SOLUTION_STAGE) m.seeds[j][i] += m.carried[i];
       if (!REUSES_SLOPE) m.seeds[j][i] += B[j] * dt * m.after[i];
     }
-    if (!REUSES_SLOPE) m.before[i] += m.after[i];
   }
   EACH_STAGE for (int stage = STAGES - 1; stage >= 0; --stage) {
     const mask pulls = stage ? active : pulls_first;
@@ -86,13 +86,13 @@ INLINE void reverse_step(SweepMemory& m, Products& products, const Arguments& a,
     EACH_ENTRY(i) {
       real v = pulls ? m.pulled[i] : number(0);
       m.pushed_size[i] += pulls ? fabs(m.seeds[stage][i]) : number(0), m.pulled_size[i] += fabs(v);
+      m.change[i] += v;
       if (stage == SOLUTION_STAGE) v += m.after[i];
-      m.before[i] += v;
       EACH_STAGE for (int j = 0; j < stage; ++j) m.seeds[j][i] = fma(number(A[stage][j]), dt * v, m.seeds[j][i]);
     }
   }
   EACH_ENTRY(i) {
-    m.after[i] = active ? m.before[i] : m.after[i];
+    m.after[i] = compensated(m.after[i], active ? m.change[i] + m.after_low[i] : number(0), m.after_low[i]);
     m.carried[i] = active && !pulls_first ? m.seeds[0][i] : number(0);
   }
 }
@@ -115,13 +115,51 @@ INLINE scalar over_lanes(real x) {
   return sum;
 }
 
+// A total that took in every step would lose the digits of the last ones. So it is handed in after this many.
+constexpr int STEPS_IN_A_TOTAL = 128;
+
+// Adds `total` to `sum`, and returns what rounding has left out.
+INLINE scalar hand_in(scalar total, scalar& sum, bool is_first) {
+  scalar low;
+  sum = compensated(is_first ? scalar(0) : sum, total, low);
+  return low - low == 0 ? low : scalar(0);  // an infinite sum stays so
+}
+
+INLINE void hand_in_own(SweepMemory& m, const Arguments& a, const Rows& rows, bool is_first) {
+  for (int lane = 0; lane < LANES && rows.exists[lane]; ++lane) {
+    scalar* sums = a.own_totals + rows.row[lane] * OWN_TOTALS_USED;
+    EACH(i, OWN_TOTALS_USED) put(m.own_totals[i], lane, hand_in(get(m.own_totals[i], lane), sums[i], is_first));
+  }
+}
+
 // Each worker has sums of its own, so the gradient does not depend on which finishes first.
-INLINE void hand_in(SweepMemory& m, Products& products, scalar* sums, bool is_first, Strain strain, real steps) {
-  const auto add = [&](Index i, scalar x) { sums[i] = is_first ? x : sums[i] + x; };
+INLINE void hand_in_shared(SweepMemory& m, Products& products, scalar* sums, bool is_first) {
+  EACH(i, SHARED_TOTALS_USED) {
+    const scalar low = hand_in(over_lanes(m.shared_totals[i]), sums[2 + i], is_first);
+    m.shared_totals[i] = number(0), put(m.shared_totals[i], 0, low);
+  }
+  products.each([&](scalar& entry, Index i) { entry = hand_in(entry, sums[2 + SHARED_TOTALS_USED + i], is_first); });
+}
+
+INLINE void hand_in_strain(scalar* sums, bool is_first, Strain strain, real steps) {
   const real mean = steps > 0 ? root(strain.powers / steps, ERROR_POWER) : number(0);
-  if (MEMBER == 0) add(0, over_lanes(mean * strain.weight)), add(1, over_lanes(strain.weight));
-  EACH(i, SHARED_TOTALS_USED) add(2 + i, over_lanes(m.shared_totals[i]));
-  products.each([&](scalar& entry, Index i) { add(2 + SHARED_TOTALS_USED + i, entry); });
+  if (MEMBER > 0) return;
+  hand_in(over_lanes(mean * strain.weight), sums[0], is_first), hand_in(over_lanes(strain.weight), sums[1], is_first);
+}
+
+INLINE void undo_step(
+    SweepMemory& m, Products& products, const Arguments& a, const Rows& rows, const int* counts, int index, Step& step,
+    Inside* left) {
+  read_step(step, m.y, a, rows, counts, index);
+  take_step(m, a, step.course, step.clock, step.size, 0);
+  EACH_ENTRY(i) {
+    m.change[i] = number(0);
+    EACH_STAGE for (int j = 0; j < STAGES; ++j) m.seeds[j][i] = number(0);
+  }
+  for (int lane = 0; lane < LANES; ++lane) {
+    if (index < counts[lane]) seed(m, a, rows.row[lane], lane, step, left[lane], index == 0);
+  }
+  reverse_step(m, products, a, step);
 }
 
 INLINE void work(const Arguments& a, SweepMemory& m, Products& products, Index worker) {
@@ -133,8 +171,8 @@ INLINE void work(const Arguments& a, SweepMemory& m, Products& products, Index w
     Step step = {};
     Strain strain = {};
     real steps = {};
-    load_own(m, a, rows), load_state(m.y, a.y0, a, rows);
-    EACH_ENTRY(i) m.after[i] = m.carried[i] = number(0);
+    load_start(m, a, rows);
+    EACH_ENTRY(i) m.after[i] = m.after_low[i] = m.carried[i] = number(0);
     EACH(i, OWN_TOTALS) m.own_totals[i] = number(0);
     EACH(i, SHARED_TOTALS) m.shared_totals[i] = number(0);
     products.each([](scalar& entry, Index) { entry = 0; });
@@ -143,27 +181,20 @@ INLINE void work(const Arguments& a, SweepMemory& m, Products& products, Index w
       left[lane] = inside_outputs(a, rows.row[lane]), put(steps, lane, counts[lane]);
       add_cotangents(m.after, a, rows.row[lane], lane, left[lane].stop, a.output_count);
     }
-    for (int index = most - 1; index >= 0; --index) {
-      read_step(step, m.y, a, rows, counts, index);
-      take_step(m, a, step.course, step.clock, step.size, 0);
-      EACH_ENTRY(i) {
-        m.before[i] = number(0);
-        EACH_STAGE for (int j = 0; j < STAGES; ++j) m.seeds[j][i] = number(0);
+    scalar* const sums = a.sums + worker * SUM_COUNT;
+    for (int done = 0; done == 0 || done < most; done += STEPS_IN_A_TOTAL) {
+      for (int index = most - done - 1; index >= 0 && index >= most - done - STEPS_IN_A_TOTAL; --index) {
+        undo_step(m, products, a, rows, counts, index, step, left);
+        if (ADAPTIVE) measure(m, a, rows, step, index, strain);
       }
-      for (int lane = 0; lane < LANES; ++lane) {
-        if (index < counts[lane]) seed(m, a, rows.row[lane], lane, step, left[lane], index == 0);
-      }
-      reverse_step(m, products, a, step);
-      if (ADAPTIVE) measure(m, a, rows, step, index, strain);
+      meet();
+      hand_in_own(m, a, rows, done == 0), hand_in_shared(m, products, sums, is_first && done == 0);
     }
-    meet();
     for (int lane = 0; lane < LANES && rows.exists[lane]; ++lane) {
-      const Index row = rows.row[lane];
-      add_cotangents(m.after, a, row, lane, 0, left[lane].stop);
-      EACH_ENTRY(i) a.y0_gradient[place(a.rows, row, i)] = get(m.after[i], lane);
-      EACH(i, OWN_TOTALS_USED) a.own_totals[row * OWN_TOTALS_USED + i] = get(m.own_totals[i], lane);
+      add_cotangents(m.after, a, rows.row[lane], lane, 0, left[lane].stop);
+      EACH_ENTRY(i) a.y0_gradient[place(a.rows, rows.row[lane], i)] = get(m.after[i], lane);
     }
-    hand_in(m, products, a.sums + worker * SUM_COUNT, is_first, strain, steps);
+    hand_in_strain(sums, is_first, strain, steps);
     is_first = false;
   }
 }
@@ -178,7 +209,7 @@ INLINE void work(const Arguments& a, DivideMemory& m, Products&, Index worker) {
     const Rows rows = rows_from(a, first);
     int counts[LANES];
     Step step = {};
-    load_own(m, a, rows), load_state(m.y, a.y0, a, rows);
+    load_start(m, a, rows);
     for (int index = 0, most = read_counts(counts, a, rows); index < most; ++index) {
       read_step(step, nullptr, a, rows, counts, index);
       for (Index piece = a.first_pieces[index]; piece < a.first_pieces[index + 1]; ++piece) {
@@ -189,7 +220,7 @@ INLINE void work(const Arguments& a, DivideMemory& m, Products&, Index worker) {
           if (index < counts[lane]) write_record(record, lane, m.y, clock, size, get(step.leg, lane));
         }
         take_step(m, a, step.course, clock, size, 0);
-        EACH_ENTRY(i) m.y[i] = m.next[i];
+        EACH_ENTRY(i) m.y[i] = m.next[i], m.low[i] = m.next_low[i];
       }
     }
   }
