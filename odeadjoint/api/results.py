@@ -15,7 +15,7 @@ from odeadjoint.api.transforms import Lowering
 from odeadjoint.core.entry import entry_point
 from odeadjoint.core.errors import Status, warn_accuracy
 from odeadjoint.core.flat_function import autocast_off
-from odeadjoint.core.host import Array, read_grid, requires_grad, upload
+from odeadjoint.core.host import Array, read_grid, read_numbers, requires_grad, upload
 from odeadjoint.core.timeline import read_times
 from odeadjoint.core.torch_private import transform_is_active, transforms_suspended
 from odeadjoint.sensitivity import time_gradients

@@ -26,6 +26,7 @@ from odeadjoint.solvers.tableau import Row, Tableau
 
 # What to measure of the strain. "each" step's comes with the gradient of the lower-order method that estimates errors.
 Measure = Literal["nothing", "mean", "each"]
+_STEPS_IN_A_TOTAL = 512
 
 
 class Strain(NamedTuple):
@@ -160,11 +161,15 @@ def discrete_gradients(
     body = ReverseImplicitStep if tableau._is_implicit else ReverseStep
     reverse = {inherited: engine.fold(body(tableau, inherited, embedded)) for inherited in (False, True)}
     reverse_first = engine.bind(reverse_opening)
+    settled: list[Tensor] = []
+    pending = 0
     with nullcontext() if trajectory.is_whole else engine.reevaluating():
         for kept, inherited, opening in _last_first(trajectory, 1 if embedded else trajectory.window):
             sweep = reverse[inherited](sweep, zip(kept, seeds, strict=False))
             if opening is not None:
                 (sweep,) = reverse_first(sweep, opening)
+            if (pending := pending + len(kept)) >= _STEPS_IN_A_TOTAL:
+                sweep, pending = engine.pack(_settle(engine.unpack(sweep), settled)), 0
             del kept, opening
             if embedded:
                 strains.append(engine.unpack(sweep).strain.latest.clone())
@@ -172,7 +177,16 @@ def discrete_gradients(
     each = torch.stack(strains[::-1]).numpy(force=True) if strains else None
     # A graph's totals are views of one large buffer, which a `.grad` should not keep alive.
     totals = [x.clone() if is_view(x) else x for x in sweep.totals]
+    accumulate(totals, settled or [None] * len(totals))
     return Gradients(sweep.cotangents.y + first, totals, sweep.strain and sweep.strain.total, each)
+
+
+def _settle(sweep: Sweep, settled: list[Tensor]) -> Sweep:
+    """Move the totals to `settled`. A total that took in every step would lose the digits of the last ones."""
+    zeros = zero_totals(sweep.totals)
+    settled[:] = settled or zeros
+    accumulate(settled, sweep.totals)
+    return sweep._replace(totals=zeros)
 
 
 class _Run(NamedTuple):

@@ -162,7 +162,7 @@ class Outputs:
             yield index, None if chosen[index].all() else chosen[index]
 
     def _batches(self, reports: Sequence[Array]) -> list[Callable[[], _Batch]]:
-        """Each is made on demand. If the forward pass filled all of its steps at once, the backward pass reuses its batches."""
+        """Each is made on demand. A backward pass reuses those of a forward pass that filled all steps at once."""
         if not reports or not self.has_interior:
             return []
         if self._planned is None or self._planned[0] is not reports[0] or self._planned[1] != len(reports):
