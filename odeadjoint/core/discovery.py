@@ -106,7 +106,7 @@ class Watcher(DispatchMode):
         """The coarsest 16-bit dtype of a value that was computed from `sources`, if there is one."""
         if not any(x.dtype in _HALVES for x in self.made.values()):
             return None
-        derived, dtypes = {*map(id, sources)}, set()
+        derived, dtypes = {*map(id, sources)}, set[torch.dtype]()
         for call in self.calls:
             if any(id(x) in derived for x in call.operands):
                 derived.update(id(x) for x in call.results if x.is_floating_point() or x.is_complex())

@@ -10,7 +10,7 @@ MOST_DEPTH = 100  # of nested tuples, lists and dicts
 
 
 def check_length(times: Any, name: str) -> None:
-    if isinstance(times, Sized) and getattr(times, "ndim", 1) and len(times) > MOST_TIMES:
+    if isinstance(times, Sized) and getattr(times, "ndim", None) != 0 and len(times) > MOST_TIMES:
         raise ValueError(f"{name} has {len(times):,} times, of at most {MOST_TIMES:,}. Solve the interval in parts.")
 
 

@@ -1,5 +1,10 @@
 """Fields and comparisons that several test files use."""
 
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
 import numpy as np
 import torch
 import torchdiffeq
@@ -55,3 +60,11 @@ def as_vector(tensors):
 def reference_solve(f, y0, t):
     """An independent float64 solution, differentiable by plain autograd."""
     return torchdiffeq.odeint(f, y0.double(), torch.as_tensor(t, dtype=torch.float64), rtol=1e-10, atol=1e-11)
+
+
+def run_python(code):
+    """What `code` prints in a new process."""
+    command, root = [sys.executable, "-c", textwrap.dedent(code)], Path(__file__).parents[2]
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout.strip()

@@ -1,4 +1,4 @@
-"""The fused engine's driver, its tape, its choice by "auto" and its cache folder."""
+"""The fused engine's driver, its tape, and its choice by "auto"."""
 
 import math
 import os
@@ -12,7 +12,8 @@ from scipy.integrate import solve_ivp
 from support.helpers import Decay, Network, assert_near, decay
 
 import odeadjoint as oa
-from odeadjoint.engines.fused import compiled, cpu, disk_cache
+from odeadjoint.core import openmp
+from odeadjoint.engines.fused import compiled
 from odeadjoint.sensitivity import memory
 
 
@@ -182,10 +183,10 @@ def test_auto_fuses_what_repeats_or_is_long_and_says_why_not(fused):
 def test_the_number_of_threads_changes_no_bit():
     f, y0, found, before = Network(), torch.randn(300, 3), [], torch.get_num_threads()
     try:
-        for threads, region in [(1, cpu._openmp_region), (3, cpu._openmp_region), (2, lambda: None)]:
+        for threads, region in [(1, openmp.parallel_region), (3, openmp.parallel_region), (2, None)]:
             torch.set_num_threads(threads)
             with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(cpu, "_openmp_region", region)
+                patch.setattr(openmp, "parallel_region", region)
                 ys = oa.solve(f, y0, [0, 1], per_sample=True, engine="fused").ys
                 (gradient,) = torch.autograd.grad(ys, f.net[0].weight, torch.ones_like(ys))
                 found.append((ys, gradient))
@@ -204,49 +205,6 @@ def test_ctrl_c_stops_a_long_kernel_on_a_cpu():
         patch.setattr(oa.sensitivity.fused_tape.FusedTape, "_count_solve", finished.append)
         oa.solve(decay, y0, [0, 1], dt=2e-5, engine="fused")
     assert not finished
-
-
-def test_without_a_working_compiler_auto_falls_back_and_says_so(monkeypatch):
-    for compiler, cause in [("no-such-compiler", "no C++ compiler was found"), ("false", "false failed")]:
-        monkeypatch.setenv("CXX", compiler)
-        solution = [oa.solve(decay, torch.ones(2), [0, 1], per_sample=True) for _ in range(3)][-1]
-        assert solution.stats.engine == "eager" and cause in solution.stats.engine_reason
-        assert_near(solution.ys[-1], [1 / math.e] * 2)
-        with pytest.raises(ValueError, match=r"C\+\+ compiler"):
-            oa.solve(decay, torch.ones(2), [0, 1], engine="fused")
-
-
-def test_kernels_come_from_the_cache_folder_whatever_the_batch(fused, monkeypatch, tmp_path):
-    def solve(rows):
-        oa.clear_graph_cache()
-        ys = fused.solve(Decay().to(fused.device).requires_grad_(False), fused.tensor([1] * rows), [0, 1], dt=0.1).ys
-        assert_near(ys[-1], [1 / math.e] * rows)
-
-    monkeypatch.setenv(disk_cache.FOLDER_VARIABLE, str(tmp_path / "new" / "folder"))
-    solve(2)
-    (path,) = (tmp_path / "new" / "folder").iterdir()
-    written = path.stat()
-    solve(1000)
-    assert [x.stat().st_ino for x in path.parent.iterdir()] == [written.st_ino]
-    path.write_bytes(path.read_bytes()[:-100])
-    solve(2)
-    assert path.stat().st_size == written.st_size
-
-
-@pytest.mark.parametrize("damage", [lambda x: b"", lambda x: x[:40], lambda x: x[:-1] + b"?", lambda x: x + b"\0"])
-def test_a_damaged_file_is_rebuilt(monkeypatch, tmp_path, damage):
-    monkeypatch.setenv(disk_cache.FOLDER_VARIABLE, str(tmp_path))
-    disk_cache.cached("source", lambda: b"first binary" * 9)
-    (path,) = tmp_path.iterdir()
-    assert disk_cache.cached("source", pytest.fail) == b"first binary" * 9
-    path.write_bytes(damage(path.read_bytes()))
-    assert disk_cache.cached("source", lambda: b"second") == disk_cache.cached("source", pytest.fail) == b"second"
-
-
-def test_a_cache_folder_that_cannot_be_written_is_done_without(monkeypatch, tmp_path):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv(disk_cache.FOLDER_VARIABLE, str(tmp_path / "file" / "folder"))
-    assert disk_cache.cached("source", lambda: b"binary") == b"binary"
 
 
 @pytest.mark.parametrize(
