@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import odeadjoint as oa
+from odeadjoint.compat import translation
 
 FIXED = ["euler", "midpoint", "heun2", "heun3", "rk4"]
 ADAPTIVE = ["dopri5", "dopri8", "bosh3", "fehlberg2", "adaptive_heun"]
@@ -691,3 +692,58 @@ def test_an_event_has_the_gradient_of_a_start_time_in_a_list(function):
     t0, y0 = torch.tensor(0.5, requires_grad=True), torch.tensor(1.0, requires_grad=True)
     time, _ = getattr(oa, function)(decay, y0, [t0, 1.0], event_fn=lambda t, y: y - 0.5)
     assert_near(as_vector(torch.autograd.grad(time, [t0, y0], materialize_grads=True)), [1, 1])
+
+
+@pytest.mark.parametrize("library", [oa, torchdiffeq], ids=["ours", "theirs"])
+def test_a_backward_callback_counts_its_steps_on_the_module(library):
+    class Counting(Decay):
+        def callback_step_adjoint(self, t, y, dt):
+            self.n += 1
+
+    f = Counting()
+    f.n, t = 0, torch.tensor([0, 1.0], dtype=F64)
+    library.odeint_adjoint(f, torch.ones(1), t, method="euler", options={"step_size": 0.1})[-1].sum().backward()
+    assert f.n == 10
+
+
+def test_a_solve_that_crawls_says_that_it_is_stiff_and_goes_on():
+    """In the row that starts below zero the prey grows without bound, and with it the predators' rate."""
+    calls, calls_at_warning = [], []
+
+    class Enough(Exception):
+        pass
+
+    def f(t, y):
+        calls.append(None)
+        if caught and not calls_at_warning:
+            calls_at_warning.append(len(calls))
+        if len(calls) > (calls_at_warning[0] + 1000 if calls_at_warning else 100_000):
+            raise Enough
+        prey, predators = y.unbind(1)
+        return torch.stack([1.5 * prey - prey * predators, prey * predators - 3 * predators], dim=1)
+
+    with warnings.catch_warnings(record=True) as caught, pytest.raises(Enough):
+        warnings.simplefilter("always")
+        oa.odeint(f, torch.tensor([[1.0, 1.0], [-0.5, 1.0]]), torch.tensor([0.0, 40.0]))
+    (warning,) = caught
+    assert "stiff" in str(warning.message) and "kvaerno5" in str(warning.message) and warning.filename == __file__
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+@pytest.mark.parametrize("is_stiff", [False, True])
+def test_the_watch_for_stiffness_changes_no_result(function, is_stiff, monkeypatch):
+    monkeypatch.setattr(translation, "_PATIENCE", 30)
+    k, rate = torch.tensor(1.0, dtype=F64, requires_grad=True), 2000 if is_stiff else 1
+    t, options = (
+        torch.tensor([0, 0.2 if is_stiff else 5], dtype=F64),
+        {"adjoint_params": [k]} if "adjoint" in function else {},
+    )
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        y = getattr(oa, function)(
+            lambda t, y: rate * (k * (9 * t).sin() - y) + 9 * k * (9 * t).cos(), t[:1], t, **options
+        )
+    assert len(caught) == is_stiff
+    assert_near(y[-1, 0], (9 * t[1]).sin())
+    if function == "odeint":
+        assert_near(torch.autograd.grad(y[-1, 0], k)[0], (9 * t[1]).sin())

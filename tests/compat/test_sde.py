@@ -500,3 +500,10 @@ def test_float64_that_the_audit_reports_once_blocks_both_functions(solver, wide)
     sde = diagonal(lambda t, y: -y, lambda t, y: y * scale.square().float())
     report = oa.audit(sde, torch.ones(2, SIZE), [0, 1], solver=solver, method="euler", dt=0.5, bm=bm)
     assert [x.works for x in report.adjoints] == [wide is None] * 2
+
+
+@pytest.mark.slow
+def test_the_defaults_reach_the_stationary_variance_of_a_long_solve():
+    sde = diagonal(lambda t, y: -y, lambda t, y: torch.full_like(y, 0.5))
+    ys = oa.sdeint(sde, torch.zeros(256, 1), torch.linspace(0, 30, 11))
+    assert_near(ys[2:].var(), 0.125, 0.1)  # three standard errors

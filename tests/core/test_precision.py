@@ -1,10 +1,11 @@
+import copy
 import math
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from support.helpers import Network, assert_near, decay
+from support.helpers import Network, as_vector, assert_near, decay, reference_solve
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -203,3 +204,33 @@ def test_a_time_that_autocast_rounds_gets_a_warning():
         oa.solve(lambda t, y: layer(torch.cat([y, t.sin().expand(3, 1)], 1)), y0, [256, 257])
         with pytest.warns(oa.AccuracyWarning, match="bfloat16 resolves"):
             oa.solve(lambda t, y: layer(torch.cat([y, t * torch.ones_like(y)], 1)).sin(), y0, [256, 257])
+
+
+@pytest.mark.parametrize("how", ["weights", "autocast"])
+def test_half_precision_inside_the_field_costs_no_more_steps_than_autocast_around_it(how):
+    net, y0 = torch.nn.Sequential(torch.nn.Linear(4, 32), torch.nn.Tanh(), torch.nn.Linear(32, 4)), torch.randn(8, 4)
+    half, wide = (copy.deepcopy(net).to(dtype) for dtype in (torch.bfloat16, torch.float64))
+    with torch.autocast("cpu", torch.bfloat16):
+        around = oa.solve(lambda t, y: net(y), y0, [0, 1])
+    f = (lambda y: half(y.bfloat16())) if how == "weights" else torch.autocast("cpu", torch.bfloat16)(net.forward)
+    inside = oa.solve(lambda t, y: f(y).float(), y0, [0, 1])
+    assert inside.stats.f_evals <= 1.5 * around.stats.f_evals < 50
+    assert_near(inside.ys, reference_solve(lambda t, y: wide(y), y0, [0, 1]), 1e-2)
+
+
+@pytest.mark.parametrize("steps", [10**5, 10**6])
+@pytest.mark.parametrize("method", ["rk4", "tsit5"])
+def test_a_fused_gradient_does_not_drift_with_the_number_of_steps(fused, method, steps):
+    """With a rate that the rows share, one for each row, and a matrix."""
+    shared, own, matrix, y0 = fused.leaf(0.25), fused.leaf([[0.25]] * 2), fused.leaf([[0.25]]), fused.leaf([[1.0]] * 2)
+    options = {"method": method, "dt": 1 / steps, "max_steps": 2 * steps, "per_sample": True}
+    final = fused.solve(lambda t, y: -(shared + own) * y - y @ matrix, y0, [0, 1], **options).ys[-1]
+    final.sum().backward()
+    found = as_vector([final, y0.grad, -own.grad, -shared.grad / 2, -matrix.grad / 2])
+    assert (found / math.exp(-0.75) - 1).abs().max() < 2e-5
+
+
+def test_the_blocks_in_which_a_long_sweep_is_summed_add_up(rig):
+    k, y0 = rig.leaf(0.75), rig.leaf([1.0])
+    rig.solve(lambda t, y: -k * y, y0, [0, 1], method="midpoint", dt=1 / 1100).ys[-1].sum().backward()
+    assert_near(as_vector([-k.grad, y0.grad]), [math.exp(-0.75)] * 2, 1e-5)

@@ -206,3 +206,11 @@ def test_dense_output_refuses_what_it_does_not_know():
         oa.solve(decay, torch.ones(1), [0, 1])(0.5)
     with pytest.raises(ValueError, match=r"1\.5 is outside"):
         oa.solve(decay, torch.ones(1), [0, 1], dense=True)([0.5, 1.5])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_an_oscillator_on_a_scale_of_femtoseconds(eager, adjoint, dtype):
+    phase, y0 = eager.leaf(20.0, dtype), eager.leaf([1.0, 0.0], dtype)
+    ys = eager.solve(lambda t, y: 1e14 * phase * torch.stack([y[1], -y[0]]), y0, [0, 1e-14], adjoint=adjoint).ys
+    ys[-1, 0].backward()
+    assert_near(torch.cat([y0.grad, phase.grad[None]]), [math.cos(20), math.sin(20), -math.sin(20)], 1e-3)

@@ -258,3 +258,14 @@ def test_the_default_device():
     finally:
         torch.set_default_device(None)
     assert private.default_device_for(torch.ones) is None
+
+
+def test_the_base_of_a_view():
+    x = torch.ones(2)
+    assert private.base_of(x[:1]) is private.base_of(x) is x
+
+
+def test_the_innermost_saved_tensor_hooks():
+    with torch.autograd.graph.saved_tensors_hooks(torch.sin, torch.cos):
+        assert private.saved_tensor_hooks() == (torch.sin, torch.cos)
+    assert private.saved_tensor_hooks() is None

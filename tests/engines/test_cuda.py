@@ -1,15 +1,16 @@
-"""What only a real GPU can show."""
+"""NVIDIA GPUs: mostly what only a real one can show."""
 
 import gc
 import math
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support.helpers import Network, as_vector, assert_near, decay
+from support.helpers import Network, as_vector, assert_near, decay, run_python
 
 import odeadjoint as oa
-from odeadjoint.engines import selection
+from odeadjoint.engines import nvidia, selection
 from odeadjoint.engines.fusion import products, splitting
 from odeadjoint.engines.fusion.executable import Executable
 
@@ -128,3 +129,77 @@ def test_ctrl_c_just_as_a_capture_begins_leaves_cuda_usable(monkeypatch, ctrl_c)
         oa.solve(decay, y0, [0, 1], engine="graph")
     assert torch.randn(4, device="cuda").isfinite().all()
     assert_near(oa.solve(decay, y0, [0, 1], engine="graph").ys[-1], y0 / math.e)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("engine", ["fused", "graph"])
+def test_a_backward_pass_is_the_first_work_of_autograds_thread(engine):
+    output = run_python(f"""
+        import torch, odeadjoint as oa
+
+        k = torch.tensor(1.0, device="cuda", requires_grad=True)
+        ys = oa.solve(lambda t, y: -k * y, torch.ones(4, device="cuda"), [0, 1], per_sample=True, engine="{engine}").ys
+        ys.backward(torch.ones_like(ys))
+        print(k.grad.item())
+    """)
+    assert_near(float(output), -4 / math.e)
+
+
+@pytest.mark.cuda
+def test_a_card_newer_than_its_compiler_gets_both_engines():
+    output = run_python("""
+        import torch, odeadjoint as oa
+        from odeadjoint.engines import nvrtc
+
+        major, minor = torch.cuda.get_device_capability()
+        older = [x for x in nvrtc.supported_architectures() if x < 10 * major + minor]
+        nvrtc.supported_architectures = lambda: older
+        assert nvrtc.target(torch.device("cuda", 0)).startswith("compute_")
+        for engine in ("fused", "graph"):
+            k = torch.tensor(1.0, device="cuda", requires_grad=True)
+            ys = oa.solve(lambda t, y: -k * y, torch.ones(1, device="cuda"), [0, 1], per_sample=True, engine=engine).ys
+            print(torch.autograd.grad(ys[-1].sum(), k)[0].item())
+    """)
+    assert_near([float(x) for x in output.split()], [-1 / math.e] * 2)
+
+
+@pytest.mark.cuda
+def test_threads_on_their_own_streams_capture_and_evict_at_once():
+    def train(rate):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            k, found = torch.full((), rate, device="cuda", requires_grad=True), []
+            for rows in range(1, 9):
+                engine, y0 = ("graph", "fused")[rows % 2], torch.ones(rows, rows, device="cuda")
+                ys = oa.solve(lambda t, y: -k * y, y0, [0, 1], per_sample=True, engine=engine).ys
+                found.append(torch.autograd.grad(ys[-1].mean(), k)[0].item())
+                oa.clear_graph_cache()
+            return found
+
+    rates = [0.5, 1.0, 1.5, 2.0]
+    with ThreadPoolExecutor(len(rates)) as pool:
+        assert_near(list(pool.map(train, rates)), [[-math.exp(-rate)] * 8 for rate in rates])
+
+
+@pytest.mark.parametrize(("card", "target"), [(90, "sm_90"), (87, "compute_86"), (121, "compute_90")])
+def test_the_architecture_for_a_card(card, target):
+    assert nvidia.choose_architecture(card, [75, 80, 86, 90]) == target
+
+
+def test_a_card_older_than_its_compiler_is_refused():
+    with pytest.raises(RuntimeError, match="no longer supports sm_70"):
+        nvidia.choose_architecture(70, [75, 80])
+
+
+@pytest.mark.cuda
+def test_a_refusal_by_the_compiler_is_paid_for_once():
+    output = run_python("""
+        import torch, odeadjoint as oa
+        from odeadjoint.engines import nvrtc
+
+        asked = []
+        nvrtc.supported_architectures = lambda: asked.append(None) or [9999]
+        for rows in (1, 1, 1, 2, 2, 2):
+            stats = oa.solve(lambda t, y: -y, torch.ones(rows, device="cuda"), [0, 1], per_sample=True).stats
+        print(len(asked), stats.engine, "no longer supports" in stats.engine_reason)
+    """)
+    assert output == "1 eager True"

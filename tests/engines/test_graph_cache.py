@@ -195,3 +195,48 @@ def test_a_hook_that_only_later_calls_of_f_register_is_noticed_and_held_against_
         graph.solve(f, graph.tensor(1.0), [0, 1])
     graph.solve(lambda t, y: -(k * 1) * y, graph.tensor(1.0), [0, 1]).ys[-1].backward()
     assert_near(k.grad, -1 / math.e)
+
+
+@pytest.mark.parametrize("reason", ["item", "numpy"])
+def test_auto_calls_a_field_that_stays_eager_once_for_each_euler_step(graph, reason):
+    calls = []
+
+    def f(t, y):
+        calls.append(None)
+        return -y * (y.sum().item() if reason == "item" else float(y.cpu().numpy()[0]))
+
+    with torch.no_grad():
+        for _ in range(8):
+            calls.clear()
+            solution = oa.solve(f, graph.tensor([1.0]), [0, 0.5], method="euler", dt=0.5)
+    assert solution.stats.engine == "eager" and len(calls) == 1 and solution.ys[-1] == 0.5
+
+
+SWITCHES = {
+    torch.backends.cuda.matmul: [
+        "allow_fp16_accumulation",
+        "allow_fp16_reduced_precision_reduction",
+        "allow_bf16_reduced_precision_reduction",
+    ],
+    torch.backends.cudnn: ["enabled", "benchmark", "deterministic", "allow_tf32"],
+}
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [pytest.param(owner, name, id=name) for owner in SWITCHES for name in SWITCHES[owner]]
+)
+def test_a_switch_that_chooses_kernels_gets_a_new_graph(graph, monkeypatch, owner, name):
+    def captures_of_a_solve():
+        captures.clear()
+        assert_near(graph.solve(decay, graph.tensor([1.0]), [0, 1], dt=0.25).ys[-1], [1 / math.e])
+        return len(captures)
+
+    backend, captures = selection.find_backend(graph.tensor(0).device), []
+    monkeypatch.setattr(backend, "capture", lambda work, capture=backend.capture: captures.append(0) or capture(work))
+    assert [captures_of_a_solve() for _ in range(4)][-1] == 0
+    before = getattr(owner, name)
+    setattr(owner, name, not before)
+    try:
+        assert captures_of_a_solve() > 0
+    finally:
+        setattr(owner, name, before)

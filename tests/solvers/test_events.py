@@ -282,3 +282,16 @@ def test_the_example_finds_the_ball(capsys):
     )
     bouncing_ball.main()
     assert capsys.readouterr().out.endswith("restitution 0.8000, drag 0.3000\n")
+
+
+def test_an_event_function_may_call_autograd(eager, adjoint):
+    """The slope of y^2 / 2 falls to one half at t = ln(2) / k."""
+
+    def event(t, y):
+        with torch.enable_grad():
+            return torch.autograd.grad(y.square().sum() / 2, y, create_graph=True)[0].sum() - 0.5
+
+    k = eager.leaf(2.0)
+    time = eager.solve(lambda t, y: -k * y, eager.tensor([1.0]), [0, 1], event=event, adjoint=adjoint).event_t
+    assert_near(time, math.log(2) / 2)
+    assert_near(torch.autograd.grad(time, k)[0], -math.log(2) / 4)

@@ -74,7 +74,11 @@ def test_a_damaged_file_is_rebuilt(monkeypatch, tmp_path, damage):
     (path,) = tmp_path.iterdir()
     assert disk_cache.cached("source", pytest.fail, bytes) == b"first binary" * 9
     path.write_bytes(damage(path.read_bytes()))
-    assert disk_cache.cached("source", lambda: b"second", bytes) == disk_cache.cached("source", pytest.fail, bytes) == b"second"
+    assert (
+        disk_cache.cached("source", lambda: b"second", bytes)
+        == disk_cache.cached("source", pytest.fail, bytes)
+        == b"second"
+    )
 
 
 def test_a_cache_folder_that_cannot_be_written_is_done_without(monkeypatch, tmp_path):

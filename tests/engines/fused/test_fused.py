@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 import torch
 from scipy.integrate import solve_ivp
-from support.helpers import Decay, Network, assert_near, decay
+from support.helpers import Network, assert_near, decay
 
 import odeadjoint as oa
 from odeadjoint.core import openmp
 from odeadjoint.engines.fused import compiled
 from odeadjoint.sensitivity import memory
+from odeadjoint.solvers import methods
 
 
 def spring(t, y, frequency):
@@ -91,6 +92,30 @@ def test_the_clock_does_not_drift(fused):
     assert_near(ys[-1, 0], [math.cos(1000), -math.sin(1000)], 1.5e-4)
 
 
+def van_der_pol(t, y):
+    return torch.stack([y[:, 1], 2 * (1 - y[:, 0] ** 2) * y[:, 1] - y[:, 0]], dim=1)
+
+
+def assert_same_steps(rig, dtype, **options):
+    """The rows have steps, some of them rejected, whose errors are well above rounding."""
+    y0 = rig.tensor([[2.0, 0], [0.5, 1]], dtype)
+    ours, eager = (
+        oa.solve(van_der_pol, y0, [0, 2, 3], per_sample=True, stops=[1], engine=x, **options)
+        for x in ("fused", "eager")
+    )
+    assert ours.stats.steps.tolist() == eager.stats.steps.tolist()
+    assert ours.stats.rejected.tolist() == eager.stats.rejected.tolist()
+    assert_near(ours.ys, eager.ys, torch.finfo(dtype).eps ** 0.7)
+    return ours.ys
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("method", [name for name in methods._METHODS if name != methods.STIFF_METHOD])
+def test_every_method_takes_the_steps_of_the_eager_engine(any_target, method, dtype):
+    is_adaptive = methods.named_method(method).error is not None
+    assert_same_steps(any_target, dtype, method=method, **{"rtol": 1e-4} if is_adaptive else {"dt": 0.07})
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -100,20 +125,10 @@ def test_the_clock_does_not_drift(fused):
     ids=["dopri8", "ralston"],
 )
 def test_steps_are_chosen_as_by_the_eager_engine(any_target, options):
-    y0 = any_target.tensor([[2.0, 0], [0.5, 1]], torch.float64)
-
-    def f(t, y):
-        return torch.stack([y[:, 1], 2 * (1 - y[:, 0] ** 2) * y[:, 1] - y[:, 0]], dim=1)
-
-    ours, eager = (
-        oa.solve(f, y0, [0, 2, 3], per_sample=True, stops=[1], engine=x, **options) for x in ("fused", "eager")
-    )
-    assert ours.stats.steps.tolist() == eager.stats.steps.tolist()
-    assert ours.stats.rejected.tolist() == eager.stats.rejected.tolist()
     exact = solve_ivp(
-        lambda t, y: f(t, torch.tensor(y)[None])[0], (0, 3), [0.5, 1], t_eval=[2, 3], rtol=1e-11, atol=1e-12
+        lambda t, y: van_der_pol(t, torch.tensor(y)[None])[0], (0, 3), [0.5, 1], t_eval=[2, 3], rtol=1e-11, atol=1e-12
     )
-    assert_near(ours.ys[1:, 1], exact.y.T, 1e-4)
+    assert_near(assert_same_steps(any_target, torch.float64, **options)[1:, 1], exact.y.T, 1e-4)
 
 
 def test_a_block_of_threads_handles_failure_and_refinement(any_target):
