@@ -95,6 +95,7 @@ class _BackwardSolve:
         self._tolerances = AdjointTolerances(self._problem)
         self._loop = self._new_loop()
         self._repairs = self.steps = 0
+        self._announced = self._redone_until = -np.inf  # on the backward clock: steps that the observer was told of
         timeline, y0 = self._problem.timeline, self._problem.y0
         # A failed row has no gradient, so it waits at the start, where its state is harmless.
         y = where_rows(failed, y0, trajectory.final_state)
@@ -130,6 +131,7 @@ class _BackwardSolve:
             goal, known = trajectory.landmarks.get(start, checkpoint)
             if not self._reaches(goal, known, stop - start):
                 self.at, self._loop, self._repairs = before, self._new_loop(), self._repairs + 1
+                self._redone_until = self._announced
                 last = stop + (stop in trajectory.landmarks)
                 for piece in checkpoints.subdivide(start, last, stored, _RECOMPUTED_WINDOW, trajectory.advance):
                     self._cross_recomputed(*piece)
@@ -160,8 +162,14 @@ class _BackwardSolve:
         return Integrator(problem.engine, self._quadrature.attempt, limits, stepping.observer and self._observe)
 
     def _observe(self, t: Tensor, z: Tensor, size: Tensor) -> Callable[[bool], None]:
-        """The observer's state is `y`, the adjoint, and the parameters' gradients by id, at the scale of the loss."""
+        """The observer's state is `y`, the adjoint, and the parameters' gradients by id, at the scale of the loss.
+
+        It hears of each stretch once, also if that is redone.
+        """
         assert self._stepping.observer is not None
+        if (start := float(self._loop.state.clock.high)) + float(size) / 2 < self._redone_until:
+            return lambda accepted: None
+        self._announced = start + float(size)
         y, adjoint = z.chunk(2, dim=1)
         totals = self._quadrature.read(self._integral(self._loop.state)).totals
         pairs = zip(self._problem.field.parameters, totals, strict=True)

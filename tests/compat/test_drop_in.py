@@ -733,9 +733,9 @@ def test_a_solve_that_crawls_says_that_it_is_stiff_and_goes_on():
 @pytest.mark.parametrize("is_stiff", [False, True])
 def test_the_watch_for_stiffness_changes_no_result(function, is_stiff, monkeypatch):
     monkeypatch.setattr(translation, "_PATIENCE", 30)
-    k, rate = torch.tensor(1.0, dtype=F64, requires_grad=True), 2000 if is_stiff else 1
+    k, rate = torch.tensor(1.0, dtype=F64, requires_grad=True), 1e5 if is_stiff else 1
     t, options = (
-        torch.tensor([0, 0.2 if is_stiff else 5], dtype=F64),
+        torch.tensor([0, 0.01 if is_stiff else 5], dtype=F64),
         {"adjoint_params": [k]} if "adjoint" in function else {},
     )
     with warnings.catch_warnings(record=True) as caught:
