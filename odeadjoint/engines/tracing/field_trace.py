@@ -124,6 +124,7 @@ class FieldTrace:
         try:
             program = self._recorder.program(self.outputs)
             program = _without_mutation(program, inputs) if self._recorder.mutates else program.simplified()
+            program = program.without_copies_of(program.inputs[1])  # `f` was lent one, in case it wrote to it
             replayed = program.run(inputs)
         except RuntimeError as error:
             raise CannotReplay(f"the trace of f cannot be run: {error}") from error

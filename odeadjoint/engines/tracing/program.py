@@ -8,6 +8,8 @@ from torch import Tensor
 
 from odeadjoint.core.torch_private import Operator, named_arguments, operator_name
 
+_COPYING = ("clone", "detach", "alias")
+
 
 class Ref(int):
     """The number of a tensor in a program."""
@@ -71,6 +73,18 @@ class Program(NamedTuple):
             renamed.update(zip(op.results, twin.results, strict=True))
         outputs = [None if ref is None else renamed.get(ref, ref) for ref in self.outputs]
         return self._replace(ops=needed_for(list(first.values()), outputs), outputs=outputs)
+
+    def without_copies_of(self, source: Ref) -> "Program":
+        """This program, which must be free of mutation, reading `source` itself in place of its exact copies."""
+        copies, ops = {source}, []
+        for op in self.ops:
+            is_copy = operator_name(op.operator) in _COPYING and op.args[0] in copies
+            if is_copy and (ref := op.results[0]) and ref not in self.outputs and self.metas[ref] == self.metas[source]:
+                copies.add(ref)
+            else:
+                args, kwargs = substitute((op.args, op.kwargs), lambda ref: source if ref in copies else ref)
+                ops.append(op._replace(args=args, kwargs=kwargs))
+        return self._replace(ops=ops)
 
 
 def needed_for(ops: Sequence[Op], outputs: Iterable[Ref | None], given: Iterable[Ref] = ()) -> list[Op]:
