@@ -31,6 +31,11 @@ def about_adjoints(rows: list[AdjointResult], chosen: str, reference: Reference 
         unmeasured = reference if isinstance(reference, str) else "in float64 they are zero or not finite"
         advice = f"Keep {chosen}" if chosen in ran else f"Use {next(iter(ran))}, since {chosen} fails"
         return f"{advice}. The gradients were not checked: {unmeasured}."
+    advice = _choice(errors, chosen, "is accurate" if reference.is_checked else "matches autograd's in float64")
+    return advice if reference.is_checked else f"{advice} Finite differences could not confirm the reference."
+
+
+def _choice(errors: dict[str, float], chosen: str, praise: str) -> str:
     best = min(errors, key=errors.__getitem__)
     if chosen not in errors:
         return f"Use {best}, since {chosen} gives no gradient."
@@ -38,6 +43,4 @@ def about_adjoints(rows: list[AdjointResult], chosen: str, reference: Reference 
         return f"Use {best}: its gradient error is {errors[best]:.0e}, against {errors[chosen]:.0e} for {chosen}."
     if errors[chosen] > _GOOD_ENOUGH:
         return f"No adjoint is much more accurate than {chosen}. For a better gradient, tighten rtol and atol, or dt."
-    if not reference.is_checked:
-        return f"Keep {chosen}, whose gradient matches autograd's in float64. Finite differences were inconclusive."
-    return f"Keep {chosen}, whose gradient is accurate."
+    return f"Keep {chosen}, whose gradient {praise}."

@@ -24,19 +24,26 @@ class Mismatch(NamedTuple):
     derivative: float
 
 
-class FiniteDifferences:
-    """Difference quotients of a loss at `x`, along one fixed random direction restricted to sets of entries.
+class Estimate(NamedTuple):
+    """A gradient, and how much it changed when the tolerances were last tightened."""
 
-    `loss(shift, refinement)` is the loss at `x + shift`, or NaN. It solves with its tolerances multiplied by
-    `refinement`, which shrinks with the step, so that the solver's error shows up as a spread between the quotients.
+    gradient: Array
+    drift: Array
+
+
+class FiniteDifferences:
+    """Difference quotients of a loss along one direction, restricted to sets of entries. None is computed twice.
+
+    `loss(shift, refinement)` is the loss with `shift` added to the inputs, or NaN. It solves with its tolerances
+    multiplied by `refinement`, which shrinks with the step, so that the solver's error shows up as a spread between
+    the quotients. `value` is `loss(0, 1)`.
     """
 
-    def __init__(self, loss: Callable[[Array, float], float], value: float, x: Array, gradient: Array) -> None:
-        self._loss, self._values, self._gradient = loss, {1.0: value}, gradient
-        self._direction = _random_direction(x, gradient)
-        self._tolerance = _AGREEMENT * np.linalg.norm(gradient * self._direction)
+    def __init__(self, loss: Callable[[Array, float], float], value: float, direction: Array) -> None:
+        self._loss, self._values, self._direction = loss, {1.0: value}, direction
+        self._known: dict[tuple[bytes, float], Array] = {}
 
-    def check(self, blocks: list[Array]) -> list[Mismatch] | None:
+    def check(self, estimate: Estimate, blocks: list[Array]) -> list[Mismatch] | None:
         """The mismatches in these blocks of entries, or None if noise or curvature leaves the question open.
 
         All blocks are shifted together, so that a sound gradient costs two solves. The step shrinks until the central
@@ -45,46 +52,56 @@ class FiniteDifferences:
         entries, previous = np.concatenate(blocks), np.full(2, np.nan)
         for index, step in enumerate(_STEPS):
             quotients = self._quotients(entries, step)
-            if self._discrepancy(entries, quotients) <= self._tolerance:
+            discrepancy = self._discrepancy(estimate, entries, quotients)
+            if discrepancy <= self._tolerance(estimate):
                 return []
-            noise = self._noise(np.concatenate([previous, quotients]), step)
-            if self._discrepancy(entries, quotients) > _SIGNIFICANCE * noise:
-                located = self._locate(blocks, _STEPS[index - 1]) if len(blocks) > 1 else []
-                return located or [self._mismatch(entries, previous)]
+            noise = self._noise(estimate, entries, np.concatenate([previous, quotients]), step)
+            if discrepancy > _SIGNIFICANCE * noise:
+                located = self._locate(estimate, blocks, _STEPS[index - 1]) if len(blocks) > 1 else []
+                return located or [self._mismatch(entries, previous, noise)]
             previous = quotients
         return None
 
-    def _locate(self, blocks: list[Array], step: float) -> list[Mismatch]:
+    def _locate(self, estimate: Estimate, blocks: list[Array], step: float) -> list[Mismatch]:
         """The mismatch of each block on its own, at a step that is known to work."""
-        measured = [(block, self._quotients(block, step)) for block in blocks]
-        return [
-            self._mismatch(block, quotients)
-            for block, quotients in measured
-            if self._discrepancy(block, quotients) > max(self._noise(quotients, step), self._tolerance)
-        ]
+        found = []
+        for block in blocks:
+            quotients = self._quotients(block, step)
+            noise = self._noise(estimate, block, quotients, step)
+            if self._discrepancy(estimate, block, quotients) > max(_SIGNIFICANCE * noise, self._tolerance(estimate)):
+                found.append(self._mismatch(block, quotients, noise))
+        return found
 
     def _quotients(self, entries: Array, step: float) -> Array:
         """The forward and the backward difference quotient."""
-        shift, refinement = np.zeros_like(self._direction), step / _STEPS[0]
+        key, shift, refinement = (entries.tobytes(), step), np.zeros_like(self._direction), step / _STEPS[0]
         if refinement not in self._values:
             self._values[refinement] = self._loss(shift, refinement)
-        shift[entries] = step * self._direction[entries]
-        changes = np.array([self._loss(sign * shift, refinement) for sign in (1, -1)]) - self._values[refinement]
-        return changes / [step, -step]
+        if key not in self._known:
+            shift[entries] = step * self._direction[entries]
+            changes = np.array([self._loss(sign * shift, refinement) for sign in (1, -1)]) - self._values[refinement]
+            self._known[key] = changes / [step, -step]
+        return self._known[key]
 
-    def _discrepancy(self, entries: Array, quotients: Array) -> float:
-        return abs(quotients.mean() - self._gradient[entries] @ self._direction[entries])
+    def _tolerance(self, estimate: Estimate) -> float:
+        return float(_AGREEMENT * np.linalg.norm(estimate.gradient * self._direction))
 
-    def _noise(self, quotients: Array, step: float) -> float:
-        """The spread of the quotients. It also covers curvature, and a kink at which no derivative exists."""
-        return np.ptp(quotients) + _ROUNDING * abs(self._values[1.0]) / step
+    def _discrepancy(self, estimate: Estimate, entries: Array, quotients: Array) -> float:
+        return abs(quotients.mean() - estimate.gradient[entries] @ self._direction[entries])
 
-    def _mismatch(self, entries: Array, quotients: Array) -> Mismatch:
+    def _noise(self, estimate: Estimate, entries: Array, quotients: Array, step: float) -> float:
+        """What both sides are unsure of. The spread also covers curvature, and a kink that has no derivative."""
+        drift = abs(estimate.drift[entries] @ self._direction[entries])
+        return np.ptp(quotients) + _ROUNDING * abs(self._values[1.0]) / step + drift
+
+    def _mismatch(self, entries: Array, quotients: Array, noise: float) -> Mismatch:
+        """A derivative that is lost in the noise is zero, or else an error relative to it would be arbitrary."""
         size = np.sqrt(np.mean(self._direction[entries] ** 2))
-        return Mismatch(entries, self._direction[entries] / size, quotients.mean() / size)
+        derivative = quotients.mean() if abs(quotients.mean()) > noise else 0.0
+        return Mismatch(entries, self._direction[entries] / size, float(derivative / size))
 
 
-def _random_direction(x: Array, gradient: Array) -> Array:
+def random_direction(x: Array, gradient: Array) -> Array:
     """Each entry moves in proportion to its size, but at least to the size of those that the loss depends on most."""
     weighted, total = np.linalg.norm(gradient * x), np.linalg.norm(gradient)
     scale = np.maximum(np.abs(x), weighted / total if weighted else 1.0)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from odeadjoint.auditing.findings import Findings
+from odeadjoint.auditing.finite_differences import Mismatch
 from odeadjoint.auditing.operation import dtype_name
 from odeadjoint.auditing.placement import Placement, Where
 from odeadjoint.auditing.problem import Problem, leaves_of
+from odeadjoint.auditing.reference import Reference
 from odeadjoint.auditing.rules import Rules
 from odeadjoint.auditing.sites import Place, Site
 from odeadjoint.core.host import read_numbers
@@ -19,6 +22,9 @@ from odeadjoint.core.tolerances import PRECISION
 
 _COARSEST_TIME = 1e-4  # the rounding error of a time, relative to the interval
 _TORCHDIFFEQ_RTOL = 1e-7
+_SMOOTHING_FIX = (
+    "Replace a jump with a steep sigmoid, or end the solve there with an event. Do not detach what matters."
+)
 
 
 def place_inputs(problem: Problem, placement: Placement) -> None:
@@ -91,10 +97,28 @@ def check_gradients(
             site = tag.first_read or tag.origin
             by_line[(site and site.place) or problem.line_of("f")].append(name)
     for place, names in by_line.items():
-        message = f"No gradient reaches {listed(names)}."
+        message = f"No gradient reaches {_listed([f'`{name}`' for name in names])}."
         findings.add("no_gradient", Site(place, "backward"), message, fix, count=len(names))
     return findings
 
 
-def listed(names: list[str]) -> str:
-    return ", ".join(f"`{name}`" for name in names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+def note_wrong_gradient(problem: Problem, reference: Reference, cuts: dict[Place, str], findings: Findings) -> None:
+    """Report that finite differences contradict autograd, at the first line that may be the cause."""
+    details = dict.fromkeys(detail for x in reference.mismatches for detail in _details(reference, x))
+    message = f"The gradient is wrong, even in float64. Finite differences contradict it for {_listed(list(details))}."
+    if cuts:
+        causes = [f"{kind} at {Path(place.file).name}:{place.line}" for place, kind in cuts.items()]
+        message += f" Autograd cannot see through {_listed(causes)}."
+    findings.add("accuracy", Site(next(iter(cuts), problem.line_of("f")), "backward"), message, _SMOOTHING_FIX)
+
+
+def _details(reference: Reference, mismatch: Mismatch) -> list[str]:
+    """The tensors in a mismatch, with both values if it is all of a tensor of one entry."""
+    names, (entries, direction, derivative) = reference.names_in(mismatch), mismatch
+    if sum(len(x) for name, x in reference.inputs if name in names) > 1:
+        return [f"`{name}`" for name in names]
+    return [f"`{names[0]}` ({derivative / direction[0] or 0:.3g}, not {reference.gradient[entries[0]]:.3g})"]
+
+
+def _listed(items: list[str]) -> str:
+    return ", ".join(items[:4]) + (f" and {len(items) - 4} more" if len(items) > 4 else "")

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from odeadjoint.api.options import read_args
 from odeadjoint.auditing import advice, inspections
+from odeadjoint.auditing.cuts import find_cuts
 from odeadjoint.auditing.engine_forecast import Forecast, forecast_engine
 from odeadjoint.auditing.findings import Findings
 from odeadjoint.auditing.libraries import Library, find_library
@@ -31,7 +32,6 @@ from odeadjoint.core.timeline import make_timeline
 
 _DOUBTFUL_ERROR = 1e-2
 _REPEATABLE = 1e-4  # on a GPU the order of summation varies
-_SMOOTHING_FIX = "Replace a comparison with a steep sigmoid, or end the solve there with an event. Remove any detach()."
 _BLAMED_NAMES = {"tolerance": ("rtol", "adjoint", "options"), "time": ("t",), "accuracy": ("f",)}
 
 
@@ -205,9 +205,8 @@ class ProblemAudit:
             message, fix = "The gradient is not finite.", "Look for a point where f or the loss has no derivative."
             self._findings.add("accuracy", Site(self._given.line_of("f"), "backward"), message, fix)
         elif isinstance(reference, Reference) and reference.autograd_error > _DOUBTFUL_ERROR:
-            message = f"The gradient for {inspections.listed(reference.wrong_inputs)} is wrong: finite differences "
-            message += "contradict autograd, even in float64 at tight tolerances."
-            self._findings.add("accuracy", Site(self._given.line_of("f"), "backward"), message, _SMOOTHING_FIX)
+            cuts = find_cuts(self._library, self._problem, self._parameters, self._recorder.locator)
+            inspections.note_wrong_gradient(self._given, reference, cuts, self._findings)
         elif error is not None and error > max(_DOUBTFUL_ERROR, 10 * eps):
             site = Site(self._given.line_of("dt", "rtol", "options", "f"), "backward")
             message = f"With {self._chosen}, the gradient is {error:.0%} off that of a tight float64 solve."

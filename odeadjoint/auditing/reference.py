@@ -3,19 +3,24 @@
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from odeadjoint.auditing.finite_differences import FiniteDifferences, Mismatch, split_into_blocks
+from odeadjoint.auditing.finite_differences import (
+    Estimate,
+    FiniteDifferences,
+    Mismatch,
+    random_direction,
+    split_into_blocks,
+)
 from odeadjoint.auditing.libraries import Library
 from odeadjoint.auditing.problem import Problem, leaves_of
-from odeadjoint.auditing.recorder import describe
-from odeadjoint.auditing.tight_solve import TightSolve
-from odeadjoint.auditing.trial import Trial, as_vector
+from odeadjoint.auditing.tight_solve import TightGradient, TightSolve
+from odeadjoint.auditing.trial import Trial, as_vector, real_size
 from odeadjoint.core.host import Array
 from odeadjoint.core.scope import Scope
 
 _NEGLIGIBLE = 1e-4  # a part of the gradient that is this much smaller than the other is measured on the other's scale
+_SECOND_TRY = 1e-2  # the factor on the tolerances
 _MOST_BLOCKS = 8
 _LOCATING_EVALS = 20_000  # evaluations of f that may be spent on finding the wrong blocks of one part
 
@@ -25,16 +30,22 @@ class Reference:
     """A gradient as one flat vector, whose first `state_size` entries belong to `y0` and the rest to the parameters.
 
     Attributes:
+        inputs: The name and the entries of each tensor.
         mismatches: Where finite differences contradict `gradient`, and so take its place.
-        wrong_inputs: The names of the tensors that have an entry in a mismatch.
         is_checked: Whether finite differences were accurate enough to confirm or contradict `gradient`.
     """
 
     gradient: Array
     state_size: int
+    inputs: list[tuple[str, Array]] = field(default_factory=list)
     mismatches: list[Mismatch] = field(default_factory=list)
-    wrong_inputs: list[str] = field(default_factory=list)
     is_checked: bool = False
+
+    def parts_of(self, vector: Array) -> list[Array]:
+        return np.split(vector, [self.state_size])
+
+    def names_in(self, mismatch: Mismatch) -> list[str]:
+        return [name for name, entries in self.inputs if np.isin(entries, mismatch.entries).any()]
 
     def error_of(self, found: Array) -> float | None:
         """The larger relative error of the two parts of a gradient, or None if the reference is zero or not finite.
@@ -48,8 +59,7 @@ class Reference:
             found[entries] = expected[entries] = 0
             found[entries[0]], expected[entries[0]] = projection, derivative
         errors, sizes = (
-            np.array([np.linalg.norm(part) for part in np.split(x, [self.state_size])])
-            for x in (found - expected, expected)
+            np.array([np.linalg.norm(part) for part in self.parts_of(x)]) for x in (found - expected, expected)
         )
         if not 0 < sizes.max() < np.inf:
             return None
@@ -74,38 +84,36 @@ def find_reference(library: Library, problem: Problem, parameters: dict[str, Ten
     scope = Scope(problem.f, problem.args)
     try:
         solve = TightSolve(library, problem, list(parameters.values()))
-        trial = solve.differentiate()
-        if trial.error is not None or trial.warning:
-            return f"the float64 run failed ({describe(trial.error) if trial.error else trial.warning})"
-        return _checked(solve, trial, problem, parameters)
+        if isinstance(tight := solve.gradient(), str):
+            return f"the float64 run failed ({tight})"
+        sizes, states = [real_size(x) for x in solve.inputs], len(leaves_of(problem.y0))
+        entries = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+        inputs = list(zip(["y0"] * states + list(parameters), entries, strict=True))
+        reference = Reference(tight.vector, sum(sizes[:states]), inputs)
+        return _checked(reference, solve, tight) if np.isfinite(tight.vector).all() else reference
     finally:
         scope.rewind()  # whatever `f` stores would otherwise stay in float64
 
 
-def _checked(solve: TightSolve, trial: Trial, problem: Problem, parameters: dict[str, Tensor]) -> Reference:
-    totals, of_copies = trial.gradients[: len(parameters)], trial.gradients[len(parameters) :]
-    reference = reference_from(replace(trial, gradients=totals), problem, list(parameters.values()))
-    if not np.isfinite(reference.gradient).all():
-        return reference
-    values = [as_vector([x], [x]) for x in solve.inputs]
-    entries = np.split(np.arange(len(reference.gradient)), np.cumsum([len(x) for x in values])[:-1])
-    states = len(entries) - len(parameters)
-    can_shift = map(_is_used_only_as_its_copy, parameters.values(), totals, of_copies)
-    parts = [entries[:states], [x for x, can in zip(entries[states:], can_shift, strict=True) if can]]
-
-    differences = FiniteDifferences(solve.loss, float(trial.loss), np.concatenate(values), reference.gradient)
-    blocks = int(np.clip(_LOCATING_EVALS // (2 * trial.stats.f_evals + 1), 1, _MOST_BLOCKS))
-    results = [differences.check(split_into_blocks(tensors, blocks)) for part in parts if (tensors := [x for x in part if len(x)])]
+def _checked(reference: Reference, solve: TightSolve, tight: TightGradient) -> Reference:
+    """Autograd gets a second try at tighter tolerances, so that it is not blamed for the error of the solver."""
+    values, gradients = (reference.parts_of(x) for x in (as_vector(solve.inputs, solve.inputs), tight.vector))
+    direction = np.concatenate(list(map(random_direction, values, gradients)))
+    differences, parts = FiniteDifferences(solve.loss, tight.loss, direction), _blocks_by_part(reference, tight)
+    estimate = Estimate(tight.vector, np.zeros_like(tight.vector))
+    results = [differences.check(estimate, blocks) for blocks in parts]
+    if any(result != [] for result in results):
+        second = solve.gradient(_SECOND_TRY)
+        if isinstance(second, TightGradient) and np.isfinite(second.vector).all():
+            estimate = Estimate(second.vector, second.vector - tight.vector)
+            results = [differences.check(estimate, blocks) for blocks in parts]
     mismatches = [mismatch for result in results for mismatch in result or ()]
-    named = zip(["y0"] * states + list(parameters), entries, strict=True)
-    wrong = [name for name, x in named if any(np.isin(x[:1], m.entries).any() or np.isin(m.entries[0], x) for m in mismatches)]
-    return replace(reference, mismatches=mismatches, wrong_inputs=list(dict.fromkeys(wrong)), is_checked=None not in results)
+    return replace(reference, gradient=estimate.gradient, mismatches=mismatches, is_checked=None not in results)
 
 
-def _is_used_only_as_its_copy(x: Tensor, total: Tensor | None, of_copy: Tensor | None) -> bool:
-    """Whether shifting the copy of `x` amounts to shifting `x`. A tensor computed from `x` earlier would not follow."""
-    if x.layout != torch.strided:
-        return False
-    if total is None or of_copy is None:
-        return total is None
-    return torch.equal(total.cpu(), of_copy.to(total.dtype))
+def _blocks_by_part(reference: Reference, tight: TightGradient) -> list[list[Array]]:
+    """The entries that can be shifted, of `y0` and of the parameters."""
+    count = int(np.clip(_LOCATING_EVALS // (2 * tight.f_evals + 1), 1, _MOST_BLOCKS))
+    tensors = [x for (_, x), can in zip(reference.inputs, tight.shiftable, strict=True) if can and len(x)]
+    parts = ([x for x in tensors if (x[0] < reference.state_size) == is_state] for is_state in (True, False))
+    return [split_into_blocks(part, count) for part in parts if part]

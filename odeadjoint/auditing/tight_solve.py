@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,8 +12,9 @@ from torch import Tensor
 from odeadjoint.api.options import read_event
 from odeadjoint.auditing.libraries import Library, Odeadjoint
 from odeadjoint.auditing.problem import Problem, leaves_of
+from odeadjoint.auditing.recorder import describe
 from odeadjoint.auditing.sde_library import SdeLibrary
-from odeadjoint.auditing.trial import Trial, real_size, timed
+from odeadjoint.auditing.trial import Trial, as_vector, real_size, timed
 from odeadjoint.auditing.widening import double_precision, in_double
 from odeadjoint.core.host import Array
 from odeadjoint.core.tolerances import PRECISION
@@ -24,8 +26,20 @@ _SMALLEST_RTOL, _SMALLEST_STIFF_RTOL = 1e-13, 1e-11
 _MOST_STEPS = 20_000
 
 
+class TightGradient(NamedTuple):
+    """`shiftable` says for each input whether shifting it changes everything that its gradient accounts for."""
+
+    loss: float
+    vector: Array
+    shiftable: list[bool]
+    f_evals: int
+
+
 class TightSolve:
-    """`inputs` are float64 copies of the tensors of `y0` and then of the parameters, which `f` uses in their place."""
+    """`inputs` are float64 copies of the tensors of `y0` and then of the parameters, which `f` uses in their place.
+
+    A `refinement` multiplies the tolerances.
+    """
 
     def __init__(self, library: Library, problem: Problem, parameters: list[Tensor]) -> None:
         self._is_sde, self._given = isinstance(library, SdeLibrary), problem
@@ -34,19 +48,20 @@ class TightSolve:
         self._parameters, self._states = parameters, len(leaves_of(problem.y0))
         self.inputs = [in_double(x, copy=True) for x in (*leaves_of(problem.y0), *parameters)]
 
-    def differentiate(self) -> Trial:
-        """A trial whose `gradients` are those of the parameters, followed by those of their copies."""
-        try:
-            problem = self._at(self.inputs)
-            if not self._is_sde:
-                _require_same_slope(self._given, problem)
-            wanted = [*self._parameters, *self.inputs[self._states :]]
-            return timed(self._library, problem, self._adjoint, wanted, repeats=False)
-        except Exception as error:
-            return Trial(error=error)
+    def gradient(self, refinement: float = 1.0) -> TightGradient | str:
+        """Autograd's gradient for the inputs, or what went wrong."""
+        trial, count = self._differentiate(refinement), len(self._parameters)
+        if trial.error is not None or trial.warning or trial.loss is None or trial.stats is None:
+            return describe(trial.error) if trial.error else trial.warning
+        totals, of_copies = trial.gradients[:count], trial.gradients[count:]
+        alone = list(map(_is_used_only_as_its_copy, self._parameters, totals, of_copies))
+        # A parameter's own gradient is rounded to its dtype.
+        best = [of_copy if same else total for total, of_copy, same in zip(totals, of_copies, alone, strict=True)]
+        vector = as_vector([*trial.y0_gradients, *best], self.inputs)
+        return TightGradient(float(trial.loss), vector, [True] * self._states + alone, trial.stats.f_evals)
 
     def loss(self, shift: Array, refinement: float) -> float:
-        """The loss with a flat vector added to the inputs and the tolerances scaled, or NaN if the solve fails."""
+        """The loss with a flat vector added to the inputs, or NaN if the solve fails."""
         shifts = np.split(shift, np.cumsum([real_size(x) for x in self.inputs])[:-1])
         try:
             problem = self._at(list(map(_shifted, self.inputs, shifts)), refinement)
@@ -54,7 +69,18 @@ class TightSolve:
         except Exception:
             return math.nan
 
-    def _at(self, inputs: list[Tensor], refinement: float = 1.0) -> Problem:
+    def _differentiate(self, refinement: float) -> Trial:
+        """A trial whose `gradients` are those of the parameters, followed by those of their copies."""
+        try:
+            problem = self._at(self.inputs, refinement)
+            if not self._is_sde:
+                _require_same_slope(self._given, problem)
+            wanted = [*self._parameters, *self.inputs[self._states :]]
+            return timed(self._library, problem, self._adjoint, wanted, repeats=False)
+        except Exception as error:
+            return Trial(error=error)
+
+    def _at(self, inputs: list[Tensor], refinement: float) -> Problem:
         states = iter(inputs)
         context = partial(double_precision, dict(zip(map(id, self._parameters), inputs[self._states :], strict=True)))
         problem = self._problem if self._is_sde else _tightened(self._problem, refinement)
@@ -62,6 +88,15 @@ class TightSolve:
             event = replace(event, function=context()(event.function))
             problem = replace(problem, options={**problem.options, "event": event})
         return replace(problem.under(context), y0=map_tensors(lambda _: next(states), problem.y0))
+
+
+def _is_used_only_as_its_copy(x: Tensor, total: Tensor | None, of_copy: Tensor | None) -> bool:
+    """Whether shifting the copy of `x` amounts to shifting `x`. A tensor computed from `x` earlier would not follow."""
+    if x.layout != torch.strided:
+        return False
+    if total is None or of_copy is None:
+        return total is None
+    return torch.equal(total.cpu(), of_copy.to(total.dtype))
 
 
 def _shifted(x: Tensor, shift: Array) -> Tensor:
