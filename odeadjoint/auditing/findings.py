@@ -18,6 +18,7 @@ ERRORS = {
     "If the file only defines f, y0 and t, leave out --run.",
 }
 WARNINGS = {
+    "unreliable_kernel": "Compare its result on the device with that on the CPU, or compute it from real tensors.",
     "promotion": "Give both operands the same dtype.",
     "sync": "Stay with tensors: use torch's functions for arithmetic, torch.where to branch and index_select to index.",
     "transfer": "Make the tensor once outside f, and keep it on the device.",

@@ -71,6 +71,12 @@ class Rules:
             self._check_mixing(op)
         if self._lacks_kernel(op):
             self._note_missing_kernel(op, where)
+        elif kernels.refuses_sizes(op, self.target):
+            message = "On mps, adaptive average pooling needs output sizes that divide those of its input."
+            self._findings(op, where).add("missing_kernel", op.site, message, "Choose sizes that divide.", op.name)
+        elif not op.site.by_autograd and kernels.may_fail(op, self.target):
+            message = f"On {self.target}, {op.name} fails for some complex inputs."
+            self._findings(op, where).add("unreliable_kernel", op.site, message, subject=op.name)
         elif op.site.in_solver and kernels.runs_on_the_host(op.operator, self.target):
             message = f"On {self.target}, {op.name} copies its input to the CPU and back."
             self.certain.add("transfer", op.site, message, "Use another operator, or compute it once outside f.")
