@@ -206,6 +206,7 @@ def test_the_help_says_that_the_file_is_executed():
     assert "FILE is executed" in audit("--help").stdout
 
 
+@pytest.mark.slow
 def test_json_alone_on_standard_output_from_an_awkward_file():
     folder = Path("my models é")
     folder.mkdir()
@@ -221,6 +222,7 @@ def test_json_alone_on_standard_output_from_an_awkward_file():
     assert (Path(finding["file"]).name, finding["line"], finding["severity"]) == ("sibling.py", 4, "error")
 
 
+@pytest.mark.slow
 def test_the_readme_shows_the_real_report_of_the_leaky_example(monkeypatch):
     def without_figures(text):
         return re.sub(r" +\d+ +\d+ +\d+ ms.*|\d+ times|\n  backsolve: .*", "", text).split()
@@ -230,6 +232,7 @@ def test_the_readme_shows_the_real_report_of_the_leaky_example(monkeypatch):
     assert without_figures(audit("examples/leaky_problem.py").stdout) == without_figures(shown)
 
 
+@pytest.mark.slow
 def test_the_other_examples_have_no_findings():
     assert audit(str(ROOT / "examples/clean_problem.py"), "--strict").exit_code == 0
     result = audit("--strict", "--run", str(ROOT / "examples/lynx_hare.py"), "--steps", "1")

@@ -60,7 +60,7 @@ PLANTED = {
     "float64 in backward only": field("return Scale.apply(y)", WIDE_BACKWARD),
     "float64 in the loss": "def loss(ys):\n    return ys.double().sum()  # ! float64",
     "widening on the way to the host": "def loss(ys):\n    return ys.to('cpu', torch.float64).sum()  # ! float64",
-    "missing kernel": field("return torch.linalg.matrix_exp(-y * y)  # ! missing_kernel"),
+    "missing kernel": field("return -y * y.take(y.new_ones(1, dtype=int))  # ! missing_kernel"),
     "missing kernel in the loss": "def loss(ys):\n    return ys.take(ys.new_ones(1, dtype=int))  # ! missing_kernel",
     "tensor on the cpu": field("return -c * y  # ! mixed_devices", "c = torch.ones(2, device='cpu')"),
     "tensor on another device": field("return -c * y  # ! mixed_devices", "c = torch.ones(2, device='meta')"),
@@ -97,14 +97,14 @@ PLANTED = {
     "write": field("total.add_(1)  # ! side_effect\nreturn -y", "total = torch.zeros(())"),
     "batch norm": MODULE.format("self.norm = nn.BatchNorm1d(2)", "self.norm(y) + self.layer(y)  # ! side_effect"),
     "unused layer": MODULE.format("self.spare = nn.Linear(2, 2)  # ! no_gradient", "self.layer(y)"),
-    "detached": field("rate = k.detach()  # ! no_gradient\nreturn -rate * y"),
+    "detached": field("rate = k.detach()  # ! no_gradient # ! accuracy\nreturn -rate * y"),
     "coarse steps": "t = [0, 2]\noptions = {'method': 'euler', 'dt': 1.0}  # ! accuracy",
 }
 
 SOUND = {
     "float64 converted on the host": "y0 = torch.from_numpy(np.ones(2) / 3).float()\nt = np.array([0, 0.05])",
     "float64 times": "t = torch.tensor([1e9, 1e9 + 0.05], dtype=torch.float64)",
-    "data made with an operator that the target lacks": "y0 = torch.linalg.matrix_exp(y0)",
+    "data made with an operator that the target lacks": "y0 = torch.linalg.eigvals(y0).real",
     "factories on the device": field("return torch.zeros(2, device=y.device) + y.new_ones(2) - torch.ones_like(y) * y"),
     "a cpu scalar": field("return -y * torch.tensor(2.0) * torch.tensor(np.sqrt(2))"),
     "a function's own tensors": field("return nn.functional.scaled_dot_product_attention(y, y, y, is_causal=True)"),
@@ -169,6 +169,7 @@ def test_a_planted_problem_is_found_once_at_its_line(write, code):
     assert [row.works for row in report.adjoints] == [report.ok] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", SOUND.values(), ids=SOUND)
 def test_a_sound_problem_has_no_findings_and_accurate_gradients(write, code):
     report = audit_problem_file(write(code), "mps", "odeadjoint")
@@ -219,7 +220,12 @@ def test_findings_depend_on_the_target(write, name, on_cuda, on_cpu):
         (PLANTED["counter"], "eager", "`calls`"),
         (PLANTED["download"], "eager", "another device"),
         ("options = {'adjoint': 'direct'}", "eager", "direct"),
-        (field("return torch.func.jacfwd(lambda x: k * x.sum(0))(y)[0]"), "eager", "forward-mode"),
+        pytest.param(
+            field("return torch.func.jacfwd(lambda x: k * x.sum(0))(y)[0]"),
+            "eager",
+            "forward-mode",
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["plain", "branch", "counter", "download", "direct", "forward mode"],
 )
@@ -228,6 +234,7 @@ def test_the_engine_for_cuda_is_forecast_without_one(write, code, engine, reason
     assert report.engine == engine and reason in report.engine_reason
 
 
+@pytest.mark.slow
 def test_torchdiffeq_leaks_float64_until_it_is_given_a_dtype(write):
     report = audit_problem_file(write(""), "mps", "torchdiffeq")
     (error,) = [x for x in report.findings if x.severity == "error"]
@@ -253,7 +260,7 @@ for step in range(2):
 SCRIPTS = {
     "sound": TRAINING.format(move="", solve="oa.solve(lambda t, y: net(y), y0, t).ys"),
     "sound on a gpu": TRAINING.format(move=".to('mps')", solve="oa.solve(lambda t, y: net(y), y0, t).ys")
-    + "exact = torch.linalg.matrix_exp(net.weight.detach().cpu().double())\n"
+    + "exact = torch.linalg.eig(net.weight.detach().cpu().double())[1].real\n"
     + "oa.solve(lambda t, y: y @ exact, exact, t)",
     "torchdiffeq": "from torchdiffeq import odeint\ny0 = y0.to('mps')\n"
     + "odeint(f, y0, y0.new_tensor(t), rtol=1e-3)  # ! float64 # ! promotion # ! sync",

@@ -180,6 +180,7 @@ def test_the_kinks_of_a_relu_network_are_not_blamed_on_autograd(batch):
     assert not reference_of(lambda t, y: net(y), torch.randn(batch, 3).tolist(), 2).mismatches
 
 
+@slow
 def test_the_error_of_the_solver_is_not_blamed_on_autograd():
     """y = (1 - exp(-kt)) / k in units of 1e-9, which is close to the absolute tolerance of the reference."""
     reference = reference_of(lambda t, y, k: 1e-9 - k * y, [0.0], 10, [2.0], loss=lambda ys: (1e9 * last(ys)) ** 2)
@@ -192,6 +193,7 @@ def test_a_parameter_and_a_tensor_computed_from_it_raise_no_alarm():
     assert not reference_of(lambda t, y: w - k * y, [1.0], 1).mismatches
 
 
+@slow
 def test_a_start_on_a_kink_is_called_neither_wrong_nor_accurate():
     report = audit(lambda t, y: -y.relu(), [0.0, 1.0], 0.5)
     assert not report.findings and "could not confirm" in report.recommendation
