@@ -73,7 +73,7 @@ def trajectory_bytes(program: RowProgram, storage: Storage, scheme: Scheme, dtyp
     stages, width, sizes = len(scheme.tableau.b), program.geometry.width, storage.sizes
     frames = stages if program.backward else 1
     once = sum(sizes[name] + 1 for name in ("own", "scratch", "own_totals", "shared_totals"))
-    return (frames * sizes["frame"] + (stages + frames + 12) * width + once) * dtype.itemsize
+    return (frames * sizes["frame"] + (stages + frames + 9) * width + once) * dtype.itemsize
 
 
 def kernel_source(program: RowProgram, storage: Storage, scheme: Scheme, dtype: torch.dtype, shape: Shape) -> str:

@@ -2,7 +2,7 @@
 
 constexpr scalar TINY = 1e-30f;
 
-struct SolveMemory : StepMemory<1> {
+struct SolveMemory : MarchMemory {
   real rtol[WIDTH], atol[WIDTH];
 };
 

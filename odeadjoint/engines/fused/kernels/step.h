@@ -22,9 +22,15 @@ struct Course { real origin, direction, start, end, earliest, latest; };
 struct Clock { real high, low; };
 
 template <int FRAMES> struct StepMemory {
+  static constexpr int FRAME_COUNT = FRAMES;
   real frames[FRAMES][FRAME];  // each stage's state, its time, and the activations that a pull needs
+  real y[WIDTH], slopes[STAGES][WIDTH], own[OWN], scratch[SCRATCH];
+};
+
+// For a kernel that goes on from one step to the next.
+struct MarchMemory : StepMemory<1> {
+  real next[WIDTH], terms[WIDTH];
   real low[WIDTH], next_low[WIDTH];  // what rounding has left out of `y` and `next`
-  real y[WIDTH], next[WIDTH], slopes[STAGES][WIDTH], terms[WIDTH], own[OWN], scratch[SCRATCH];
 };
 
 INLINE Rows rows_from(const Arguments& a, Index first) {
@@ -66,12 +72,15 @@ INLINE void write_record(scalar* record, int lane, const real* y, Clock clock, r
   EACH_ENTRY(i) record[CLOCK_ENTRIES + i] = get(y[i], lane);
 }
 
-template <class Memory> INLINE void load_start(Memory& m, const Arguments& a, const Rows& rows) {
-  load_state(m.y, a.y0, a, rows);
-  EACH_ENTRY(i) m.low[i] = number(0);
+template <class Memory> INLINE void load_own(Memory& m, const Arguments& a, const Rows& rows) {
   EACH(i, OWN_USED) EACH_LANE {
     put(m.own[i], lane, a.data[a.own_places[2 * i] + a.own_places[2 * i + 1] * rows.row[lane]]);
   }
+}
+
+INLINE void load_start(MarchMemory& m, const Arguments& a, const Rows& rows) {
+  load_own(m, a, rows), load_state(m.y, a.y0, a, rows);
+  EACH_ENTRY(i) m.low[i] = number(0);
 }
 
 // The sum of `terms`, for every member.
@@ -105,17 +114,21 @@ template <class T> INLINE T compensated(T sum, T change, T& low) {
   return next;
 }
 
-template <class Memory> INLINE real advance(Memory& m, real dt, real slope, int i) {
+// Entry i of the state at the end of the step.
+template <int FRAMES> INLINE real advance(StepMemory<FRAMES>& m, real dt, real slope, int i) {
+  return fma(dt, slope, m.y[i]);
+}
+
+INLINE real advance(MarchMemory& m, real dt, real slope, int i) {
   return m.next[i] = compensated(m.y[i], rounded(fma(dt, slope, m.low[i])), m.next_low[i]);
 }
 
-// From `y` to `next`. The slopes before stage `first` are known.
-template <int FRAMES>
-INLINE void take_step(
-    StepMemory<FRAMES>& m, const Arguments& a, const Course& course, Clock clock, real size, int first) {
+// A step from `y`. The slopes before stage `first` are known.
+template <class Memory>
+INLINE void take_step(Memory& m, const Arguments& a, const Course& course, Clock clock, real size, int first) {
   const real dt = size * course.direction;
   EACH_STAGE for (int stage = first; stage < STAGES; ++stage) {
-    real* frame = m.frames[stage % FRAMES];
+    real* frame = m.frames[stage % Memory::FRAME_COUNT];
     EACH_ENTRY(i) {
       const real slope = weighted(m, A[stage], stage, i);
       frame[i] = stage == SOLUTION_STAGE ? advance(m, dt, slope, i) : fma(dt, slope, m.y[i]);

@@ -171,7 +171,7 @@ INLINE void work(const Arguments& a, SweepMemory& m, Products& products, Index w
     Step step = {};
     Strain strain = {};
     real steps = {};
-    load_start(m, a, rows);
+    load_own(m, a, rows), load_state(m.y, a.y0, a, rows);
     EACH_ENTRY(i) m.after[i] = m.after_low[i] = m.carried[i] = number(0);
     EACH(i, OWN_TOTALS) m.own_totals[i] = number(0);
     EACH(i, SHARED_TOTALS) m.shared_totals[i] = number(0);
@@ -202,7 +202,7 @@ INLINE void work(const Arguments& a, SweepMemory& m, Products& products, Index w
 KERNEL(sweep, SweepMemory)
 
 // Takes the recorded steps again in pieces, and records those on a finer tape.
-struct DivideMemory : StepMemory<1> {};
+struct DivideMemory : MarchMemory {};
 
 INLINE void work(const Arguments& a, DivideMemory& m, Products&, Index worker) {
   EACH_GROUP(first) {
