@@ -13,7 +13,7 @@ from support import emulated_mps
 from support.host_backend import HostBackend
 from support.host_cuda import HostCudaTarget
 from support.host_threads import COMPILER
-from support.short_run import HARD_CASES, parameters_of, shortened
+from support.selection import applies, redundant
 
 import odeadjoint as oa
 from odeadjoint.engines import selection
@@ -58,14 +58,11 @@ class Rig:
         return self.tensor(values, dtype, grad=True)
 
     def solve(self, *args, **options):
-        if self.engine == "graph" and options.get("adjoint") == "direct":
-            pytest.skip("the direct adjoint has no graph")
         return oa.solve(*args, engine=self.engine, **options)
 
 
 def pytest_addoption(parser):
     parser.addoption("--emulate-mps", action="store_true", help="run the tests marked mps on an emulated device")
-    parser.addoption("--exhaustive", action="store_true", help="also run what is slow on a CPU")
 
 
 def pytest_configure(config):
@@ -83,33 +80,14 @@ def pytest_collection_finish():
     gc.set_threshold(20_000)
 
 
-def fuses_another_adjoint(item):
-    chosen = parameters_of(item)
-    adjoint = chosen.get("adjoint", "checkpoint")
-    return "fused" in chosen.get("rig", "") and adjoint != "checkpoint" and not isinstance(adjoint, oa.Checkpoint)
-
-
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the markers
 def pytest_collection_modifyitems(config, items):
-    items[:] = [item for item in items if not fuses_another_adjoint(item)]
-    if not config.getoption("--exhaustive"):
-        items[:] = shortened(items)
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available() or emulated_mps.installed()}
-    for item in items:
-        for device in present:
-            if item.get_closest_marker(device) and not present[device]:
-                item.add_marker(pytest.mark.skip(reason=f"needs the device {device}"))
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item):
-    """A test for every engine may use an option that the fused one declines, unless it is a hard case."""
-    try:
-        return (yield)
-    except ValueError as error:
-        may_decline = "fused" in parameters_of(item).get("rig", "") and not item.name.startswith(HARD_CASES)
-        if may_decline and str(error).startswith('engine="fused" cannot run'):
-            pytest.skip(str(error))
-        raise
+    absent = [device for device in present if not present[device]]
+    config.hook.pytest_deselected(items=[item for item in items if not applies(item, absent)])
+    items[:] = [item for item in items if applies(item, absent)]
+    for item in redundant(items):
+        item.add_marker(pytest.mark.slow)
 
 
 def on(*names):

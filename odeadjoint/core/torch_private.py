@@ -23,7 +23,13 @@ BACKWARD_ENTRY = torch.autograd.graph._engine_run_backward.__code__  # on the st
 
 
 class DispatchMode(TorchDispatchMode):
-    """A dispatch mode that does not import the compiler stack, which takes seconds."""
+    """A dispatch mode that the compiler keeps out of, without the seconds that it takes to import that."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)  # and all that it calls
+        frames.set_code_exec_strategy(cls.__torch_dispatch__.__code__, skip)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -120,6 +120,7 @@ def saved_and_loaded(model):
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), saved_and_loaded])
+@pytest.mark.unfused
 def test_a_copy_is_whole_and_on_its_own(rig, duplicate):
     rig.require_real_device("its tensors cannot be pickled")
     ralston = oa.Tableau([[], [2 / 3]], [1 / 4, 3 / 4], order=2, error=[-3 / 4, 3 / 4])

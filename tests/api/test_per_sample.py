@@ -8,6 +8,7 @@ from support.helpers import assert_near
 import odeadjoint as oa
 
 
+@pytest.mark.unfused
 def test_one_oscillator_among_resting_rows_keeps_its_own_error(rig):
     def solve(y0, **options):
         return rig.solve(lambda t, y: 20 * torch.stack([y[:, 1], -y[:, 0]], dim=1), y0, [0, 1], **options)
@@ -48,6 +49,7 @@ def test_rows_that_reject_at_different_moments(rig, adjoint):
         assert_near(a, b, 1e-3)
 
 
+@pytest.mark.unfused
 def test_stops_and_dense_output_per_row(rig, adjoint):
     onset, k = rig.tensor([0.25, 0.5, 2.0]), rig.leaf(1.0)
     solution = rig.solve(

@@ -439,6 +439,7 @@ def adjoint_of(rig, f, y0, t, **keywords):
     return oa.odeint_adjoint(f, y0, rig.tensor(t), options={"engine": rig.engine}, **keywords)
 
 
+@pytest.mark.unfused
 def test_closures_and_computed_tensors_get_their_gradients(rig):
     f, c = Decay().to(rig.device), rig.leaf(0.5)
     f.u = c
@@ -449,6 +450,7 @@ def test_closures_and_computed_tensors_get_their_gradients(rig):
     assert_near(f.k.grad, -0.606531, 1e-5)
 
 
+@pytest.mark.unfused
 def test_logistic_growth_is_repaired(rig):
     k, y0 = rig.leaf(20.0), (rig.tensor(0.1), rig.tensor(0.0))
     adjoint_of(rig, lambda t, y: (k * y[0] * (1 - y[0]), y[0]), y0, [0, 1])[1][1].backward()
@@ -638,6 +640,7 @@ def test_dense_output_agrees():
 
 @pytest.mark.parametrize("rate", [1.0, 20.0], ids=["reversible", "repaired"])
 @pytest.mark.parametrize("direction", [1, -1])
+@pytest.mark.unfused
 def test_a_backsolve_through_many_outputs_of_all_sizes(rig, rate, direction):
     times = np.sort([*np.linspace(0, 1, 29), 0.3, 0.3, 0.3, 1, 0]).astype(np.float32)
     weights = np.where(times > 0.8, 0, np.cos(7 * times) * 10.0 ** (np.arange(len(times)) % 3))

@@ -327,9 +327,8 @@ def test_dropout_draws_anew_in_each_step_unless_steps_are_retaken():
     assert_near(oa.sdeint_adjoint(sde, torch.zeros(5000, 1), [0, 1], **options)[1].std(), 1, 0.05)
 
 
+@pytest.mark.unfused
 def test_sdeint_holds_no_random_numbers_that_come_late_or_from_another_generator(rig):
-    if rig.engine == "fused":
-        pytest.skip("the kernels lack SDEs")
     own, y0 = torch.Generator().manual_seed(0), rig.tensor(np.zeros((2000, 1)))
     late = diagonal(lambda t, y: nn.functional.dropout(torch.ones_like(y), training=bool(t > 0)))
     for sde in (late, diagonal(lambda t, y: 2 * torch.bernoulli(torch.full(y.shape, 0.5), generator=own).to(y))):

@@ -148,9 +148,8 @@ def test_ctrl_c_within_f_takes_effect_at_once(ctrl_c):
 
 
 @pytest.mark.parametrize("body", ["Attempt", "ReverseStep"])
+@pytest.mark.unfused
 def test_ctrl_c_stops_a_loop_within_a_step(rig, ctrl_c, body):
-    if rig.engine == "fused":
-        pytest.skip("its steps are not Python's")
     y0 = rig.leaf([1.0])
 
     def is_step(code):

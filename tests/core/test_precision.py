@@ -52,6 +52,7 @@ def default_dtype(request):
     ],
     ids=["defaults", "per_sample", "fixed", "tolerances"],
 )
+@pytest.mark.unfused
 def test_a_float32_problem_makes_no_float64_tensor(rig, adjoint, default_dtype, options):
     matrix, y0, query = rig.leaf([[-0.5, 1], [-1, 0.2]]), rig.leaf(np.arange(8).reshape(2, 4)), rig.leaf([0.3])
     t = torch.tensor([0, 0.5, 1], dtype=torch.float64)
@@ -114,6 +115,7 @@ def test_a_zero_tolerance_is_allowed_for_one_of_the_two(rig):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.unfused
 def test_half_precision_is_right_to_its_precision(rig, adjoint, dtype):
     k = rig.leaf(1.0, dtype)
     ys = rig.solve(lambda t, y: -k * y, rig.tensor([1.0], dtype), [0, 1], adjoint=adjoint).ys
@@ -123,6 +125,7 @@ def test_half_precision_is_right_to_its_precision(rig, adjoint, dtype):
     assert_near(k.grad.float(), -0.367879, 3 * torch.finfo(dtype).eps)
 
 
+@pytest.mark.unfused
 def test_autocast_reaches_f_forward_and_backward(rig, adjoint):
     f, y0 = Network().to(rig.device), rig.tensor(torch.randn(8, 3))
     plain = rig.solve(f, y0, [0, 1], adjoint=adjoint)
@@ -151,6 +154,7 @@ def test_a_long_interval_in_half_precision_gets_a_warning():
 
 
 @pytest.mark.parametrize("adjoint", ["checkpoint", "interpolate", "backsolve"])
+@pytest.mark.unfused
 def test_a_small_loss_does_not_underflow_a_float16_field(rig, adjoint):
     k, y0 = rig.leaf(1.0), rig.leaf([[1.0]])
     with torch.autocast(rig.device, torch.float16):

@@ -20,6 +20,7 @@ def test_the_result_is_like_y0(rig, shape, dtype):
 
 
 @pytest.mark.parametrize("per_sample", [False, True])
+@pytest.mark.unfused
 def test_a_nested_state_of_mixed_dtypes(rig, adjoint, per_sample):
     Pair = namedtuple("Pair", "x v")
     k, x0 = rig.leaf(2.0), rig.leaf([[1.0], [2.0]])
@@ -41,6 +42,7 @@ def test_a_nested_state_of_mixed_dtypes(rig, adjoint, per_sample):
         assert_near(a, b)
 
 
+@pytest.mark.unfused
 def test_a_complex_state_with_a_real_parameter(rig, adjoint):
     k = rig.leaf(1.0)
     ys = rig.solve(lambda t, y: 1j * (k * y), rig.tensor([1], torch.complex64), [0, 1], adjoint=adjoint).ys
@@ -48,6 +50,7 @@ def test_a_complex_state_with_a_real_parameter(rig, adjoint):
     assert_near(k.grad, -0.841471)
 
 
+@pytest.mark.unfused
 def test_a_complex_field_that_is_not_holomorphic(rig, adjoint):
     c, y0 = rig.leaf(0.3 + 0.8j, torch.complex64), rig.leaf([1 + 2j, -1j], torch.complex64)
     final = rig.solve(lambda t, y: c * y.conj(), y0, [0, 1], adjoint=adjoint).ys[-1]
@@ -56,12 +59,14 @@ def test_a_complex_field_that_is_not_holomorphic(rig, adjoint):
         assert_near(a, b)
 
 
+@pytest.mark.unfused
 def test_a_large_leaf_does_not_hide_a_small_one(rig):
     y0 = (rig.tensor([1.0, 0.0]), rig.tensor(torch.ones(20_000)))
     ys = rig.solve(lambda t, y: (20 * torch.stack([y[0][1], -y[0][0]]), 0 * y[1]), y0, [0, 1]).ys
     assert_near(ys[0][-1], [math.cos(20), -math.sin(20)], 1e-4)
 
 
+@pytest.mark.unfused
 def test_tolerances_per_leaf_and_per_element(rig):
     def steps(y0, **tolerances):
         def f(t, y):
@@ -104,6 +109,7 @@ def test_a_numpy_field_is_solved_but_not_differentiated():
         oa.solve(f, torch.ones(1, requires_grad=True), [0, 1])
 
 
+@pytest.mark.unfused
 def test_slopes_that_are_a_leaf_a_computed_tensor_or_real_for_a_complex_state(rig, adjoint):
     k, y0 = rig.leaf(3.0), (rig.leaf(1.0), rig.leaf(2.0), rig.leaf(1j, torch.complex64))
     doubled = 2 * k

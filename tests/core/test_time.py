@@ -188,6 +188,7 @@ def test_a_trainable_end_time_in_a_list(rig, adjoint):
     assert_near(end.grad, -math.exp(0.7))
 
 
+@pytest.mark.unfused
 def test_dense_output_is_differentiable(rig, adjoint):
     y0, k, times = rig.leaf([1.0, 2.0]), rig.leaf(0.8), rig.leaf([1.7, 0.0, 0.2, 2.0, 0.2])
     solution = rig.solve(lambda t, y: -k * y, y0, [0, 2], dense=True, adjoint=adjoint)

@@ -269,3 +269,14 @@ def test_the_innermost_saved_tensor_hooks():
     with torch.autograd.graph.saved_tensors_hooks(torch.sin, torch.cos):
         assert private.saved_tensor_hooks() == (torch.sin, torch.cos)
     assert private.saved_tensor_hooks() is None
+
+
+def test_compiled_code_under_a_dispatch_mode_does_not_compile_the_mode():
+    class Mode(private.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {}))
+
+    x, graphs = torch.ones(1), []
+    with Mode():
+        assert torch.compile(lambda x: -x, backend=lambda graph, _: graphs.append(graph) or graph)(x) == -1
+    assert not graphs

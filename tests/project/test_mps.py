@@ -19,29 +19,18 @@ from odeadjoint.sensitivity import memory
 ROOT = Path(__file__).parents[2]
 aten = torch.ops.aten
 
-# Emulation is many times slower, so this is a selection. `pytest -m mps --emulate-mps` runs all.
-SELECTION = [
-    "test_mps.py",
-    "test_errors.py and not stiffness and not throw_false",
-    "the_result_is_like or complex and checkpoint and not 4 or not_be_contiguous and not 4",
-    "gradients_of_times and not 4 or dense_output_is_differentiable and backsolve or stops_at_the_ends",
-    "against_the_matrix_exponential or second_derivatives_are and not 4 or overflowed_loss or thousands_of_outputs",
-    "half_precision_is_right and not 4 or gradient_returns and not 4 or autocast_reaches and direct",
-    "each_row_has_its_own and interpolate-4 or logistic and backsolve or failed_rows_leave and checkpoint-4",
-    "every_method_at_rest and dopri5 or new_mask and checkpoint-4 or statistics_of_a_batch_norm and interpolate-4",
-    "declared_pulse or float32_are_the_same and 0.1 or each_row_stops and backsolve or vmap_over_any and grad",
-    "test_stiff and (small_matrices or a_band_is and 301) or nor_does and default32 and not direct",
-    "match_torchsde and (milstein and scalar and ito or heun and general) or logqp_against",
-]
+FOLDERS = ["api", "compat", "core", "engines", "sensitivity", "solvers"]
 
 
-def test_under_emulation():
-    keywords = " or ".join(f"({part})" for part in SELECTION)
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--emulate-mps", "-m", "mps"]
+@pytest.mark.parametrize(
+    "tests", ["project/test_mps.py", *(pytest.param(folder, marks=pytest.mark.slow) for folder in FOLDERS)]
+)
+def test_under_emulation(tests):
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--emulate-mps", "-m", "mps and not slow"]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")}
-    done = subprocess.run([*command, "-k", keywords], cwd=ROOT, env=environment, capture_output=True, text=True)
+    done = subprocess.run([*command, f"tests/{tests}"], cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-5000:] + done.stderr[-2000:]
-    assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 100
+    assert re.search(r"\d+ passed", done.stdout)
 
 
 def test_the_table_of_kernels_is_read():

@@ -64,6 +64,7 @@ def test_thousands_of_outputs(rig):
     assert_near(k.grad, -(times * np.exp(-times)).sum())
 
 
+@pytest.mark.unfused
 def test_many_outputs_of_a_wide_state(rig):
     """Enough to split the outputs of a single step over several batches."""
     y0, k, times = rig.leaf(torch.rand(30_000)), rig.leaf(1.0), torch.linspace(0, 1, 23)
@@ -85,6 +86,7 @@ def test_output_times_cost_the_discrete_adjoint_nothing(rig, adjoint):
     assert 0 < counts[1] <= counts[0]
 
 
+@pytest.mark.unfused
 def test_a_continuous_adjoint_does_not_restart_at_each_output(rig):
     solution = rig.solve(lambda t, y: -y, rig.leaf(1.0), np.linspace(0, 1, 200), adjoint="interpolate")
     solution.ys.sum().backward()
@@ -114,6 +116,7 @@ def test_diffusion_which_is_unstable_backward(rig, adjoint):
     assert_near(k.grad, -0.143553, 1e-3)
 
 
+@pytest.mark.unfused
 def test_backsolve_repairs_a_stretch_that_cannot_be_reversed(rig):
     k = rig.leaf(200.0)
     ys = rig.solve(lambda t, y: -k * (y - t), rig.tensor(0.0), [0, 1], adjoint=oa.Backsolve(checkpoints=2)).ys
@@ -180,6 +183,7 @@ def test_an_overflowed_loss_gives_gradients_that_a_scaler_can_reject(rig, adjoin
     assert not k.grad.isfinite()
 
 
+@pytest.mark.unfused
 def test_a_gradient_that_cancels_to_zero_needs_no_refinement(rig):
     rate = rig.leaf(3.0)
     solution = rig.solve(

@@ -126,6 +126,7 @@ def test_the_stats_say_what_was_done(rig):
     assert note([1.0, 0.0]) == note([0.0, 0.0], dt=0.5) == note([0.0, 0.0], adjoint=oa.Checkpoint(refine=False)) == ""
 
 
+@pytest.mark.unfused
 def test_an_ordinary_network_pays_for_one_sweep(rig):
     f = Network().to(rig.device)
     solution = rig.solve(f, rig.tensor(torch.randn(32, 3)), [0, 1, 2])

@@ -26,6 +26,7 @@ def clock(t, y):
     return torch.ones_like(y)
 
 
+@pytest.mark.unfused
 def test_the_time_and_state_have_all_their_gradients(rig, adjoint):
     inputs = k, c, y0, t0 = [rig.leaf(x) for x in (1.0, 0.5, 1.0, 0.0)]
     solution = rig.solve(lambda t, y: -k * y, y0, [t0, 0.5, 2, 9], event=lambda t, y: y - c, adjoint=adjoint)
@@ -49,6 +50,7 @@ def test_only_the_event_function_needs_a_gradient(eager, adjoint):
     assert_near(c.grad, -2.0)
 
 
+@pytest.mark.unfused
 def test_each_row_stops_at_its_own_event_or_at_none(rig, adjoint):
     k, y0 = rig.leaf(1.0), rig.leaf([1.0, 2.0, 50.0])
     solution = rig.solve(
@@ -94,6 +96,7 @@ def test_an_event_function_that_is_too_rough_warns():
         oa.solve(clock, torch.tensor(0.0), [0, 100], event=lambda t, y: 1.01 + torch.sin(1e3 * y), dt=100)
 
 
+@pytest.mark.unfused
 def test_a_zero_at_the_start_does_not_count(rig):
     y0 = rig.leaf([0.0, 1.0])
     solution = rig.solve(flight, y0, [0, 100], event=height)

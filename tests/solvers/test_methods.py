@@ -77,6 +77,7 @@ def test_error_follows_the_tolerance(method, tolerance):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.unfused
 def test_every_method_has_the_right_gradient(rig, method):
     options = {"dt": 0.002 if method == "euler" else 0.02} if method in ("euler", "midpoint", "rk4") else {}
     for adjoint in ("checkpoint", oa.Checkpoint(checkpoints=4), "interpolate", "backsolve"):

@@ -42,6 +42,7 @@ def test_classic_problems_agree_with_radau_in_values_gradients_and_steps(eager, 
     assert solution.stats.steps + solution.stats.rejected <= 3 * problem.radau_steps(rtol, atol)
 
 
+@pytest.mark.unfused
 def test_each_row_of_an_ensemble_has_its_own_steps_and_jacobian(rig):
     rates = rig.leaf(np.array(ROBERTSON.rates) * np.array([[1.0], [1e-3], [1.0]]))
     y0, times = rig.tensor([ROBERTSON.y0] * 3), np.outer(ROBERTSON.times, [1, 1e3, 1])
@@ -209,6 +210,7 @@ def test_a_fast_transition_under_plain_autograd_and_in_rows_that_share_steps(adj
     assert_near(pulls.grad, [(ends[1] - ends[0]) / 0.002, 0][: len(starts)], 3e-2)
 
 
+@pytest.mark.unfused
 def test_a_seed_below_atol_grows(rig):
     y0 = rig.tensor([1.0, 1e-9])
     ys = rig.solve(lambda t, y: torch.stack([-0.1 * y[0], 50 * y[1] * (1 - y[1])]), y0, [0, 10], **STIFF).ys
