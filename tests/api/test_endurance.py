@@ -4,7 +4,6 @@ import gc
 import itertools
 import sys
 
-import pytest
 import torch
 from support.helpers import Decay, assert_near
 
@@ -18,12 +17,11 @@ def held():
     return len(gc.get_objects()), sys.getallocatedblocks(), torch.cuda.memory_allocated()
 
 
-@pytest.mark.unfused
 def test_a_thousand_training_steps_leak_nothing(rig):
     f, y0 = Decay().to(rig.device), rig.tensor([1.0, 2.0])
     optimizer = torch.optim.SGD(f.parameters(), lr=0.5)
     adjoints = ["checkpoint"] * 16 + ["interpolate", "backsolve", oa.Checkpoint(checkpoints=1)]
-    adjoints = itertools.cycle([*adjoints, "direct" if rig.engine == "eager" else "checkpoint"])
+    adjoints = itertools.cycle({"eager": [*adjoints, "direct"], "graph": adjoints, "fused": adjoints[::18]}[rig.engine])
 
     def train(steps):
         for step in steps:

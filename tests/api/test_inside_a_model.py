@@ -81,9 +81,8 @@ def test_under_torch_compile(eager, solver):
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize("graph", ["cuda-graph"], indirect=True)  # Inductor takes long on a CPU
 def test_a_model_and_its_field_under_inductor(graph):
-    if graph.device != "cuda":
-        pytest.skip("Inductor takes long on a CPU")
     model, x = Model(graph), graph.tensor(torch.randn(4, 2))
     expected = expected_outcome(model, x)
     for _ in range(3):

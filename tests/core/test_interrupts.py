@@ -60,8 +60,6 @@ def test_ctrl_c_at_any_moment_leaves_the_next_solve_working(rig, adjoint, compil
     def prepare():
         step() if compiled else oa.clear_graph_cache()
 
-    if rig.engine == "eager" and not compiled:
-        pytest.skip("the eager engine has nothing to compile")
     for _ in range(4):  # after which a solve no longer gets shorter
         step()
     prepare()

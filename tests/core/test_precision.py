@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from support.helpers import Network, as_vector, assert_near, decay, reference_solve
+from support.helpers import Network, as_vector, assert_near, decay, reference_solve, unfused
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -138,7 +138,8 @@ def test_autocast_reaches_f_forward_and_backward(rig, adjoint):
 
 
 @pytest.mark.parametrize(
-    ("state", "stop"), [(torch.bfloat16, torch.float64), (torch.float16, torch.float32), (torch.float64, torch.float32)]
+    ("state", "stop"),
+    [unfused(torch.bfloat16, torch.float64), unfused(torch.float16, torch.float32), (torch.float64, torch.float32)],
 )
 def test_stops_work_when_either_side_is_coarse(rig, state, stop):
     stops = torch.tensor([0.3], dtype=stop)

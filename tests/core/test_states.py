@@ -4,13 +4,13 @@ from collections import namedtuple
 import numpy as np
 import pytest
 import torch
-from support.helpers import assert_near, decay
+from support.helpers import assert_near, decay, unfused
 
 import odeadjoint as oa
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (2, 3, 4)])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64, torch.complex128])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, unfused(torch.complex64), unfused(torch.complex128)])
 def test_the_result_is_like_y0(rig, shape, dtype):
     y0 = rig.tensor(torch.randn(shape, dtype=dtype), dtype)
     ys = rig.solve(decay, y0, [0, 0.5, 1]).ys

@@ -26,7 +26,17 @@ FOLDERS = ["api", "compat", "core", "engines", "sensitivity", "solvers"]
     "tests", ["project/test_mps.py", *(pytest.param(folder, marks=pytest.mark.slow) for folder in FOLDERS)]
 )
 def test_under_emulation(tests):
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--emulate-mps", "-m", "mps and not slow"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "--emulate-mps",
+        "-m",
+        "mps and not slow",
+    ]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")}
     done = subprocess.run([*command, f"tests/{tests}"], cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-5000:] + done.stderr[-2000:]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.linalg import expm
-from support.helpers import Network, as_vector, assert_near, loss_of
+from support.helpers import Network, as_vector, assert_near, loss_of, unfused
 from torch import nn
 
 import odeadjoint as oa
@@ -38,7 +38,7 @@ def test_double_precision_at_rest(rig, adjoint):
     assert_near(y0.grad, [math.cos(1), math.sin(1)], 1e-7)
 
 
-@pytest.mark.parametrize("dense", [False, True])
+@pytest.mark.parametrize("dense", [False, unfused(True)])
 def test_a_loss_inside_the_last_step(rig, adjoint, dense):
     y0 = rig.leaf([0.0, 0.0])
     solution = rig.solve(rotation, y0, [0, 1, 2], adjoint=adjoint, dense=dense, stops=[0.01])

@@ -77,22 +77,21 @@ def test_error_follows_the_tolerance(method, tolerance):
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.unfused
-def test_every_method_has_the_right_gradient(rig, method):
+@pytest.mark.parametrize("adjoint", ["checkpoint", oa.Checkpoint(checkpoints=4), "interpolate", "backsolve"])
+def test_every_method_has_the_right_gradient(rig, method, adjoint):
     options = {"dt": 0.002 if method == "euler" else 0.02} if method in ("euler", "midpoint", "rk4") else {}
-    for adjoint in ("checkpoint", oa.Checkpoint(checkpoints=4), "interpolate", "backsolve"):
-        k = rig.leaf(0.5)
-        ys = rig.solve(
-            lambda t, y, k: -k * y,
-            rig.tensor(1.0),
-            [0, 0.21, 0.5],
-            args=(k,),
-            method=method,
-            adjoint=adjoint,
-            **options,
-        ).ys
-        ys[1:].sum().backward()
-        assert_near(k.grad, -0.21 * math.exp(-0.105) - 0.5 * math.exp(-0.25), 2e-3)
+    k = rig.leaf(0.5)
+    ys = rig.solve(
+        lambda t, y, k: -k * y,
+        rig.tensor(1.0),
+        [0, 0.21, 0.5],
+        args=(k,),
+        method=method,
+        adjoint=adjoint,
+        **options,
+    ).ys
+    ys[1:].sum().backward()
+    assert_near(k.grad, -0.21 * math.exp(-0.105) - 0.5 * math.exp(-0.25), 2e-3)
 
 
 def test_float32_dense_output_loses_little_to_cancellation():

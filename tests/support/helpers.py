@@ -6,9 +6,19 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import torchdiffeq
 from torch import nn
+
+
+def unfused(*values):
+    """Parameters of a test that the fused engine is meant to decline."""
+    return pytest.param(*values, marks=pytest.mark.unfused)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def to_numpy(x):

@@ -6,7 +6,7 @@ import re
 
 import pytest
 import torch
-from support.helpers import assert_near, loss_of
+from support.helpers import assert_near, loss_of, slow
 from support.operators import SPECIAL, every_elementwise_operator
 from support.random_fields import RandomField
 from torch import nn
@@ -14,7 +14,7 @@ from torch import nn
 import odeadjoint as oa
 from odeadjoint.engines.fused import source
 
-SEEDS = 60
+SEEDS, QUICK_SEEDS = 60, 10
 
 
 def results(f, y0, t, parameters, **options):
@@ -30,7 +30,7 @@ def assert_like_eager(f, y0, t, parameters, tolerance=1e-11, **options):
         assert_near(a, b, tolerance)
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", [*range(QUICK_SEEDS), *map(slow, range(QUICK_SEEDS, SEEDS))])
 def test_a_random_field(any_target, seed, request):
     seed += 1000 * ("blocks" in request.node.name)
     # In float32, rounding changes which steps are taken, so there they are fixed.
