@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from support.helpers import as_vector, assert_near, reference_solve
 
@@ -15,6 +16,7 @@ from examples import distributed
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 def test_ranks_with_different_steps_have_the_gradient_of_one_process(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]

@@ -4,6 +4,7 @@ import gc
 import itertools
 import sys
 
+import pytest
 import torch
 from support.helpers import Decay, assert_near
 
@@ -17,6 +18,7 @@ def held():
     return len(gc.get_objects()), sys.getallocatedblocks(), torch.cuda.memory_allocated()
 
 
+@pytest.mark.slow
 def test_a_thousand_training_steps_leak_nothing(rig):
     f, y0 = Decay().to(rig.device), rig.tensor([1.0, 2.0])
     optimizer = torch.optim.SGD(f.parameters(), lr=0.5)

@@ -63,6 +63,7 @@ def expected_outcome(model, x):
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.slow
 def test_under_torch_compile(eager, solver):
     eager.require_real_device("the compiler does not know it")
     torch.compiler.reset()
@@ -144,6 +145,7 @@ def in_two_threads(work):
 
 
 @pytest.mark.parametrize("adjoint", ["checkpoint", "backsolve"])
+@pytest.mark.slow
 def test_from_two_threads(rig, adjoint):
     model, inputs = Model(rig, adjoint=adjoint), [scale * rig.tensor(torch.randn(4, 2)) for scale in (1, 5)]
     results = in_two_threads(lambda thread: [outcome(model, model(inputs[thread])) for _ in range(3)])

@@ -9,6 +9,7 @@ import odeadjoint as oa
 
 
 @pytest.mark.unfused
+@pytest.mark.slow
 def test_one_oscillator_among_resting_rows_keeps_its_own_error(rig):
     def solve(y0, **options):
         return rig.solve(lambda t, y: 20 * torch.stack([y[:, 1], -y[:, 0]], dim=1), y0, [0, 1], **options)

@@ -159,6 +159,7 @@ def accepted_steps(options, t=(0, 2), suffix="", **keywords):
 
 @pytest.mark.parametrize("suffix", ["", "_adjoint"])
 @pytest.mark.parametrize("t", [(0, 2), (2, 0)])
+@pytest.mark.slow
 def test_step_options_are_obeyed(t, suffix):
     steps = partial(accepted_steps, t=t, suffix=suffix)
     assert steps({"max_step": 0.07})[1].max() <= 0.07 * (1 + 1e-12)

@@ -69,6 +69,7 @@ def test_a_float32_problem_makes_no_float64_tensor(rig, adjoint, default_dtype, 
 @pytest.mark.parametrize(
     ("width", "adjoint"), [(2, "checkpoint"), (2, "direct"), (20, "checkpoint"), (300, "checkpoint")]
 )
+@pytest.mark.slow
 def test_nor_does_the_implicit_method(eager, default_dtype, width, adjoint):
     rate, y0, t = eager.leaf(1e3), eager.leaf(np.ones(width)), torch.tensor([0, 0.3, 0.5], dtype=torch.float64)
     steps = {"rtol": 1e-2} if width == 2 else {"rtol": 1e-2, "dt": 0.5}

@@ -21,6 +21,7 @@ def test_the_result_is_like_y0(rig, shape, dtype):
 
 @pytest.mark.parametrize("per_sample", [False, True])
 @pytest.mark.unfused
+@pytest.mark.slow
 def test_a_nested_state_of_mixed_dtypes(rig, adjoint, per_sample):
     Pair = namedtuple("Pair", "x v")
     k, x0 = rig.leaf(2.0), rig.leaf([[1.0], [2.0]])
@@ -60,6 +61,7 @@ def test_a_complex_field_that_is_not_holomorphic(rig, adjoint):
 
 
 @pytest.mark.unfused
+@pytest.mark.slow
 def test_a_large_leaf_does_not_hide_a_small_one(rig):
     y0 = (rig.tensor([1.0, 0.0]), rig.tensor(torch.ones(20_000)))
     ys = rig.solve(lambda t, y: (20 * torch.stack([y[0][1], -y[0][0]]), 0 * y[1]), y0, [0, 1]).ys
@@ -80,6 +82,7 @@ def test_tolerances_per_leaf_and_per_element(rig):
     assert steps(joined, atol=torch.tensor([1e-6, 1e20], dtype=torch.float64)) < steps(joined) / 5
 
 
+@pytest.mark.slow
 def test_y0_need_not_be_contiguous_and_may_change_afterwards(rig, adjoint):
     base, k = rig.tensor(torch.arange(1.0, 13).view(3, 4)), rig.leaf(1.0)
     ys = rig.solve(lambda t, y: -k * y.view(-1).view_as(y), base.t()[::2], [0, 1], adjoint=adjoint).ys

@@ -38,6 +38,7 @@ def test_a_field_that_reads_a_coarse_time_gets_a_warning(rig):
     assert caught[0].filename == __file__
 
 
+@pytest.mark.slow
 def test_the_clock_does_not_drift_in_a_long_solve():
     with torch.no_grad():
         ys = oa.solve(lambda t, y: torch.stack([y[1], -y[0]]), torch.tensor([1.0, 0.0]), [0, 1000], rtol=1e-6).ys

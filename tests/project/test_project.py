@@ -54,6 +54,7 @@ def test_the_manuals_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize("name", [*workloads.EXPLICIT, "robertson", "sde"])
+@pytest.mark.slow
 def test_a_slice_of_each_benchmark_workload_has_an_accurate_gradient(name):
     work = workloads.build(name)
     weights = [work.weights[0][:4]] if name in ("lorenz", "robertson") else work.weights

@@ -168,6 +168,7 @@ def test_continuous_adjoints_resolve_parameters_that_start_at_zero(rig, adjoint)
     assert_near(weights.grad, frequencies * (math.exp(-5) - 1) / (1 + frequencies**2), 2e-4)
 
 
+@pytest.mark.slow
 def test_a_quadrature_that_cannot_converge_says_so():
     k = torch.zeros((), dtype=torch.float64, requires_grad=True)
     ys = oa.solve(

@@ -54,6 +54,7 @@ def test_a_parameter_that_sets_the_equilibrium(rig, adjoint):
 
 
 @pytest.mark.parametrize("frequency", [3.0, 10.0])
+@pytest.mark.slow
 def test_a_part_at_rest_beside_one_that_moves(rig, adjoint, frequency):
     matrix = np.array([[-1, 1, 0], [0, 0, frequency], [0, -frequency, 0]])
     y0, on_device = rig.leaf([1.0, 0.0, 0.0]), rig.tensor(matrix)
@@ -62,6 +63,7 @@ def test_a_part_at_rest_beside_one_that_moves(rig, adjoint, frequency):
 
 
 @pytest.mark.parametrize("moving", [0.0, 1.0])
+@pytest.mark.slow
 def test_a_rate_that_varies_quickly_while_the_state_rests(rig, adjoint, moving):
     y0 = rig.leaf([moving, 0.0])
     ys = rig.solve(lambda t, y: torch.stack([-y[0], torch.cos(50 * t) * y[1]]), y0, [0, 1], adjoint=adjoint).ys

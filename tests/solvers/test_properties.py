@@ -1,6 +1,7 @@
 """Random systems against SciPy in float64. Gradients are checked by central differences of its solutions."""
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
@@ -63,6 +64,7 @@ def scipy_solution(field, times, y0, a, b):
     size=st.sampled_from([1.0, 1e-3, 0.0]),
     seed=st.integers(0, 2**16),
 )
+@pytest.mark.slow
 def test_a_random_system(eager, name, shape, dtype, times, method, adjoint, per_sample, size, seed):
     dtype = (
         {torch.float64: torch.float32, torch.complex128: torch.complex64}.get(dtype, dtype) if eager.is_mps else dtype

@@ -31,6 +31,7 @@ def tracking(rate, amplitude=1.0, speed=1.0):
         ("van_der_pol", torch.float32, 1e-4),
     ],
 )
+@pytest.mark.slow
 def test_classic_problems_agree_with_radau_in_values_gradients_and_steps(eager, name, dtype, rtol):
     problem, atol = PROBLEMS[name], rtol * 1e-3
     (expected, gradient), rates = problem.reference(), eager.leaf(problem.rates, dtype)
@@ -43,6 +44,7 @@ def test_classic_problems_agree_with_radau_in_values_gradients_and_steps(eager, 
 
 
 @pytest.mark.unfused
+@pytest.mark.slow
 def test_each_row_of_an_ensemble_has_its_own_steps_and_jacobian(rig):
     rates = rig.leaf(np.array(ROBERTSON.rates) * np.array([[1.0], [1e-3], [1.0]]))
     y0, times = rig.tensor([ROBERTSON.y0] * 3), np.outer(ROBERTSON.times, [1, 1e3, 1])
@@ -197,6 +199,7 @@ def relaxation(y, stiffness, pull, library):
 
 
 @pytest.mark.parametrize(("adjoint", "starts"), [("direct", [2.0]), ("checkpoint", [2.0, 1.999])])
+@pytest.mark.slow
 def test_a_fast_transition_under_plain_autograd_and_in_rows_that_share_steps(adjoint, starts):
     pulls, y0 = torch.ones(len(starts)).double().requires_grad_(), torch.tensor([[x, 0.0] for x in starts]).double()
     options = {"rtol": 1e-3, "atol": 1e-3, "adjoint": adjoint}
@@ -250,6 +253,7 @@ def test_a_stiff_equilibrium_has_its_gradient(eager):
 
 
 @pytest.mark.parametrize("moving", [0.0, 1.0], ids=["all at rest", "beside a moving part"])
+@pytest.mark.slow
 def test_long_steps_do_not_damp_the_gradient_of_a_resting_oscillator(moving):
     y0 = torch.tensor([0.0, 0.0, moving], requires_grad=True)
     solution = oa.solve(lambda t, y: torch.stack([60 * y[1], -60 * y[0], -y[2]]), y0, [0, 1], rtol=1e-3, **STIFF)
@@ -373,6 +377,7 @@ def test_small_matrices_are_inverted_whatever_their_pivots(eager, size):
     assert_near(matrices.inverse(given.to(eager.device)), np.linalg.inv(given.double().numpy()), 1e-3)
 
 
+@pytest.mark.slow
 def test_the_audit_has_an_implicit_reference():
     amplitude = torch.tensor(2.0, requires_grad=True)
     report = oa.audit(tracking(1e6, amplitude), torch.tensor([2.0]), [0, 0.1], target="cuda", rtol=1e-3, **STIFF)

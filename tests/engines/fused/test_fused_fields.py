@@ -80,6 +80,7 @@ def test_every_elementwise_operator(fused, dtype, tolerance):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.slow
 def test_the_vectorised_functions_are_accurate_over_the_whole_range(fused, dtype):
     limits, names = torch.finfo(dtype), ["exp", "expm1", "log", "log1p", "tanh"]
     sizes = torch.logspace(math.log10(limits.tiny) - 3, 37, 2000, dtype=torch.float64)
