@@ -9,12 +9,11 @@ from torch import Tensor
 
 from odeadjoint.auditing.problem import CallCounter, Problem, Solved
 from odeadjoint.compat import brownian, legacy, sde_checks, sdeint
-from odeadjoint.compat.sde_translation import Translation, noise_shape
+from odeadjoint.compat.sde_translation import Translation, motion_for_torchsde
 from odeadjoint.core.errors import unknown_name
-from odeadjoint.core.host import upload, widened
+from odeadjoint.core.host import widened
 
 _DEFAULTS = {x.name: x.default for x in list(inspect.signature(sdeint.sdeint_adjoint).parameters.values())[3:-1]}
-_LEVY_AREAS = {"srk": "space-time", "log_ode": "foster"}
 
 
 class SdeLibrary:
@@ -81,11 +80,7 @@ def _arguments(problem: Problem, y0: Any) -> dict[str, Any]:
 
 
 def _new_motion(given: dict[str, Any]) -> Any:
-    call, like = sdeint.read_call(given, is_adjoint=False), widened(given["y0"].detach())
-    times = brownian.read_output_times(call.ts, like.dtype)
-    shape = noise_shape(call, sde_checks.read_equation(call.sde, call.names), upload(times[:1], like)[0])
-    area = {"levy_area_approximation": _LEVY_AREAS.get(call.method, "none"), "entropy": 0}
-    return brownian.default_motion(brownian.step_grid(times, call.dt, like.dtype), shape, like, **area)
+    return motion_for_torchsde(sdeint.read_call(given, is_adjoint=False), widened(given["y0"].detach()), entropy=0)
 
 
 class _Widened:

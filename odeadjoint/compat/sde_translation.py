@@ -130,17 +130,13 @@ class Translation:
         return Path(brownian.increments_of(bm, self._grid, call.ts, shape), self._grid, shown, shape, self._like, room)
 
 
-def motion_for_torchsde(call: Call) -> Any:
-    """The program's Brownian motion, or else torchsde's default with the hint without which a long solve overflows."""
-    if call.bm is not None:
-        return call.bm
-    like = call.y0.detach()
+def motion_for_torchsde(call: Call, like: Tensor, **options: Any) -> Any:
+    """torchsde's default Brownian motion, with the hint without which a long solve of fixed steps overflows."""
     times = brownian.read_output_times(call.ts, like.dtype.to_real())
-    t0 = call.ts[0] if isinstance(call.ts, Tensor) else torch.tensor(times[0], dtype=like.dtype, device=like.device)
+    t0 = torch.tensor(times[0], dtype=like.dtype.to_real(), device=like.device)
     shape = noise_shape(call, sde_checks.read_equation(call.sde, call.names), t0)
-    area = {"srk": "space-time", "log_ode": "foster"}.get(call.method, "none")
-    grid = brownian.step_grid(times, call.dt, like.dtype)
-    return brownian.default_motion(grid, shape, like, levy_area_approximation=area)
+    options["levy_area_approximation"] = {"srk": "space-time", "log_ode": "foster"}.get(call.method, "none")
+    return brownian.default_motion(brownian.step_grid(times, call.dt, like.dtype), shape, like, **options)
 
 
 def noise_shape(call: Call, equation: Equation, t0: Tensor) -> tuple[int, int]:

@@ -86,7 +86,9 @@ def _solve(function: str, given: dict[str, Any]) -> Any:
         warn_caller(UserWarning(f"Unexpected arguments {unused} are ignored by {function}"))
     call = read_call(given, is_adjoint=function == "sdeint_adjoint")
     if reason := why_handed_over(call, given):
-        return _hand_over(function, given if given["adaptive"] else given | {"bm": motion_for_torchsde(call)}, reason)
+        if call.bm is None and not given["adaptive"]:
+            given["bm"] = motion_for_torchsde(call, call.y0.detach())
+        return _hand_over(function, given, reason)
     translation = Translation(call)
     if not translation.has_steps:
         start = translation.start
