@@ -54,8 +54,11 @@ def test_adaptive_pooling_needs_sizes_that_divide(size, works):
 )
 def test_a_kernel_that_fails_on_some_complex_inputs_is_a_warning(function):
     x = torch.ones(2, 2, dtype=torch.complex64)
-    assert kinds_of(function, x) == ["unreliable_kernel"]
-    assert kinds_of(function, x.real) == kinds_of(function, x, "cuda") == []
+    missing = ["missing_kernel"] * (
+        function is torch.linalg.qr and lacks_kernel(aten.linalg_qr.default, "mps")
+    )  # on 2.11
+    assert kinds_of(function, x) == (missing or ["unreliable_kernel"])
+    assert kinds_of(function, x.real) == missing and kinds_of(function, x, "cuda") == []
 
 
 def test_a_complex_linear_layer_and_square_are_sound():
