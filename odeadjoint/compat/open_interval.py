@@ -13,7 +13,7 @@ from odeadjoint.api.options import read_step
 from odeadjoint.compat import failures
 from odeadjoint.compat.translation import Program
 from odeadjoint.core.errors import MaxStepsExceeded
-from odeadjoint.core.event_function import Event
+from odeadjoint.core.event_function import Event, EventFunction
 from odeadjoint.core.host import read_numbers, widened
 
 _GROWTH = 16
@@ -60,8 +60,9 @@ def _search(program: Program, t: Any, event_fn: Callable[..., Tensor]) -> tuple[
         start, y = ends[1].detach(), layout.assemble([x[-1] for x in layout.split(solution.ys, "y")])
         # With a direction, no zero is taken for the one that the solve started on.
         with torch.no_grad():
-            values = event_fn(layout.time_of(start.to(layout.dtype).to(layout.device)), y)
-        event = Event(event_fn, -np.sign(read_numbers(values, "the event function")))
+            function = EventFunction(event, (), layout)
+            values = function(start.to(layout.dtype).to(layout.device), layout.flatten(layout.split(y, "y")))
+        event = Event(event_fn, -np.sign(read_numbers(values.reshape(function.shape), "the event function")))
     raise failures.reworded(MaxStepsExceeded(f"the event function has not reached zero by t={float(start):.7g}."))
 
 

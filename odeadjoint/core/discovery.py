@@ -10,6 +10,7 @@ from odeadjoint.core import effects
 from odeadjoint.core.torch_private import (
     DispatchMode,
     Operator,
+    base_of,
     is_view,
     named_arguments,
     node_number,
@@ -102,16 +103,20 @@ class Watcher(DispatchMode):
                 dtypes.update(x.dtype for x in call.results)
         return dtypes
 
-    def half_precision_after(self, sources: Sequence[Tensor]) -> torch.dtype | None:
-        """The coarsest 16-bit dtype of a value that was computed from `sources`, if there is one."""
+    def half_precision_between(self, sources: Sequence[Tensor], result: Tensor) -> torch.dtype | None:
+        """The coarsest 16-bit dtype on the way from `sources` to `result`, if every such way leads through one."""
         if not any(x.dtype in _HALVES for x in self.made.values()):
             return None
-        derived, dtypes = {*map(id, sources)}, set[torch.dtype]()
+        # For each block of memory, what the ways to it were rounded to. None stands for one in full precision.
+        ways: dict[int, set[torch.dtype | None]] = {id(base_of(x)): {None} for x in sources}
         for call in self.calls:
-            if any(id(x) in derived for x in call.operands):
-                derived.update(id(x) for x in call.results if x.is_floating_point() or x.is_complex())
-                dtypes.update(x.dtype for x in call.results)
-        return next((x for x in _HALVES if x in dtypes), None)
+            arriving = {way for x in call.operands for way in ways.get(id(base_of(x)), ())}
+            for x in call.results:
+                if arriving and (x.is_floating_point() or x.is_complex()):
+                    leaving = {way or x.dtype for way in arriving} if x.dtype in _HALVES else arriving
+                    ways.setdefault(id(base_of(x)), set()).update(leaving)
+        found = ways.get(id(base_of(result)), {None})
+        return None if None in found else next(x for x in _HALVES if x in found)
 
     def made_bytes(self) -> int:
         """An upper bound on the activations of what was watched."""

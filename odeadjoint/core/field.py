@@ -244,7 +244,7 @@ class Field:
             self._note_captured(watcher, t, y)
         self.activation_bytes = watcher.made_bytes()
         self.reads_time |= id(self.function.last_time) in watcher.read
-        self.function.set_inner_dtype(watcher.half_precision_after([t, y]))
+        self.function.set_inner_dtype(watcher.half_precision_between([t, y], slope))
         half = self.function.autocast or self.function.inner_dtype
         if half and half in watcher.dtypes_of_copies(self.function.last_time):
             self.time_dtype = half

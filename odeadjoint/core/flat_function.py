@@ -44,7 +44,7 @@ class FlatFunction:
         self.last_time: Tensor | None = None
 
     def set_inner_dtype(self, dtype: torch.dtype | None) -> None:
-        """Record the half precision to which `f` itself narrows the state or the time, if it does."""
+        """Record the half precision through which `f` itself passes all that it takes from the state and the time."""
         self.inner_dtype = dtype
         dtypes = {leaf.dtype.to_real() for leaf in self.layout.leaves} | {x for x in (self.autocast, dtype) if x}
         self.eps = max(torch.finfo(x).eps for x in dtypes)

@@ -110,7 +110,8 @@ class Sameness:
         with self.restored(), self.writes_undone():
             self._require_same(f)
             yield
-            if self.scope.is_disturbed():  # by another thread, perhaps in something that `f` reads
+            # Another thread may have rebound or written to something that `f` reads.
+            if self.scope.is_disturbed() or any(version(x.tensor) != x.version for x in self._captured.values()):
                 self._require_same(f)
 
     def _require_same(self, f: Callable[[Tensor, Tensor], Tensor]) -> None:

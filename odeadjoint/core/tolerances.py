@@ -73,7 +73,7 @@ def default_atol(function: FlatFunction, rtol: float) -> float:
 
 
 def _computing_dtype(leaf: Leaf, function: FlatFunction, is_default: bool) -> torch.dtype:
-    """Half precision within `f` may be a small part of it, so it sets the default `rtol` but overrules no other."""
+    """Half precision within `f` sets the default `rtol`, but overrules no other."""
     dtype = leaf.dtype.to_real()
     if function.autocast and dtype == torch.float32:
         return function.autocast

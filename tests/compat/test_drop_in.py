@@ -751,3 +751,15 @@ def test_the_watch_for_stiffness_changes_no_result(function, is_stiff, monkeypat
     assert_near(y[-1, 0], (9 * t[1]).sin())
     if function == "odeint":
         assert_near(torch.autograd.grad(y[-1, 0], k)[0], (9 * t[1]).sin())
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_an_event_function_that_calls_autograd_is_followed_over_several_solves(function):
+    def event(t, y):
+        with torch.enable_grad():
+            return torch.autograd.grad(y.square().sum() / 2, y, create_graph=True)[0].sum() - 0.25
+
+    f = Decay()
+    time, _ = oa.odeint_event(f, torch.ones(1), 0.0, event_fn=event, odeint_interface=getattr(oa, function))
+    assert_near(time, math.log(4))
+    assert_near(torch.autograd.grad(time, f.k)[0], -math.log(4))

@@ -240,3 +240,20 @@ def test_the_blocks_in_which_a_long_sweep_is_summed_add_up(rig):
     k, y0 = rig.leaf(0.75), rig.leaf([1.0])
     rig.solve(lambda t, y: -k * y, y0, [0, 1], method="midpoint", dt=1 / 1100).ys[-1].sum().backward()
     assert_near(as_vector([-k.grad, y0.grad]), [math.exp(-0.75)] * 2, 1e-5)
+
+
+def with_a_correction(y, slope):
+    return slope + 1e-7 * y.bfloat16().to(y.dtype)
+
+
+def in_place(y, slope):
+    total = 1e-7 * y.half().to(y.dtype)
+    total[:2] += slope
+    return total
+
+
+@pytest.mark.parametrize("use", [lambda y, slope: (y.half(), slope)[1], with_a_correction, in_place])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_half_precision_in_a_part_of_the_field_loosens_no_tolerance(use, dtype):
+    ys = oa.solve(lambda t, y: use(y, torch.stack([y[1], -y[0]])), torch.tensor([1, 0], dtype=dtype), [0, 20]).ys
+    assert_near(ys[-1], [math.cos(20), -math.sin(20)], 1e-4 if dtype == torch.float32 else 1e-5)

@@ -87,3 +87,12 @@ def test_the_write_of_another_thread_is_kept_and_the_gradient_is_right_or_refuse
         ys[-1].sum().backward()
         assert_near(f.k.grad, -1 / math.e)
     assert (f.u, f.training) == (3.0, False)
+
+
+@pytest.mark.parametrize("name", ["interpolate", "backsolve"])
+def test_an_optimizer_step_of_another_thread_is_noticed(during_backward, name):
+    f = Decay()
+    ys = oa.solve(f, torch.ones(1), [0, 1], adjoint=name).ys
+    during_backward(torch.no_grad()(lambda: f.k.add_(0.01)))
+    with pytest.raises((oa.FieldChanged, RuntimeError), match=r"another thread|inplace operation"):
+        ys[-1].sum().backward()

@@ -32,7 +32,10 @@ def find_compiler() -> Command:
 def _find_compiler(chosen: str, path: str, system: str) -> Command:
     if system == "win32":
         raise CannotReplay("kernels for the CPU are not built on Windows")
-    name, *flags = shlex.split(chosen) or [""]
+    try:
+        name, *flags = shlex.split(chosen) or [""]
+    except ValueError as error:
+        raise CannotReplay(f"CXX={chosen} does not name a C++ compiler ({error})") from error
     for candidate in [name] if name else ["c++", "g++", "clang++"]:
         if found := shutil.which(os.path.expanduser(candidate), path=path):
             if system == "darwin" and os.path.dirname(found) == _APPLE_STUBS:

@@ -41,7 +41,11 @@ def runs_of(program):
 
 
 def test_without_a_working_compiler_auto_falls_back_and_says_so(monkeypatch):
-    for compiler, cause in [("no-such-compiler", "no C++ compiler was found"), ("false", "false failed")]:
+    for compiler, cause in [
+        ("no-such-compiler", "no C++ compiler was found"),
+        ("false", "false failed"),
+        ("g++ '", "quotation"),
+    ]:
         monkeypatch.setenv("CXX", compiler)
         solution = [oa.solve(decay, torch.ones(2), [0, 1], per_sample=True) for _ in range(3)][-1]
         assert solution.stats.engine == "eager" and cause in solution.stats.engine_reason
