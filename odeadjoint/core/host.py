@@ -114,6 +114,11 @@ def widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def summable(x: Tensor) -> Tensor:
+    """A sparse `x` in COO layout, the one with all the arithmetic."""
+    return x if x.layout == torch.strided or x.is_sparse else x.detach().to_sparse()
+
+
 def constant(values: tuple[Any, ...], like: Tensor) -> Tensor:
     """A table of coefficients in the dtype and on the device of `like`. Never write to it."""
     return _constant(values, like.dtype, like.device)

@@ -1,6 +1,6 @@
 """Running sums of parameter gradients.
 
-A sparse parameter's total is in COO layout, the one with all the arithmetic, until a dense gradient makes it dense.
+A sparse parameter's total is in COO layout until a dense gradient makes it dense.
 """
 
 from collections.abc import Sequence
@@ -8,15 +8,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from odeadjoint.core.host import summable
+
 
 def zero_totals(parameters: Sequence[Tensor]) -> list[Tensor]:
     """Half precision is summed in float32."""
-    return [torch.zeros_like(_summable(x), dtype=torch.promote_types(x.dtype, torch.float32)) for x in parameters]
+    return [torch.zeros_like(summable(x), dtype=torch.promote_types(x.dtype, torch.float32)) for x in parameters]
 
 
 def accumulate(totals: list[Tensor], grads: Sequence[Tensor | None]) -> None:
     """Rebind the entries of `totals`. The tensors themselves are left alone, as a pure body must."""
-    totals[:] = [x if grad is None else _added(x, _summable(grad)) for x, grad in zip(totals, grads, strict=True)]
+    totals[:] = [x if grad is None else _added(x, summable(grad)) for x, grad in zip(totals, grads, strict=True)]
 
 
 def _added(a: Tensor, b: Tensor) -> Tensor:
@@ -31,7 +33,3 @@ def as_gradient_of(parameter: Tensor, total: Tensor) -> Tensor:
         blocksize = parameter.values().shape[1:3] if is_blocked else None
         total = total.coalesce().to_sparse(layout=parameter.layout, blocksize=blocksize)
     return total.to(parameter.dtype)
-
-
-def _summable(x: Tensor) -> Tensor:
-    return x if x.layout == torch.strided or x.is_sparse else x.detach().to_sparse()

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from odeadjoint.core.engine import StiffDynamics
+from odeadjoint.core.host import summable
 from odeadjoint.solvers.implicit.krylov import Operator
 from odeadjoint.solvers.setting import Clock, Course, moments
 
@@ -71,4 +72,4 @@ class Extrapolated:
 
     def _blend_gradients(self, grads: Sequence[Tensor | None]) -> Tensor | None:
         some = next((x for x in grads if x is not None), None)
-        return None if some is None else self._blend([some * 0 if x is None else x for x in grads])
+        return None if some is None else self._blend([summable(some * 0 if x is None else x) for x in grads])
