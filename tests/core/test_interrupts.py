@@ -4,10 +4,12 @@ import inspect
 import math
 import signal
 import sys
+import traceback
 from pathlib import Path
 
 import pytest
 import torch
+from support import emulated_mps
 from support.helpers import Decay, Network, assert_near, decay
 
 import odeadjoint as oa
@@ -21,7 +23,13 @@ PACKAGE = str(Path(oa.__file__).parent)
 
 def is_plain_function_of_ours(code):
     """Not a generator: a context manager resumes one to clean up, and Python ignores errors while closing one."""
-    return code.co_filename.startswith(PACKAGE) and not code.co_flags & inspect.CO_GENERATOR
+    return code.co_filename.startswith(PACKAGE) and not code.co_flags & inspect.CO_GENERATOR and not is_emulating()
+
+
+def is_emulating():
+    """The emulated device calls the audit's table of kernels. An exception from one of its kernels can be fatal."""
+    frames = traceback.walk_stack(None) if emulated_mps.installed() else ()
+    return any(frame.f_code is emulated_mps.kernel.__code__ for frame, _ in frames)
 
 
 class Interrupter:
