@@ -301,7 +301,8 @@ def test_a_second_derivative_through_a_time_is_right_or_refused():
 
 def test_a_complex_and_a_real_tensor_in_one_state(eager):
     rate, y0 = eager.leaf(2.0), (eager.tensor([1 + 0j], torch.complex64), eager.tensor([[1.0]]))
-    wave, copy = eager.solve(lambda t, y: (1j * rate * y[0], 1e5 * (y[0].real - y[1])), y0, [0, 1], **STIFF).ys
+    # Autograd would differentiate `1j * rate`, a product of two scalars, in complex128.
+    wave, copy = eager.solve(lambda t, y: (1j * (rate * y[0]), 1e5 * (y[0].real - y[1])), y0, [0, 1], **STIFF).ys
     copy[1].sum().backward()
     assert_near(wave[1], [np.exp(2j)])
     assert_near(as_vector([copy[1], rate.grad]), [math.cos(2), -math.sin(2)])

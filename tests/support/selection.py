@@ -1,8 +1,10 @@
 """Which tests apply on this machine, and which combinations of a test's parameters are left to the slow run."""
 
+import zlib
 from collections import Counter, defaultdict
 
 import odeadjoint as oa
+from support import emulated_mps
 
 RIGS = ("rig", "fused", "any_target", "eager", "mps", "graph")  # the fixtures that choose a device and an engine
 
@@ -55,4 +57,11 @@ def redundant(items):
     for item in items:
         if not item.get_closest_marker("slow"):
             groups[item.path, item.originalname, rig_of(item).partition("-")[0]].append(item)
-    return [item for group in groups.values() for item in {*group} - {*covering(group)}]
+    return [item for group in groups.values() for item in {*group} - {*enough_of(group)}]
+
+
+def enough_of(items):
+    """Emulation is many times slower. There a test that is not written for MPS gets one case, which its name picks."""
+    if emulated_mps.installed() and "mps" not in parameters_of(items[0]):
+        return [items[zlib.crc32(items[0].originalname.encode()) % len(items)]]
+    return covering(items)
