@@ -90,9 +90,9 @@ def pytest_collection_modifyitems(config, items):
         item.add_marker(pytest.mark.slow)
 
 
-def on(*names):
+def on(*names, slow=False):
     marks = {"cpu": [], "cuda": [pytest.mark.cuda], "mps": [pytest.mark.mps]}
-    return [pytest.param(name, marks=marks[name.split("-")[0]]) for name in names]
+    return [pytest.param(name, marks=marks[name.split("-")[0]] + [pytest.mark.slow] * slow) for name in names]
 
 
 @pytest.fixture
@@ -126,8 +126,12 @@ def make_rig(name, monkeypatch, fresh=False):
     return Rig(emulated_mps.NAME if device == "mps" and emulated_mps.installed() else device, engine)
 
 
-@pytest.fixture(params=on("cpu-eager", "cpu-graph", "cpu-fused", "cuda-eager", "cuda-graph", "cuda-fused", "mps-eager"))
+@pytest.fixture(
+    params=on("cpu-eager", "cpu-fused", "cuda-eager", "cuda-graph", "cuda-fused", "mps-eager")
+    + on("cpu-graph", slow=True)
+)
 def rig(request, monkeypatch):
+    """The stand-in for CUDA is slow to compile. A quick run gives it only the tests that take `graph`."""
     return make_rig(request.param, monkeypatch)
 
 

@@ -125,6 +125,7 @@ def test_ten_million_outputs_fit_in_an_address_space_in_proportion(call):
     assert output == "True"
 
 
+@pytest.mark.slow
 def test_thousands_of_leaves():
     k, y0 = torch.tensor(0.5, requires_grad=True), [torch.ones(()) for _ in range(2000)]
     ys = oa.solve(lambda t, y: [-k * x for x in y], y0, [0, 0.5], method="rk4", dt=0.25).ys

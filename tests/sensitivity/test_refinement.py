@@ -181,6 +181,7 @@ def test_a_parameter_that_is_narrower_than_the_state_raises_no_alarm(rig, adjoin
 
 
 @pytest.mark.parametrize("centre", [6.3, 7.1])
+@pytest.mark.slow
 def test_a_bump_between_the_stages_of_a_step_at_rest(eager, adjoint, centre):
     k = eager.leaf(0.0)
 

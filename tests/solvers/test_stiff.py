@@ -156,6 +156,7 @@ def test_a_transform_of_the_dense_output_is_right_or_refused(transform):
         slope(amplitude)
 
 
+@pytest.mark.slow
 def test_a_fast_transition_under_a_forcing_is_checked_on_finer_steps():
     def slope(t, y, drive, library):
         return [y[1], 30 * (1 - y[0] ** 2) * y[1] - y[0] + drive * library.cos(t / 100)]

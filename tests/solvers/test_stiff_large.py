@@ -42,6 +42,7 @@ class LargestTensor(DispatchMode):
 
 
 @pytest.mark.parametrize(("cells", "dtype"), [(10_000, torch.float64), (1000, torch.float32)])
+@pytest.mark.slow
 def test_a_heat_equation_on_a_fine_grid(eager, cells, dtype):
     end = 0.05
     x, rates = np.arange(1, cells + 1) / (cells + 1), mode_rates(cells)
@@ -57,6 +58,7 @@ def test_a_heat_equation_on_a_fine_grid(eager, cells, dtype):
     assert solution.stats.steps < 40
 
 
+@pytest.mark.slow
 def test_no_tensor_grows_faster_than_the_state():
     u0 = torch.linspace(0, math.pi, 2002)[1:-1].sin().requires_grad_()
     with LargestTensor() as watch:
@@ -81,6 +83,7 @@ def test_heat_in_two_dimensions_which_has_no_narrow_band(adjoint):
     assert_near(diffusivity.grad, (weights * in_modes(start, rates * end * np.exp(rates * end))).sum(), 1e-3)
 
 
+@pytest.mark.slow
 def test_a_batch_that_shares_its_steps(eager):
     problem = PROBLEMS["robertson"]
     rates, (expected, gradient) = eager.leaf(problem.rates), problem.reference()
