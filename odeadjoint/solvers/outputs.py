@@ -1,7 +1,7 @@
 """The states at the output times. Steps never aim at them: many are interpolated in one operation."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +28,14 @@ class Steps(NamedTuple):
     last_state: Tensor
 
 
+class _Part(NamedTuple):
+    """The outputs of a batch that is yet to be made: their places, flattened over (time, row), and their steps."""
+
+    report: Report
+    place: Array
+    step: Array
+
+
 class _Batch(NamedTuple):
     """Outputs that lie in a few steps. The tensors have one entry for each pair of a time and a row."""
 
@@ -48,7 +56,7 @@ class Outputs:
         # Temporaries stay in the cache on a CPU. On a GPU, the number of launches matters more.
         elements = 2**19 if y0.device.type == "cpu" else 2**24
         self._batch_size = max(1, elements // max(1, self._stage_shape[1] * self._stage_shape[2]))
-        self._planned: tuple[Array, int, list[Callable[[], _Batch]]] | None = None
+        self._planned: tuple[Array, int, Sequence[_Batch | _Part]] | None = None
 
     # These are worked out on demand, because kernels that find the outputs themselves never ask.
     @cached_property
@@ -78,8 +86,7 @@ class Outputs:
 
     def fill(self, values: Tensor, reports: Sequence[Array], stages: Sequence[Tensor]) -> None:
         """Write the outputs that lie in these consecutive steps to `values`."""
-        for make in self._batches(reports):
-            batch = make()
+        for batch in map(self._made, self._batches(reports)):
             used = [stages[index] for index in batch.steps]
             tape = torch.cat(used) if len(used) > 1 else used[0]
             states = dense.interpolate(tape.index_select(0, batch.source), batch.weights)
@@ -140,8 +147,7 @@ class Outputs:
         """The cotangent of each step's stages, from the last step to the first. None stands for zeros."""
         flat, index = cotangent.flatten(0, 1), len(reports) - 1
         unfinished = None
-        for make in reversed(self._batches(reports)):
-            batch = make()
+        for batch in map(self._made, reversed(self._batches(reports))):
             parts = batch.transposed_weights * flat.index_select(0, batch.target)[:, None]
             sums = flat.new_zeros(len(batch.steps), *self._stage_shape)
             sums.flatten(0, 1).index_add_(0, batch.source, parts)
@@ -161,25 +167,28 @@ class Outputs:
         for index in np.flatnonzero(chosen.any(axis=1)).tolist():
             yield index, None if chosen[index].all() else chosen[index]
 
-    def _batches(self, reports: Sequence[Array]) -> list[Callable[[], _Batch]]:
-        """Each is made on demand. A backward pass reuses those of a forward pass that filled all steps at once."""
+    def _batches(self, reports: Sequence[Array]) -> Sequence[_Batch | _Part]:
+        """If the forward pass filled all of its steps at once, the backward pass reuses its batches."""
         if not reports or not self.has_interior:
             return []
         if self._planned is None or self._planned[0] is not reports[0] or self._planned[1] != len(reports):
             self._planned = reports[0], len(reports), self._plan(Report(*np.array(reports).swapaxes(0, 1)))
         return self._planned[2]
 
-    def _plan(self, report: Report) -> list[Callable[[], _Batch]]:
+    def _plan(self, report: Report) -> Sequence[_Batch | _Part]:
         place, step = map(np.concatenate, zip(*(self._locate(report, x) for x in self._blocks(_BLOCK)), strict=True))
         if (step[1:] < step[:-1]).any():
             order = np.argsort(step, kind="stable")
             place, step = place[order], step[order]
-        makers = [partial(self._batch, report, place[x], step[x]) for x in self._cut(step, len(self._direction))]
+        parts = [_Part(report, place[x], step[x]) for x in self._cut(step, len(self._direction))]
         # An output's weights are many times its size if the state is narrow. Then they are not kept.
         _, stages, width = self._stage_shape
-        return [cache(make) if stages <= width or len(step) * stages <= _FEW_WEIGHTS else make for make in makers]
+        return list(map(self._made, parts)) if stages <= width or len(step) * stages <= _FEW_WEIGHTS else parts
 
-    def _batch(self, report: Report, place: Array, step: Array) -> _Batch:
+    def _made(self, part: _Batch | _Part) -> _Batch:
+        if isinstance(part, _Batch):
+            return part
+        report, place, step = part
         steps, rows = np.flatnonzero(np.bincount(step)), len(self._direction)
         source, target = upload(np.array([steps.searchsorted(step) * rows + place % rows, place]), self._y0).unbind()
         return _Batch(steps, source, target, *self._weights(self._positions(report, place, step)))

@@ -262,6 +262,8 @@ def test_a_solve_frees_what_it_kept_without_the_collector(rig, adjoint):
     gc.disable()
     try:
         y0 = rig.leaf([1.0])
+        rig.solve(decay, y0, [0, 0.5, 1], adjoint=adjoint).ys.sum().backward()
+        assert [x for x in gc.get_objects() if type(x).__name__ == "Outputs"] == []
         rig.solve(decay, y0, [0, 1], adjoint=adjoint).ys.sum().backward()
         loss = rig.solve(decay, y0, [0, 1], adjoint=adjoint).ys.sum()
         loss.backward()
