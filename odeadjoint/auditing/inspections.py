@@ -22,9 +22,7 @@ from odeadjoint.core.tolerances import PRECISION
 
 _COARSEST_TIME = 1e-4  # the rounding error of a time, relative to the interval
 _TORCHDIFFEQ_RTOL = 1e-7
-_SMOOTHING_FIX = (
-    "Replace a jump with a steep sigmoid, or end the solve there with an event. Do not detach what matters."
-)
+_SPLITTING_FIX = "End the solve at a jump, and start another there with the other branch. Do not detach what matters."
 
 
 def place_inputs(problem: Problem, placement: Placement) -> None:
@@ -109,7 +107,7 @@ def note_wrong_gradient(problem: Problem, reference: Reference, cuts: dict[Place
     if cuts:
         causes = [f"{kind} at {Path(place.file).name}:{place.line}" for place, kind in cuts.items()]
         message += f" Autograd cannot see through {_listed(causes)}."
-    findings.add("accuracy", Site(next(iter(cuts), problem.line_of("f")), "backward"), message, _SMOOTHING_FIX)
+    findings.add("accuracy", Site(next(iter(cuts), problem.line_of("f")), "backward"), message, _SPLITTING_FIX)
 
 
 def _details(reference: Reference, mismatch: Mismatch) -> list[str]:
