@@ -9,8 +9,9 @@ from torch import Tensor
 
 from odeadjoint.api.options import read_step
 from odeadjoint.compat import legacy
-from odeadjoint.core.errors import MaxStepsExceeded, warn_accuracy
+from odeadjoint.core.errors import warn_accuracy
 from odeadjoint.core.host import Array, numpy_dtype, read_grid, requires_grad
+from odeadjoint.core.limits import check_step_size
 
 _MOST_STEPS = 2**22  # a float32 clock must count them, with room for a fraction
 
@@ -29,9 +30,9 @@ def read_output_times(ts: Any, dtype: torch.dtype) -> Array:
 def step_grid(times: Array, dt: Any, dtype: torch.dtype) -> Array:
     """`dt` is added again and again in the dtype of `times`. That rounding decides which increments are drawn."""
     size, (start, end) = read_step(dt, "dt"), times[[0, -1]]
-    if (count := (float(end) - float(start)) / size) > _MOST_STEPS:
-        raise MaxStepsExceeded(f"dt={size:g} needs {count:.3g} steps, of at most {_MOST_STEPS:,}. Raise it.")
-    grid = np.add.accumulate(np.append(start, np.full(int(2 * count) + 2, size)).astype(times.dtype))
+    span = float(end) - float(start)
+    check_step_size(size, span, "dt", _MOST_STEPS)
+    grid = np.add.accumulate(np.append(start, np.full(int(2 * (span / size)) + 2, size)).astype(times.dtype))
     if grid[-1] < end:
         raise ValueError(
             f"dt={size:g} is too small for {times.dtype} near t={grid[-1]:g}. Shift ts, or make it float64."

@@ -14,9 +14,9 @@ def check_length(times: Any, name: str) -> None:
         raise ValueError(f"{name} has {len(times):,} times, of at most {MOST_TIMES:,}. Solve the interval in parts.")
 
 
-def check_step_size(size: float, span: float, name: str) -> None:
-    if span / size > MOST_TIMES:
-        raise MaxStepsExceeded(f"{name}={size:g} needs {span / size:.3g} steps, of at most {MOST_TIMES:,}. Raise it.")
+def check_step_size(size: float, span: float, name: str, most: int = MOST_TIMES) -> None:
+    if span / size > most:
+        raise MaxStepsExceeded(f"{name}={size:g} needs {span / size:.3g} steps, of at most {most:,}. Raise it.")
 
 
 def check_depth(depth: int, name: str) -> None:

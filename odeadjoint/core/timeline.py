@@ -109,6 +109,11 @@ class Timeline:
     def longest_span(self) -> float:
         return float(self.columns.span.max(initial=0))
 
+    @property
+    def leg_counts(self) -> Array:
+        """For each row, how many of its legs are not empty."""
+        return (self._table[:, 3] > self._table[:, 2]).sum(axis=0)
+
     def repeated(self, rows: int) -> "Timeline":
         """This timeline of one row for many, at a cost that does not grow with them."""
         wide = copy.copy(self)
@@ -202,7 +207,6 @@ class Timeline:
         used = (knots[1:] > knots[:-1]).any(axis=1)
         self._table = table[used] if used.any() else table[:1]
         self.legs = Legs(self._table)
-        self.leg_counts = (self._table[:, 3] > self._table[:, 2]).sum(axis=0)  # of those that are not empty
 
     def _representable_interval(self) -> tuple[Array, Array]:
         """The interval's ends, rounded inwards so that `f` is never called outside it."""
