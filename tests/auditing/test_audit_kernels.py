@@ -54,9 +54,8 @@ def test_adaptive_pooling_needs_sizes_that_divide(size, works):
 )
 def test_a_kernel_that_fails_on_some_complex_inputs_is_a_warning(function):
     x = torch.ones(2, 2, dtype=torch.complex64)
-    missing = ["missing_kernel"] * (
-        function is torch.linalg.qr and lacks_kernel(aten.linalg_qr.default, "mps")
-    )  # on 2.11
+    is_absent = function is torch.linalg.qr and lacks_kernel(aten.linalg_qr.default, "mps")  # as on 2.11
+    missing = ["missing_kernel"] if is_absent else []
     assert kinds_of(function, x) == (missing or ["unreliable_kernel"])
     assert kinds_of(function, x.real) == missing and kinds_of(function, x, "cuda") == []
 

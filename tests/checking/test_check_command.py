@@ -2,14 +2,12 @@
 
 import dataclasses
 import json
-import os
-import subprocess
 import sys
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
+from support.helpers import run_python
 from support.host_threads import COMPILER
 from typer.testing import CliRunner
 
@@ -17,7 +15,6 @@ import odeadjoint as oa
 from odeadjoint.checking import cases, machine, runner
 from odeadjoint.cli import app
 
-ROOT = Path(__file__).parents[2]
 ADJOINTS = ("checkpoint", "interpolate", "backsolve", "direct")
 NEEDS_COMPILER = pytest.mark.skipif(COMPILER is None, reason="needs a C++ compiler")
 
@@ -81,11 +78,6 @@ def test_every_case_passes_on_mps(mps):
     assert engines["graph"]["unavailable"] and engines["fused"]["unavailable"]
 
 
-def run_python(*arguments):
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
-    return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
-
-
 UNDER_EMULATION = """
 from support import emulated_mps
 from odeadjoint import cli
@@ -104,9 +96,8 @@ cli.main()
 def test_the_command_finds_the_emulated_device_and_prints_only_json(chosen, no_compiler):
     if machine.accelerators():
         pytest.skip("PyTorch has one accelerator at a time")
-    done = run_python("-c", UNDER_EMULATION.format(chosen=chosen), "check", "--json")
-    assert done.returncode == 0, done.stdout + done.stderr
-    report = json.loads(done.stdout, parse_constant=pytest.fail)
+    output = run_python(UNDER_EMULATION.format(chosen=chosen), "check", "--json")
+    report = json.loads(output, parse_constant=pytest.fail)
     assert report["ok"] and report["version"] == 1 and report["versions"]["torch"] == torch.__version__
     assert [device["name"] for device in report["devices"]] == ["cpu", "emulated_mps:0"]
     on_cpu, on_mps = (names(device["engines"][0]) for device in report["devices"])

@@ -330,8 +330,7 @@ def test_awkward_objects_that_f_can_reach():
 def test_a_trainable_sparse_matrix_in_either_layout(adjoint, layout, method):
     dense, y0 = torch.tensor([[-1.0, 0.5], [0, -2]], requires_grad=True), torch.ones(2, 1)
     sparse = dense.detach().to_sparse(layout=layout).requires_grad_()
-    oa.solve(lambda t, y: torch.sparse.mm(sparse, y), y0, [0, 1], adjoint=adjoint, method=method).ys[
-        -1
-    ].sum().backward()
+    ys = oa.solve(lambda t, y: torch.sparse.mm(sparse, y), y0, [0, 1], adjoint=adjoint, method=method).ys
+    ys[-1].sum().backward()
     (dense.matrix_exp() @ y0).sum().backward()
     assert_near(sparse.grad.to_dense(), dense.grad * (dense != 0))

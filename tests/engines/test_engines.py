@@ -274,11 +274,11 @@ def test_a_solve_frees_what_it_kept_without_the_collector(rig, adjoint):
 
 def test_the_budget_is_a_share_of_free_memory(eager):
     device = torch.device(eager.device, 0)
-    assert (
-        memory.allowance(device)
-        < memory.tape_budget(device)
-        < (torch.cuda.mem_get_info()[1] / 2 if device.type == "cuda" else 2**32)
-    )
+    if eager.is_mps:
+        most = torch.get_device_module(device).recommended_max_memory() / 2
+    else:
+        most = torch.cuda.mem_get_info()[1] / 2 if device.type == "cuda" else 2**32
+    assert memory.allowance(device) < memory.tape_budget(device) < most
 
 
 def test_a_refusal_names_the_operator_that_changes_between_calls(graph):

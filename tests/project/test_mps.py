@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torchdiffeq
-from support.helpers import assert_near, decay
+from support.helpers import assert_near, decay, slow
 
 import odeadjoint as oa
 from odeadjoint.auditing.kernels import lacks_kernel
@@ -19,28 +19,20 @@ from odeadjoint.sensitivity import memory
 ROOT = Path(__file__).parents[2]
 aten = torch.ops.aten
 
-FOLDERS = ["api", "compat", "core", "engines", "sensitivity", "solvers"]
+FEWEST_BY_FOLDER = {"api": 20, "compat": 5, "core": 40, "engines": 2, "sensitivity": 30, "solvers": 20}
 
 
 @pytest.mark.parametrize(
-    "tests", ["project/test_mps.py", *(pytest.param(folder, marks=pytest.mark.slow) for folder in FOLDERS)]
+    ("tests", "fewest"), [("project/test_mps.py", 15), *(slow(*x) for x in FEWEST_BY_FOLDER.items())]
 )
-def test_under_emulation(tests):
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        "--emulate-mps",
-        "-m",
-        "mps and not slow",
-    ]
+def test_under_emulation(tests, fewest):
+    """The count shows that the selection has not run dry."""
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--emulate-mps"]
+    command += ["-m", "mps and not slow", f"tests/{tests}"]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")}
-    done = subprocess.run([*command, f"tests/{tests}"], cwd=ROOT, env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-5000:] + done.stderr[-2000:]
-    assert re.search(r"\d+ passed", done.stdout)
+    assert int(re.search(r"(\d+) passed", done.stdout)[1]) >= fewest
 
 
 def test_the_table_of_kernels_is_read():

@@ -1,5 +1,6 @@
 """Fields and comparisons that several test files use."""
 
+import os
 import subprocess
 import sys
 import textwrap
@@ -72,9 +73,10 @@ def reference_solve(f, y0, t):
     return torchdiffeq.odeint(f, y0.double(), torch.as_tensor(t, dtype=torch.float64), rtol=1e-10, atol=1e-11)
 
 
-def run_python(code):
-    """What `code` prints in a new process."""
-    command, root = [sys.executable, "-c", textwrap.dedent(code)], Path(__file__).parents[2]
-    done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr[-3000:]
+def run_python(code, *arguments):
+    """What `code` prints in a new process, which can import `support`."""
+    command, tests = [sys.executable, "-c", textwrap.dedent(code), *arguments], Path(__file__).parents[1]
+    path = os.pathsep.join(filter(None, [str(tests.parent), str(tests), os.environ.get("PYTHONPATH")]))
+    done = subprocess.run(command, env={**os.environ, "PYTHONPATH": path}, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     return done.stdout.strip()
