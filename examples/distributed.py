@@ -8,6 +8,10 @@ import cmath
 import os
 
 import torch
+
+# Import this before the process group exists. DistributedDataParallel would import it later, and its default arguments
+# would then keep the group and gloo's threads alive, which now and then aborts the process as Python exits.
+import torch.distributed.nn
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 

@@ -9,11 +9,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.helpers import as_vector, assert_near, reference_solve
+from support.helpers import as_vector, assert_near, reference_solve, run_python
 
 from examples import distributed
 
 ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(autouse=True)
+def gloo_on_loopback(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", next(name for _, name in socket.if_nameindex() if name.startswith("lo")))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
 @pytest.mark.slow
@@ -21,10 +27,9 @@ def test_ranks_with_different_steps_have_the_gradient_of_one_process(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     output = subprocess.check_output(
         [sys.executable, *launch, ROOT / "examples/distributed.py", "--steps=3", f"--save={tmp_path / 'last.pt'}"],
-        env={**os.environ, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": loopback, "CUDA_VISIBLE_DEVICES": ""},
+        env={**os.environ, "PYTHONPATH": str(ROOT)},
         text=True,
         timeout=120,
     )
@@ -44,3 +49,19 @@ def test_ranks_with_different_steps_have_the_gradient_of_one_process(tmp_path):
 
     assert_near(found, gradient(layer), 1e-6)
     assert_near(found, gradient(exact), 3e-4)
+
+
+@pytest.mark.slow
+def test_the_example_leaves_no_process_group_whose_threads_could_abort_the_exit():
+    output = run_python("""
+        import weakref
+        import torch
+        from examples import distributed as example
+
+        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+        group = weakref.ref(torch.distributed.group.WORLD)
+        example.train(2, torch.device("cpu"), None)
+        torch.distributed.destroy_process_group()
+        print(group())
+    """)
+    assert output.splitlines()[-1] == "None"
