@@ -4,17 +4,15 @@ import argparse
 import dataclasses
 import multiprocessing
 import os
-import statistics
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import numpy as np
-import torch
 
 from benchmarks import workloads
 from benchmarks.contestants import TorchContestant, with_odeadjoint
-from benchmarks.timing import timed
+from benchmarks.timing import steady_milliseconds, timed
 
 
 def contestant(name: str, device: str, copies: int = 1, engine: str = "fused") -> TorchContestant:
@@ -40,18 +38,7 @@ def in_new_process(name: str, device: str) -> float:
 def cost(name: str, device: str, copies: int) -> tuple[float, float]:
     """Median milliseconds, and peak MiB."""
     step = contestant(name, device, copies)
-    times = [timed(step) for _ in range(16)]
-    return 1e3 * statistics.median(times[5:]), (
-        requested_bytes(step) if device == "cuda" else step.peak_bytes()
-    ) / 2**20
-
-
-def requested_bytes(step: TorchContestant) -> int:
-    """Without the rounding of a GPU's allocator, which would blur a ratio."""
-    torch.cuda.reset_peak_memory_stats()
-    step()
-    stats = torch.cuda.memory_stats()
-    return stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"]
+    return steady_milliseconds(step, seconds=0.2), step.peak_bytes() / 2**20
 
 
 def main() -> None:
