@@ -110,9 +110,8 @@ def _compare(found: list[Tensor], checked: Tape, cotangent: Tensor) -> None:
         return
     with warnings.catch_warnings(), suppress(SolveError), problem.field.differentiating():
         warnings.simplefilter("ignore")
-        refined = problem.adjoint.backward(checked, checked.outputs, cotangent, np.zeros(len(problem.y0), dtype=bool))[
-            0
-        ]
+        failed = np.zeros(len(problem.y0), dtype=bool)
+        refined, _ = problem.adjoint.backward(checked, checked.outputs, cotangent, failed)
         pairs = list(zip(found, [refined.y0, *refined.parameters], strict=True))
         errors, sizes = (
             torch.stack([x.norm().float() for x in xs]) for xs in zip(*((a - b, b) for a, b in pairs), strict=True)

@@ -23,7 +23,7 @@ from odeadjoint.sensitivity.tape import Tape
 from odeadjoint.solvers.tape import Counters
 
 _ROW = Counters(*range(len(Counters._fields)))
-_MOST_ATTEMPTS = 4 * memory.LONGEST_BLOCK  # before the host takes over, which can be interrupted and can give up early
+_RETRY_AFTER = 4 * memory.LONGEST_BLOCK  # attempts. The host takes over, as it can be interrupted and can give up early
 
 
 class Launch(NamedTuple):
@@ -60,9 +60,9 @@ class Passes:
         self.engine, self.doubts = example.plan.name, Doubts(example, has_default_atol=request.atol is None)
         self.example = replace(example, field=None, plan=None, y0=example.y0.new_empty(0), forward=request.forward)  # type: ignore[arg-type]
         self.guard, self.compiled, self.may_retry = request.trusted.guard, request.trusted.compiled, may_retry
-        self.layout, self.is_checked = inputs.layout, example.adjoint.refine and not example.forward.is_fixed
+        self.layout, self.is_checked = inputs.layout, example.checks_steps
         stepping, (stops, stop_eps) = request.forward, read_stops(request.stops, inputs.layout)
-        self._stepping = stepping._replace(max_steps=min(stepping.max_steps, _MOST_ATTEMPTS)) if may_retry else stepping
+        self._stepping = stepping._replace(max_steps=min(stepping.max_steps, _RETRY_AFTER)) if may_retry else stepping
         self.stops, self._stop_table = request.stops, stop_table(stops, inputs.y0, stop_eps)
 
     def use_tolerances(self, tolerances: Tolerances) -> None:

@@ -131,7 +131,7 @@ class Variant:
             tape, problem = (result := run.result()).tape, result.tape.problem
             if self._why_waiting and self._differentiates and not problem.adjoint.is_continuous:
                 with torch.no_grad():
-                    measure: Any = "mean" if problem.adjoint.refine and not problem.forward.is_fixed else "nothing"
+                    measure: Any = "mean" if problem.checks_steps else "nothing"
                     problem.plan.backward(tape, tape.outputs, fixed_noise(tape.values), measure)
             return result
         return None

@@ -36,7 +36,7 @@ class DirectAdjoint(Adjoint):
 
     def storage(self, problem: Problem) -> Storage:
         """The activations serve only to check the steps."""
-        is_checked = self.refine and not problem.forward.is_fixed and problem.plan.differentiable
+        is_checked = problem.checks_steps and problem.plan.differentiable
         return Storage("activations" if is_checked else "nothing")
 
 

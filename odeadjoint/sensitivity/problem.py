@@ -91,6 +91,11 @@ class Problem:
         return self.needs_dense_rates or (self.dense and (self.adjoint.is_one_pass or not self.adjoint.uses_autograd))
 
     @property
+    def checks_steps(self) -> bool:
+        """Whether the backward pass looks for steps that are too coarse for the gradient."""
+        return self.adjoint.refine and not self.forward.is_fixed
+
+    @property
     def is_stiff(self) -> bool:
         return self.forward.scheme.stepper.is_stiff
 

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from support.helpers import Decay, assert_near, check_decay, decay
+from support.helpers import CountingDecay, Decay, assert_near, check_decay, decay
 
 import odeadjoint as oa
 
@@ -177,14 +177,7 @@ def test_a_copy_of_a_model_whose_plan_has_a_lambda_warns():
 
 
 def test_an_eager_plan_says_why_and_leaves_f_its_own_variables(eager, recwarn):
-    class Counting(Decay):
-        calls = 0
-
-        def forward(self, t, y):
-            self.calls += 1
-            return super().forward(t, y)
-
-    f = Counting().to(eager.device)
+    f = CountingDecay().to(eager.device)
     plan = oa.prepare(f, eager.tensor([1.0]), [0, 1], per_sample=True)
     for _ in range(2):
         f.calls = 0

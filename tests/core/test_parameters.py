@@ -9,7 +9,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from support.helpers import Decay, assert_near
+from support.helpers import CountingDecay, Decay, assert_near
 
 import odeadjoint as oa
 from odeadjoint.core.closure import ClosureSnapshot
@@ -201,14 +201,7 @@ def test_a_tensor_changed_in_place_before_backward_is_an_error(rig, adjoint, cha
 
 
 def test_an_evaluation_counter_matches_the_stats(eager):
-    class Counting(Decay):
-        calls = 0
-
-        def forward(self, t, y):
-            self.calls += 1
-            return super().forward(t, y)
-
-    f = Counting().to(eager.device)
+    f = CountingDecay().to(eager.device)
     f.calls = 0
     solution = eager.solve(f, eager.tensor(1.0), [0, 1], adjoint="backsolve")
     assert f.calls == solution.stats.f_evals

@@ -50,6 +50,16 @@ class Decay(nn.Module):
         return -self.k * self.u * y
 
 
+class CountingDecay(Decay):
+    """Counts its evaluations in an attribute."""
+
+    calls = 0
+
+    def forward(self, t, y):
+        self.calls += 1
+        return super().forward(t, y)
+
+
 class Network(nn.Module):
     def __init__(self, width=3):
         super().__init__()
