@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from odeadjoint.core import effects
+from odeadjoint.core.switches import operators
+from odeadjoint.core.switches.sites import Site, is_validating, user_site
 from odeadjoint.core.torch_private import (
     DispatchMode,
     Operator,
@@ -15,7 +17,9 @@ from odeadjoint.core.torch_private import (
     named_arguments,
     node_number,
     operator_name,
+    running_node,
     saved_tensor_hooks,
+    tangents_are_on,
 )
 
 Edge = tuple[Any, int]  # an autograd node and which of its inputs a gradient goes to
@@ -35,6 +39,13 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     return found
 
 
+class Origin(NamedTuple):
+    """Where an operator that switches, or that hands a value to Python, was called."""
+
+    site: Site
+    counts: bool  # False where `f` hides it from autograd, in a custom Function or under `no_grad`
+
+
 class OperatorCall(NamedTuple):
     """One recorded call of an operator. `operands` and `results` are the tensors in its arguments and result."""
 
@@ -44,6 +55,7 @@ class OperatorCall(NamedTuple):
     result: Any
     operands: list[Tensor]
     results: list[Tensor]
+    origin: Origin | None = None
 
 
 class Watcher(DispatchMode):
@@ -59,6 +71,10 @@ class Watcher(DispatchMode):
         self._outer_hooks = saved_tensor_hooks()
         self.statistics: list[Tensor] = []  # running statistics that a BatchNorm updated
         self.normalized_batches: set[int] = set()  # the batch sizes over which a BatchNorm averaged
+        self.has_kinks = False
+        self.may_switch = False  # whether `find_switches` has any call to look at
+        self._had_tangents = tangents_are_on()
+        self._had_grad: bool | None = None  # at the first operator, since the solver may set it after entering
 
     def __torch_dispatch__(
         self, func: Operator, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -77,11 +93,29 @@ class Watcher(DispatchMode):
         for tensor in results:
             if id(tensor) not in self.read:
                 self.made[id(tensor)] = tensor
-        self.note(OperatorCall(func, args, kwargs, result, operands, results))
+        if self._had_grad is None:
+            self._had_grad = torch.is_grad_enabled()
+        call = OperatorCall(func, args, kwargs, result, operands, results)
+        name = operators.notable_name(func)
+        self.note(self._with_origin(name, call) if name else call)
         return result
 
     def note(self, call: OperatorCall) -> None:
         self.calls.append(call)
+
+    def _with_origin(self, name: str, call: OperatorCall) -> OperatorCall:
+        self.has_kinks |= name in operators.KINKS
+        switches = operators.is_switching(name, call.args, call.kwargs, call.results)
+        is_read = operators.reaches_python(name, call.operands) and not is_validating()
+        if not (switches or is_read) or (site := user_site()) is None:
+            return call
+        self.may_switch |= switches or "int" in site.code.co_names
+        return call._replace(origin=Origin(site, not self._is_hidden_from_autograd()))
+
+    def _is_hidden_from_autograd(self) -> bool:
+        if running_node() is not None or torch.is_inference_mode_enabled():
+            return False  # these turn autograd off without `f` asking for it
+        return bool(self._had_grad and not torch.is_grad_enabled()) or (self._had_tangents and not tangents_are_on())
 
     def _note_effects(self, operator: Operator, arguments: dict[str, Any]) -> None:
         if effects.is_random(operator, arguments):

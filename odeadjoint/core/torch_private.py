@@ -80,6 +80,11 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def storage_id(tensor: Tensor) -> int:
+    """A key that is equal for living tensors over the same memory. A tensor without storage has its own."""
+    return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else id(tensor)  # type: ignore[attr-defined]
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
@@ -150,6 +155,11 @@ def transforms_suspended() -> AbstractContextManager[Any]:
 
 def tangents_off() -> AbstractContextManager[None]:
     return forward_ad._set_fwd_grad_enabled(False)  # type: ignore[attr-defined]
+
+
+def tangents_are_on() -> bool:
+    """False in `tangents_off`, in inference mode, and in the forward pass of a custom Function."""
+    return torch._C._is_fwd_grad_enabled()
 
 
 def unwrapped(x: Tensor) -> tuple[Tensor, list[int]]:
@@ -246,6 +256,10 @@ def running_node() -> Any:
 
 def function_modes_suspended() -> AbstractContextManager[Any]:
     return torch._C.DisableTorchFunction()  # type: ignore[attr-defined]
+
+
+def dispatch_modes_suspended() -> AbstractContextManager[Any]:
+    return torch._C._DisableTorchDispatch()
 
 
 @contextmanager
