@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import where
 from torch.overrides import TorchFunctionMode
 
+from odeadjoint.core import torch_private as private
 from odeadjoint.core.discovery import Watcher
 from odeadjoint.core.switches.continuity import continuous_surfaces
 from odeadjoint.core.switches.finding import find_switches
@@ -117,6 +118,7 @@ JUMPS = {
     "a small rate": (lambda t, y: 1e-9 * (t < K) - y, "lt"),
     "a rate below rounding": (lambda t, y: 2 * (1e-30 * (t < 1) - y), "lt"),
     "a number that is zero for now": (lambda t, y: float(t) * (y > 0), "gt"),
+    "a number that a branch chose": (lambda t, y: (0 if t < 1 else 1) * (y > 0) - y, "lt gt"),
     "damped contact": (of_columns(lambda x, v: where(x < 0, -1e4 * x - 0.1 * v, 0)), "lt"),
     "a small threshold": (lambda t, y: where(y > 1e-9, K * y, 0), "gt"),
     "a small offset": (lambda t, y: where(y > 0, y + 1e-20, 0), "gt"),
@@ -286,3 +288,15 @@ def test_a_site_shows_its_line_if_there_is_one():
     site = find(used_twice).switches[0].site
     assert str(site) == f"test_finding_switches.py:{used_twice.__code__.co_firstlineno + 1} (`mask = y > 0`)"
     assert str(find(eval("lambda t, y: y.sign()")).switches[0].site) == "<string>:1"
+
+
+def test_views_and_detached_tensors_share_a_storage_id():
+    x, sparse = torch.ones(3), torch.eye(2).to_sparse()
+    assert private.storage_id(x) == private.storage_id(x[1:]) == private.storage_id(x.detach())
+    assert len({private.storage_id(y) for y in (x, sparse, torch.ones(3))}) == 3
+
+
+def test_a_watcher_sees_nothing_while_dispatch_modes_are_suspended():
+    with Watcher() as watcher, private.dispatch_modes_suspended():
+        K.sign()
+    assert not watcher.calls

@@ -69,7 +69,7 @@ class _Flow:
         self.sites: set[Site] = set()
         self._is_transformed = is_transformed  # and so any tensor may be differentiated, without requiring grad
         self._seen_by_python: list[Ref] = []
-        self._literals_vary = False
+        self._reads_moving_number = False
         self._refs: dict[Node, Ref] = {}
         self._contents: dict[int, list[Ref]] = {}  # for each storage, its first value and all that was written to it
         self._latest: dict[int, tuple[Ref, int]] = {}  # for each tensor, its node and how many contents that covers
@@ -110,10 +110,16 @@ class _Flow:
         return self._behind([*returned, *self._seen_by_python], lambda node: not (node.name == "detach" and node.moves))
 
     def continuous(self, outputs: list[Ref], surfaces: frozenset[Any]) -> frozenset[Any]:
-        if self._literals_vary or not surfaces:
+        """Those of `surfaces` across which `f` is continuous."""
+        if not surfaces or self._python_may_differ():
             return frozenset()
         ends = frozenset(outputs + self._seen_by_python)
         return continuous_surfaces(tuple(self.nodes), frozenset(self._behind(ends, lambda _: True)), ends, surfaces)
+
+    def _python_may_differ(self) -> bool:
+        """Whether Python saw a switch or a varying number, so that later calls may have other literals or uses."""
+        seen = self._behind(self._seen_by_python, lambda _: True)
+        return self._reads_moving_number or any(ref in seen for _, ref in self.candidates)
 
     def _described(self, call: OperatorCall) -> tuple[str, tuple[Any, ...], tuple[Any, ...], list[Ref]]:
         """The name, arguments, keyword arguments and inputs of the nodes for a call."""
@@ -146,7 +152,7 @@ class _Flow:
         self._seen_by_python += inputs[1:] if name == "index" else inputs
         node = self.nodes[inputs[0].number]
         if name in operators.SCALAR_READS and node.dtype.is_floating_point:
-            self._literals_vary |= node.varies  # the number may come back as an argument, and be 0 only for now
+            self._reads_moving_number |= node.varies
             if "int" in call.origin.site.code.co_names:
                 self._note_switch(call, "int", inputs, inputs[0], 1)
 
@@ -204,7 +210,7 @@ def _fill_value(name: str, call: OperatorCall) -> Any:
     kind = name.removeprefix("new_").removesuffix("_like")
     if kind not in _FILLS or (_FILLS[kind] is None and isinstance(call.args[-1], Tensor)):
         return None
-    value = call.args[-1] if _FILLS[kind] is None else _FILLS[kind]
+    value: Any = call.args[-1] if _FILLS[kind] is None else _FILLS[kind]
     return value if isinstance(value, complex) or call.results[0].is_floating_point() else int(value)
 
 
