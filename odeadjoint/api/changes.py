@@ -66,7 +66,7 @@ class ChangeWatch:
             inputs = AutogradInputs(self._example)
             field = self._example.new_field(inputs)
             with torch.no_grad(), saved_tensor_hooks_suspended():
-                trace = FieldTrace(field, self._time.clone(), inputs.y0, torch.ones_like(inputs.y0))
+                trace = FieldTrace(field, self._time.clone(), inputs.y0)
             return trace.signature, trace.constants
         return None
 

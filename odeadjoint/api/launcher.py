@@ -102,6 +102,10 @@ class Launcher:
             launch = lease.recording.forward([y0, *times.tensors, *constants])
         return launch._replace(values=launch.values.clone()), partial(_replay_backward, lease)
 
+    @property
+    def expected_steps(self) -> int:
+        return self._expected_steps
+
     def pause(self, has_tape: bool) -> None:
         self._slots[has_tape].pause()
 
@@ -133,5 +137,4 @@ class Launcher:
 
 def _replay_backward(lease: Lease, cotangent: Tensor) -> Swept:
     swept: Swept = lease.recording.backward(cotangent)
-    signs = swept.signs.clone() if isinstance(swept.signs, Tensor) else swept.signs
-    return Swept(clone_all(swept.gradients), signs, swept.evaluations)
+    return swept._replace(gradients=clone_all(swept.gradients))

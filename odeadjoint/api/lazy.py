@@ -34,14 +34,18 @@ class LazyStats(_ReadOnDemand, Stats):
         self.engine, self.engine_reason, self._note, self._feedback = engine, reason, note, feedback
         self._summary, self._rows, self._per_sample = launch.summary, launch.rows, per_sample
         self._forward, self._backward = launch.evaluations, list[tuple[int, int]]()
-        self._h_lambda: Tensor | None = None
+        self._estimate: tuple[Tensor, float] | None = None
 
     @property
     def gradient_note(self) -> str:  # type: ignore[override]
-        return "; ".join(filter(None, [self._note, *self._feedback.read(self._summary, self._h_lambda)[1]]))
+        return "; ".join(filter(None, [self._note, *self._feedback.read(self._summary, self._estimate)[1]]))
 
-    def _note_backward(self, h_lambda: Tensor | None, evaluations: tuple[int, int]) -> None:
-        self._h_lambda = h_lambda
+    @property
+    def gradient_error(self) -> float | None:  # type: ignore[override]
+        return self._estimate and float(self._estimate[0])
+
+    def _note_backward(self, estimate: tuple[Tensor, float] | None, evaluations: tuple[int, int]) -> None:
+        self._estimate = estimate
         self._backward.append(evaluations)
 
     def _read(self, name: str) -> Any:

@@ -1,7 +1,5 @@
 """A prepared solve that never waits for the device, and so can be captured in a CUDA graph."""
 
-import warnings
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -10,20 +8,18 @@ import torch
 from torch import Tensor
 
 from odeadjoint.api.autograd_inputs import AutogradInputs
-from odeadjoint.api.feedback import Feedback
+from odeadjoint.api.feedback import TOO_COARSE, Feedback
 from odeadjoint.api.launcher import Launcher, Sweep
 from odeadjoint.api.lazy import LazySolution, LazyStats
-from odeadjoint.api.passes import Passes
+from odeadjoint.api.passes import Launch, Passes
 from odeadjoint.api.request import Request, without_continuous_adjoint
 from odeadjoint.api.solution import Solution
-from odeadjoint.core.errors import SolveError, warn_accuracy
+from odeadjoint.core.capture import is_capturing
+from odeadjoint.core.errors import warn_accuracy
 from odeadjoint.core.field import EagerField
 from odeadjoint.core.host import fixed_noise
 from odeadjoint.sensitivity.function import AdjointFunction, Derivative
-from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.sensitivity.tape import Tape
-
-_MOST_DISAGREEMENT = 0.01  # between the example's gradient on refined steps and on its own
 
 
 def why_waiting(request: Request) -> str:
@@ -63,8 +59,10 @@ class NoWaitSolver:
         if has_tape:
             with torch.no_grad():
                 found = sweep(cotangent := fixed_noise(launch.values)).gradients
-                if checked is not None and not checked.rest(np.zeros(1, dtype=bool), False).whole:
-                    _compare(found, checked, cotangent)
+                if launcher.passes.is_checked:  # which compiles what later estimates need
+                    error, target = launcher.passes.estimate(launch, cotangent, found, launcher.expected_steps)
+                    if checked is not None and not checked.rests(np.zeros(1, dtype=bool)) and float(error) > target:
+                        warn_accuracy(f"in the example, {TOO_COARSE}.")
         del launch, sweep
         launcher.lease(*arguments)
 
@@ -73,7 +71,8 @@ class NoWaitSolver:
         self._feedback.review()
         launcher, y0, constants = self._launcher, inputs.y0, request.trusted.constants
         times, has_tape = launcher.times(request.t, y0), launcher.needs_tape(inputs)
-        if lease := launcher.lease(y0, times, constants, has_tape):
+        is_estimated = has_tape and self._feedback.wants_estimate()
+        if not is_estimated and (lease := launcher.lease(y0, times, constants, has_tape)):
             launch, sweep = launcher.replay(lease, y0, times, constants)
             summary = launch.summary.clone()
             launch = launch._replace(
@@ -86,42 +85,23 @@ class NoWaitSolver:
         launcher.passes.guard.trust(field, constants)
         stats = LazyStats(launch, request.per_sample, launcher.passes.engine, self._reason, self._note, self._feedback)
         if has_tape:
-            derivative = Derivative(partial(self._backward, sweep, field, stats), _refuse_nesting)
+            estimated = launch._replace(values=None) if is_estimated else None  # type: ignore[arg-type]
+            derivative = Derivative(partial(self._backward, sweep, estimated, field, stats), _refuse_nesting)
             ys = AdjointFunction.apply(lambda: launch.values, derivative, y0, *field.parameters)
         return LazySolution.of(
             times.for_solution(request.t), inputs.layout.unflatten(ys), stats, tuple(field.parameters)
         )
 
     def _backward(
-        self, sweep: Sweep, field: EagerField, stats: LazyStats, cotangent: Tensor, last: bool
+        self, sweep: Sweep, estimated: Launch | None, field: EagerField, stats: LazyStats, cotangent: Tensor, last: bool
     ) -> list[Tensor]:
-        gradients, h_lambda, evaluations = sweep(cotangent)
+        (gradients, _, evaluations), launcher, estimate = sweep(cotangent), self._launcher, None
         field.guard.require_unwritten()
-        if h_lambda is not None:
-            self._feedback.note_backward(h_lambda)
-        stats._note_backward(h_lambda, evaluations)
+        if estimated and not is_capturing(cotangent.device):
+            estimate = launcher.passes.estimate(estimated, cotangent, gradients, launcher.expected_steps)
+        self._feedback.note_backward(estimate, field)
+        stats._note_backward(estimate, evaluations)
         return gradients
-
-
-def _compare(found: list[Tensor], checked: Tape, cotangent: Tensor) -> None:
-    """Warn if the example's steps have to be refined for its gradient, which later calls cannot do."""
-    problem: Problem = checked.problem
-    if problem.adjoint.is_continuous or not problem.adjoint.refine:
-        return
-    with warnings.catch_warnings(), suppress(SolveError), problem.field.differentiating():
-        warnings.simplefilter("ignore")
-        failed = np.zeros(len(problem.y0), dtype=bool)
-        refined, _ = problem.adjoint.backward(checked, checked.outputs, cotangent, failed)
-        pairs = list(zip(found, [refined.y0, *refined.parameters], strict=True))
-        errors, sizes = (
-            torch.stack([x.norm().float() for x in xs]) for xs in zip(*((a - b, b) for a, b in pairs), strict=True)
-        )
-        is_off = bool((errors > _MOST_DISAGREEMENT * (sizes + 1e-3 * sizes.max())).any())
-    if is_off:
-        warn_accuracy(
-            "the example's steps are too coarse for its gradient, and a plan with throw=False cannot refine them. "
-            "Use throw=True, tighten rtol and atol, or set a small dt."
-        )
 
 
 def _refuse_nesting(cotangent: Tensor) -> list[Tensor]:

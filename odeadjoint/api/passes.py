@@ -1,6 +1,7 @@
 """The two passes of a compiled solve as functions of tensors alone, which never read from the device."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,10 @@ from odeadjoint.core.tolerances import Tolerances
 from odeadjoint.core.totals import as_gradient_of
 from odeadjoint.sensitivity import memory
 from odeadjoint.sensitivity.error_indicators import Readings, measure
+from odeadjoint.sensitivity.gradient_error import relative_errors, scrambled, target_of
+from odeadjoint.sensitivity.interfaces import Gradients, Measure
 from odeadjoint.sensitivity.problem import NoWait
+from odeadjoint.sensitivity.refinement import Level
 from odeadjoint.sensitivity.tape import Tape
 from odeadjoint.solvers.tape import Counters
 
@@ -40,7 +44,7 @@ class Swept(NamedTuple):
     """A backward pass that the device may still be running."""
 
     gradients: list[Tensor]  # of y0 and of the parameters
-    signs: Any  # if the steps are checked: their `Readings` with `may_retry`, or else the mean `h_lambda`
+    signs: Readings | None  # if the steps are checked, and the caller may wait
     evaluations: tuple[int, int]  # outside the loop, and in each step
 
 
@@ -96,19 +100,35 @@ class Passes:
     def backward(self, launch: Launch, cotangent: Tensor) -> Swept:
         tape, field, signs = launch.tape, launch.tape.problem.field, None
         cotangent = cotangent if self.may_retry else cotangent.where(launch.rows[_ROW.status, :, None] == 0, 0.0)
-        before, how = field.usage.vjps, "mean" if self.is_checked else "nothing"
+        before, has_signs = field.usage.vjps, self.is_checked and self.may_retry
         with autocast_off(cotangent.device):
-            found = tape.problem.plan.backward(tape, tape.outputs, cotangent.contiguous(), how)  # type: ignore[arg-type]
-        if self.is_checked and found.h_lambda is not None:
-            signs = self._signs(tape, found.h_lambda, found.parameters)
+            how: Measure = "mean" if has_signs else "nothing"
+            found = tape.problem.plan.backward(tape, tape.outputs, cotangent.contiguous(), how)
+        if has_signs and found.h_lambda is not None:
+            signs = Readings(measure(field, [found.y0, *found.parameters], found.h_lambda), found.h_lambda)
         gradients = [as_gradient_of(x, total) for total, x in zip(found.parameters, field.parameters, strict=True)]
         return Swept([found.y0, *gradients], signs, (field.usage.vjps - before, field.usage.per_step))
 
-    def _signs(self, tape: Tape, h_lambda: Tensor, gradients: list[Tensor]) -> Readings | Tensor:
-        if self.may_retry:
-            return Readings(measure(tape.problem.field, gradients, h_lambda, may_hide=True), h_lambda)
-        total, weight = h_lambda.unbind()
-        return total / weight if tape.h_lambda_power == 1 else (total / weight) ** (1 / tape.h_lambda_power)
+    def estimate(self, launch: Launch, cotangent: Tensor, found: list[Tensor], steps: int) -> tuple[Tensor, float]:
+        """The relative error of the gradients that a solve of so many `steps` has `found`, and its target.
+
+        The error stays on the device. It is NaN if the finer solve fails.
+        """
+        tape, problem = launch.tape, launch.tape.problem
+        assert problem.no_wait is not None
+        level, target = Level().finer(problem, 1 / max(steps, 1)), target_of(tape, steps)
+        room = 4 * steps + int(1 / level.step_share)
+        with autocast_off(cotangent.device):
+            finer = replace(
+                level.applied(problem), no_wait=problem.no_wait._replace(expected_steps=room, most_steps=room)
+            )
+            cotangent = cotangent.where(launch.rows[_ROW.status, :, None] == 0, 0.0).contiguous()
+            steps_taken = problem.plan.forward(finer)
+            sweep = partial(problem.plan.backward, steps_taken, steps_taken.outputs)
+            better, terms = sweep(cotangent), sweep(scrambled(cotangent))
+        error = relative_errors(Gradients(found[0], found[1:]), better, terms, tape, cotangent, target).amax()
+        is_lost = ((steps_taken.counters[_ROW.status] != 0) & (launch.rows[_ROW.status] == 0)).any()
+        return error.masked_fill(is_lost, torch.nan), target
 
 
 def _absent(*arguments: Any) -> None:

@@ -35,6 +35,8 @@ def prepare(f: Callable[..., Any], y0: Any, t: Any, **options: Any) -> "Prepared
     work. The Python that `f` reads, such as numbers, flags and which tensor a name refers to, is read only here.
     """
     inspect.signature(solve).bind(f, y0, t, **options)  # a misspelt option should fail here
+    if requires_grad(options.get("stops")):
+        raise ValueError("a plan reads stops once, so they cannot require grad. Compare t with that time in f instead.")
     kept = {name: _copied(x) if name in _NUMERIC else x for name, x in options.items() if name != "args"}
     plan = PreparedSolve(f, kept)
     plan._prepare(y0, t, make_request(f, y0, t, **options).args)

@@ -23,10 +23,11 @@ from odeadjoint.core.timeline import make_timeline
 from odeadjoint.core.torch_private import saved_tensor_hooks_suspended, transforms_suspended
 from odeadjoint.plans.recording import Lease
 from odeadjoint.sensitivity import memory
-from odeadjoint.sensitivity.error_indicators import FEW_STEPS, judge
+from odeadjoint.sensitivity.error_indicators import as_signs
 from odeadjoint.sensitivity.function import AdjointFunction, Derivative
+from odeadjoint.sensitivity.interfaces import Verdict
 from odeadjoint.sensitivity.readout import SweptReadout
-from odeadjoint.sensitivity.tape import Rest
+from odeadjoint.sensitivity.schedule import schedule_of
 from odeadjoint.solvers.tape import Counters
 
 
@@ -68,7 +69,7 @@ class RecordedSolver:
         guard, no_wait = self.launcher.passes.guard, lease.recording.result.tape.problem.no_wait
         if not (request.trusted or lease.recording.has_same_settings()):
             return False
-        guard.set_precision(field)
+        guard.prime(field)
         if request.trusted:
             guard.trust(field, constants)
             return True
@@ -109,7 +110,7 @@ def _count(stats: Stats, most: Counters, launch: Launch, per_sample: bool) -> No
 
 
 class _Backward:
-    """The derivative of one recorded solve. A doubtful or nested gradient comes from an ordinary tape."""
+    """The derivative of one recorded solve. A checked or nested gradient comes from an ordinary tape."""
 
     most: Counters
 
@@ -122,23 +123,28 @@ class _Backward:
     def sweep(self, cotangent: Tensor, last: bool) -> Sequence[Tensor | None]:
         gradients, signs, (fixed, per_step) = self._sweep(cotangent)
         self._field.guard.require_unwritten()
-        if signs is not None and self._is_doubtful(signs.read()):
-            self._launcher.pause(has_tape=True)
+        if signs is not None and self._needs_finer_steps(signs.read()):
             return self._ordinary.sweep(cotangent, last)
-        self._report(fixed + per_step * self.most.steps, "")
+        self._report(fixed + per_step * self.most.steps, Verdict())
         return gradients
 
     def replay(self, cotangent: Tensor) -> Sequence[Tensor | None]:
         self._launcher.pause(has_tape=True)
         return self._ordinary.replay(cotangent)
 
-    def _is_doubtful(self, numbers: list[list[float]]) -> bool:
-        most, field, tape = self.most, self._field, self._lease.recording.result.tape
-        indicator = partial(judge, field, tape, numbers, Rest(most.at_rest, most.has_zero))
-        is_short = most.steps <= FEW_STEPS
-        if not indicator(field.reads_time or is_short):
-            return False
-        return bool(indicator(field.reads_time or (is_short and tape.has_exact_step())))  # which reads the tape
+    def _needs_finer_steps(self, numbers: list[list[float]]) -> bool:
+        """Whether an estimate is due, or an earlier one has asked for them."""
+        tape, field = self._lease.recording.result.tape, self._field
+        signs, schedule = (
+            as_signs(tape, numbers, self.most.steps, self.most.at_rest),
+            schedule_of(tape.problem, field.function.site),
+        )
+        if schedule.level:
+            self._launcher.pause(has_tape=True)
+        if "_ordinary" in vars(self) or schedule.level or schedule.is_due(signs, field.parameters):
+            return True
+        schedule.skip()
+        return False
 
     @cached_property
     def _ordinary(self) -> Derivative:

@@ -86,7 +86,15 @@ def _key(request: Request, inputs: AutogradInputs) -> Hashable | None:
         return ()
     if not (isinstance(request.rtol, int | float | None) and isinstance(request.atol, int | float | None)):
         return None
-    options = request.engine, request.rtol, request.atol, adjoint, stepping[:3], stepping.output_tableau
+    options = (
+        request.switches,
+        request.engine,
+        request.rtol,
+        request.atol,
+        adjoint,
+        stepping[:3],
+        stepping.output_tableau,
+    )
     modes = (
         torch.is_grad_enabled(),
         y0.requires_grad,

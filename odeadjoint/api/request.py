@@ -17,6 +17,9 @@ from odeadjoint.core.event_function import Event
 from odeadjoint.core.field import EagerField
 from odeadjoint.core.flat_function import Adapter
 from odeadjoint.core.host import requires_grad
+from odeadjoint.core.layout import Layout
+from odeadjoint.core.switches.holding import MovingStops, moving_stops
+from odeadjoint.core.switches.watch import SwitchOptions
 from odeadjoint.core.timeline import Timeline
 from odeadjoint.core.tolerances import make_tolerances
 from odeadjoint.plans.eager import AutogradPlan
@@ -29,6 +32,9 @@ from odeadjoint.sensitivity.hook import BoundHook, SegmentHook
 from odeadjoint.sensitivity.interfaces import Adjoint, Plan
 from odeadjoint.sensitivity.problem import Problem, Stepping
 from odeadjoint.solvers.steppers.stochastic.stepper import Drive
+
+_FIXED_STEPS = "steps of a fixed size cannot end there. Let an adaptive method choose them"
+_SDE = "the steps of an SDE cannot end there. Smooth the switch"
 
 
 class Trusted(NamedTuple):
@@ -73,6 +79,12 @@ class Request:
     note: str = ""  # why the adjoint is not the one that was asked for, if so
     tracks_times: bool = False  # whether `t` stands for times that a transform differentiates
     hook: SegmentHook | None = None  # whose times must also be `stops`. It cannot go with an event or a transform.
+    switches: bool = True
+    why_not_held: str = ""  # with the remedy, if holding the switches has failed
+    is_drop_in: bool = (
+        False  # whether to warn and go on where `solve` would raise, as the libraries that it replaces do
+    )
+    outer_stops: MovingStops | None = None  # those of `stops` that a transform differentiates
     is_prepared: bool = False  # whether to compile at once
     trusted: Trusted | None = None
 
@@ -96,7 +108,15 @@ class Request:
         differentiable = inputs.y0.requires_grad or requires_grad(self.t) or self.hook is not None
         is_stiff = self.forward.scheme.stepper.is_stiff
         closure = self.trusted.closure if self.trusted else None
-        return EagerField(self.f, self.args, inputs.layout, differentiable, self.adapt, is_stiff, closure)
+        switches = self.switch_options(inputs.layout)
+        return EagerField(self.f, self.args, inputs.layout, differentiable, self.adapt, is_stiff, closure, switches)
+
+    def switch_options(self, layout: Layout) -> SwitchOptions:
+        refusal = _SDE if self.drive else _FIXED_STEPS if self.forward.is_fixed else self.why_not_held
+        stops = None if self.hook else self.outer_stops or moving_stops(self.stops, layout)
+        if stops and refusal:
+            raise ValueError(f"stops cannot require grad here, because {refusal}.")
+        return SwitchOptions(self.switches and (torch.is_grad_enabled() or not refusal), refusal, stops)
 
 
 def with_suitable_adjoint(request: Request) -> Request:
@@ -132,6 +152,10 @@ def build_problem(
     selection = choose_plan(request, field, timeline, detached)
     if field.function.inner_dtype != inner_dtype:  # which shows only in a call of `f`
         tolerances, rtol = make(request.rtol, request.atol)
+    if slots := field.watch.slots:
+        request = without_continuous_adjoint(request, "f has switches")
+        forward = forward._replace(scheme=forward.scheme._replace(slots=slots, has_terms=field.has_terms))
+
     own = _own_backward_tolerances(request)
     backward_tolerances, backward_rtol = make(*own) if own else (tolerances, rtol)
     has_time_gradients = request.dense or event is not None or request.times_need_gradients
@@ -151,6 +175,7 @@ def build_problem(
         event=event,
         drive=request.drive,
         needs_dense_rates=field.needs_jacobian and has_time_gradients,
+        note=request.note,
         hook=_bound(request.hook, inputs, timeline, field.collecting) if request.hook else None,
     )
     return problem, selection

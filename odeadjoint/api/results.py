@@ -20,6 +20,7 @@ from odeadjoint.core.host import Array, read_grid, read_numbers, requires_grad, 
 from odeadjoint.core.timeline import read_times
 from odeadjoint.core.torch_private import transform_is_active, transforms_suspended
 from odeadjoint.sensitivity import time_gradients
+from odeadjoint.sensitivity.interfaces import Verdict
 from odeadjoint.sensitivity.readout import PlainReadout, Readout, SweptReadout
 from odeadjoint.sensitivity.slopes import dense_steps, field_times, slopes_at, watch_start_time
 from odeadjoint.sensitivity.tape import Tape
@@ -42,9 +43,9 @@ class Results:
         self._problem = problem = tape.problem
         self._frame = lowering.frame(problem.field) if lowering else Frame(problem.field.under_autograd)
         counts = [self._per_row(x) for x in (result.tape.outcomes.steps, result.tape.outcomes.rejected)]
-        note = "; ".join(filter(None, [lowering.note if lowering else "", result.note]))
-        self._stats = Stats(counts[0], counts[1], 0, 0, problem.plan.name, result.engine_reason, note)
-        self._plain = self._readout = self._choose_readout(tape, result.note)
+        verdict = Verdict(lowering.note if lowering else "").then(result.verdict)
+        self._stats = Stats(counts[0], counts[1], 0, 0, problem.plan.name, result.engine_reason, *verdict)
+        self._plain = self._readout = self._choose_readout(tape, result.verdict.note)
         if problem.dense and isinstance(self._readout, SweptReadout):
             self._plain = PlainReadout(tape.batched(), self._frame, replay=False)
         self._dense_steps, self._crossing, self._outputs = dense_steps(tape), tape.crossing, tape.outputs
@@ -207,6 +208,7 @@ class Results:
         return self._lifted(counts[:, None]).reshape((-1,) if self._inputs.layout.per_sample else ())
 
 
-def note_backward(stats: Stats, standing: str, evaluations: int, note: str | None) -> None:
+def note_backward(stats: Stats, standing: str, evaluations: int, verdict: Verdict | None) -> None:
     stats.backward_f_evals += evaluations
-    stats.gradient_note = stats.gradient_note if note is None else "; ".join(filter(None, [standing, note]))
+    if verdict is not None:
+        stats.gradient_note, stats.gradient_error = Verdict(standing).then(verdict)

@@ -20,11 +20,18 @@ from odeadjoint.core.vector_field import Mispredicted
 from odeadjoint.plans.guard import Guard
 from odeadjoint.sensitivity import direct, time_gradients
 from odeadjoint.sensitivity.error_indicators import is_at_rest
+from odeadjoint.sensitivity.interfaces import Verdict
 from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.sensitivity.slopes import field_times
 from odeadjoint.sensitivity.tape import Tape
 from odeadjoint.solvers.bodies import replace_lost_rows
 from odeadjoint.solvers.diagnosis import Diagnosis
+
+_LEAVES_DOMAIN = "f is not finite just beyond it while it is held. Clamp the input of the branch that ends there"
+_WHY_NOT_HELD = {
+    int(Status.MAX_STEPS): "there are too many crossings for max_steps. Use per_sample=True, or smooth the switch",
+    int(Status.SLIDING): "the state slides along it. Smooth the switch",
+}
 
 
 class ForwardResult(NamedTuple):
@@ -34,7 +41,7 @@ class ForwardResult(NamedTuple):
     steps: Tape  # the same, or finer ones that resolve the gradient of plain autograd
     status: Array  # for each row
     engine_reason: str
-    note: str = ""  # on the gradient
+    verdict: Verdict  # on the gradient
     guard: Guard | None = None  # if the plan is compiled
 
 
@@ -50,6 +57,8 @@ class Run:
 
     def result(self) -> ForwardResult:
         result = self._integrate_at_its_scale()
+        if (table := self._field.watch.table) and self._field.collecting:
+            table.warn(self._field.differentiable or result.tape.values.requires_grad)
         if result.tape.values.requires_grad and is_at_rest(result.tape, result.status != 0):
             # Only a one-pass adjoint has such values, and it cannot refine steps that say nothing of the gradient.
             self._request = replace(self._request, adjoint=direct.DirectAdjoint())
@@ -57,9 +66,9 @@ class Run:
         adjoint = result.tape.problem.adjoint
         if adjoint.is_one_pass or not (adjoint.uses_autograd and self._field.collecting):
             return result
-        resolved, note = direct.resolve_steps(tape := result.tape.batched(), result.status != 0)
+        resolved, verdict = direct.resolve_steps(tape := result.tape.batched(), result.status != 0)
         tape.release()
-        return result._replace(steps=resolved, note=note)
+        return result._replace(steps=resolved, verdict=verdict)
 
     def _integrate_at_its_scale(self) -> ForwardResult:
         request, y0 = self._request, self._inputs.y0
@@ -80,6 +89,25 @@ class Run:
         return first
 
     def _integrate(self, request: Request) -> ForwardResult:
+        """Holding switches can fail where the plain solve does not, as when a held branch leaves its domain."""
+        held = self._integrate_until_sure(request)
+        failed, problem = held.status != 0, held.tape.problem
+        excused = failed & ((held.status != Status.SLIDING) | request.is_drop_in)
+        if problem.forward.scheme.slots and excused.any() and not problem.field.watch.options.stops:
+            saved, cause = (self._request, self._field), _WHY_NOT_HELD.get(int(held.status[excused][0]), _LEAVES_DOMAIN)
+            self._request = replace(self._request, why_not_held=cause, trusted=None, engine="eager")
+            self._restart_field(self._request)
+            plain = self._integrate_until_sure(replace(request, why_not_held=cause, trusted=None, engine="eager"))
+            if (excused & (plain.status == 0)).any():
+                return self._checked(plain, request.throw)
+            self._request, self._field = saved
+        return self._checked(held, request.throw)
+
+    def _restart_field(self, request: Request) -> None:
+        self._field.guard.closure.rewind()
+        self._field = request.new_field(self._inputs)
+
+    def _integrate_until_sure(self, request: Request) -> ForwardResult:
         while True:
             with suppress(Mispredicted):  # no guess is made twice about the same solve
                 return self._integrate_once(request)
@@ -88,10 +116,12 @@ class Run:
         # An outer `checkpoint` would run the whole solve again for every vector-Jacobian product.
         with torch.no_grad(), saved_tensor_hooks_suspended():
             problem, (_, reason, guard, _) = build_problem(request, self._field, self._times.timeline, self._inputs)
-        is_plain = problem.adjoint.is_one_pass
+        is_plain, has_terms = problem.adjoint.is_one_pass, problem.forward.scheme.has_terms
+        if is_plain and has_terms:  # which only a replay can add
+            self._restart_field(request)
+            return self._integrate_until_sure(replace(request, adjoint=direct.DirectAdjoint()))
         if request.is_plain_if_eager and not is_plain and problem.plan.name == "eager":
-            self._field.guard.closure.rewind()
-            self._field = request.new_field(self._inputs)
+            self._restart_field(request)
             return self._integrate_once(replace(request, adjoint=direct.OnePassAdjoint()))
         if is_plain and (shifts := self._inputs.shifts(request.t)) is not None:
             start = field_times(problem, problem.timeline.outputs[:1])
@@ -109,7 +139,10 @@ class Run:
         check_time_resolution(tape.problem)
         if problem.plan.fallback_reason:
             reason = f"{reason}. The host repeats each step, because {problem.plan.fallback_reason}"
-        return ForwardResult(tape, tape, self._final_status(tape, request.throw), reason, request.note, guard)
+        return ForwardResult(tape, tape, tape.outcomes.status, reason, Verdict(problem.note), guard)
+
+    def _checked(self, result: ForwardResult, throw: bool) -> ForwardResult:
+        return result._replace(status=self._final_status(result.tape, throw))
 
     def _without_lost_rows(self, problem: Problem) -> Problem:
         replace_rows, t0 = problem.plan.bind(replace_lost_rows), problem.timeline.probe_times(problem.y0)[0]

@@ -20,6 +20,7 @@ class Stats:
             evaluation behind it count as one. `adjoint="direct"` leaves it at zero.
         engine, engine_reason: The engine that ran, and why.
         gradient_note: What the latest gradient had to check or redo to be accurate, and why. Usually empty.
+        gradient_error: The estimated relative error of the latest gradient, or None if none was made for it.
     """
 
     steps: int | Tensor
@@ -29,6 +30,7 @@ class Stats:
     engine: str
     engine_reason: str
     gradient_note: str = ""
+    gradient_error: float | None = None
 
 
 @dataclass(frozen=True, eq=False)

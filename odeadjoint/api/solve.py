@@ -28,6 +28,7 @@ def solve(
     atol: Any = None,
     dt: float | None = None,
     stops: Any = None,
+    switches: bool = True,
     per_sample: bool = False,
     event: Callable[..., Any] | Event | None = None,
     dense: bool = False,
@@ -50,7 +51,9 @@ def solve(
             as an object with options.
         rtol, atol: Numbers, tensors, or one for each tensor of `y0`. The defaults follow the dtype.
         dt: A fixed step size. Outputs between steps are interpolated.
-        stops: Times at which `f` may jump. Steps end there.
+        stops: Times at which `f` may jump in a way that no PyTorch operator shows. Steps end there.
+        switches: Find where comparisons, rounding and the like make `f` jump, end steps there, and add what
+            the moving crossing does to the gradient. False gives plain autograd's view of them.
         per_sample: Give each row of dimension 0 its own steps. `f` then gets `t` of shape (B,), and
             must treat rows independently.
         event: Stop at the first zero of `event(t, y, *args)`. An `Event` can give it a direction.
@@ -88,7 +91,7 @@ def _request(f: Callable[..., Any], y0: Any, t: Any, **given: Any) -> Request:
         adjoint=options.read_adjoint(given["adjoint"]),
         event=options.read_event(given["event"]),
         **{name: given[name] for name in ("rtol", "atol", "stops", "engine")},
-        **{name: bool(given[name]) for name in ("per_sample", "dense", "throw", "progress")},  # type: ignore[arg-type]
+        **{name: bool(given[name]) for name in ("switches", "per_sample", "dense", "throw", "progress")},  # type: ignore[arg-type]
     )
 
 

@@ -22,10 +22,13 @@ from odeadjoint.core import torch_private as private
 from odeadjoint.core.closure import ClosureSnapshot
 from odeadjoint.core.discovery import tensors_in
 from odeadjoint.core.field import EagerField
-from odeadjoint.core.flat_function import FlatFunction
+from odeadjoint.core.flat_function import FlatFunction, HoldsItself
 from odeadjoint.core.frame import Frame
 from odeadjoint.core.host import Array, read_numbers, requires_grad, upload
-from odeadjoint.core.timeline import check_stops, make_timeline, read_times
+from odeadjoint.core.switches.holding import HeldCall
+from odeadjoint.core.switches.sites import Site
+from odeadjoint.core.switches.table import Switches
+from odeadjoint.core.timeline import make_timeline, read_times
 from odeadjoint.sensitivity.direct import DirectAdjoint
 
 _REASON = "torch.func and forward mode need to see every step"
@@ -45,8 +48,10 @@ class Lowering:
             raise NotImplementedError("solve does not support torch.func.functionalize")
         if any(x.kind == "Vmap" and not x.size for x in self._transforms):
             raise ValueError("solve cannot run under a vmap over an empty batch")
-        check_stops(request.stops)
-        self._function = FlatFunction(request.f, request.args, inputs.layout, request.adapt)
+
+        self._function = FlatFunction(
+            request.f, request.args, inputs.layout, request.adapt, request.switch_options(inputs.layout)
+        )
         results = self._first_results()
         levels = _levels_of([inputs.y0, request.t, request.stops, results])
         self._mapped = [x for x in self._transforms if x.level in levels]
@@ -56,7 +61,9 @@ class Lowering:
         self._tracks_times = request.times_need_gradients
         # A later branch of `f` may use what is being differentiated, so no look at the start can rule that out.
         only_maps = all(x.kind == "Vmap" for x in self._transforms) and not private.tangents_exist()
-        self._differentiates = not only_maps or requires_grad([inputs.y0, request.t, results, self._tracked])
+        self._differentiates = not only_maps or requires_grad(
+            [inputs.y0, request.t, request.stops, results, self._tracked]
+        )
         if self._mapped and any(x.observer for x in (request.forward, request.backward)):
             raise NotImplementedError("callbacks do not work under vmap")
 
@@ -73,11 +80,12 @@ class Lowering:
             t=self._lowered_times(request.t, "t"),
             stops=None if request.stops is None else self._lowered_times(request.stops, "stops"),
             per_sample=request.per_sample or bool(self._mapped),
-            adjoint=DirectAdjoint(refine=request.adjoint.refine),
+            adjoint=DirectAdjoint(refine=request.adjoint.refine, gradient_rtol=request.adjoint.gradient_rtol),
             adapt=self._lowered_field,
             event=request.event and replace(request.event, function=self._lowered_event, direction=self._direction()),
             fallback_reason=_REASON,
             tracks_times=self._tracks_times,
+            outer_stops=self._function.watch.options.stops,
         )
 
     @contextmanager
@@ -95,7 +103,9 @@ class Lowering:
                     x.requires_grad_(False)
 
     def frame(self, field: EagerField) -> Frame:
-        self._function.draws = field.function.draws
+        self._function.draws, self._function.watch.table = field.function.draws, field.watch.table
+        if field.watch.table:
+            field.watch.table.is_frozen = True
         return Frame(partial(field.under_autograd, function=self._function), self._lift, self.outside)
 
     def maps(self, value: Any) -> bool:
@@ -175,7 +185,19 @@ class Lowering:
             slopes = self._inside(lambda t, y: self._function.checked(f(t, y, *args)), t, y)
             return self._layout.assemble(slopes)
 
-        return lowered
+        return _LoweredField(lowered, self._held)
+
+    def _held(self, switches: Switches, levels: Tensor, t: Tensor, y: Any) -> HeldCall:
+        """Switches are held inside the transforms, where `f` has its tensors."""
+        unknown: set[Site] = set()
+
+        def call(t: Tensor, y: Any, levels: Tensor) -> list[Tensor]:
+            found = self._function.held(switches, levels, t, y)
+            unknown.update(found.unknown)
+            return [*found.slopes, found.readings]
+
+        *slopes, readings = self._inside(call, t, y, levels)
+        return HeldCall(slopes, readings.reshape(len(levels), -1), unknown)
 
     def _lowered_event(self, t: Tensor, y: Any, *args: Any) -> Tensor:
         event, given = self._inputs.event, self._request.event
@@ -183,25 +205,37 @@ class Lowering:
         (value,) = self._inside(lambda t, y: [event.checked(given.function(t, y, *args))], t, y)
         return value.reshape(len(value), -1) if self._mapped else value
 
-    def _inside(self, call: Callable[[Tensor, Any], list[Tensor]], t: Tensor, y: Any) -> list[Tensor]:
+    def _inside(self, call: Callable[..., list[Tensor]], t: Tensor, y: Any, *by_row: Tensor) -> list[Tensor]:
         """Call the user's code under transforms of the same levels as the caller's, which its tensors need."""
         layout = self._layout
 
         def innermost(t: Tensor, *leaves: Tensor) -> list[Tensor]:
-            return call(t, layout.assemble(leaves))
+            return call(t, layout.assemble(leaves[: len(layout.leaves)]), *leaves[len(layout.leaves) :])
 
         function: Callable[..., list[Tensor]] = innermost
         for transform in reversed(self._transforms):
             function = _under(transform, transform in self._mapped, function)
-        inputs = [t, *layout.split(y, "y")]
+        inputs = [t, *layout.split(y, "y"), *by_row]
         if not self._mapped:
             return function(*inputs)
         shapes = [(layout.rows,) * layout.per_sample, *(leaf.shape for leaf in layout.leaves)]
+        shapes += [(layout.rows, x.shape[1]) for x in by_row]
         wanted = [(*self._sizes, *shape) for shape in shapes]
         results = function(
             *(x if x.shape == shape else x.reshape(shape) for x, shape in zip(inputs, wanted, strict=True))
         )
         return [self._joined(x, x.shape[len(self._sizes) :]) for x in results]
+
+
+class _LoweredField(HoldsItself):
+    def __init__(self, call: Callable[..., Any], held: Callable[..., HeldCall]) -> None:
+        self._call, self._held = call, held
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._call(*arguments)
+
+    def held(self, switches: Switches, levels: Tensor, t: Tensor, y: Any) -> HeldCall:
+        return self._held(switches, levels, t, y)
 
 
 def _under(transform: private.Transform, is_mapped: bool, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -106,7 +106,7 @@ class _Trial:
     def _trace(self) -> FieldTrace:
         if self._downloads and self._target != "cpu":  # which a trace on the CPU cannot show
             raise CannotCompile(f"f {MOVES_A_TENSOR}")
-        return FieldTrace(self._field, self._times[0], self._y0, torch.ones_like(self._y0))
+        return FieldTrace(self._field, self._times[0], self._y0)
 
     def _require_kernels(self, is_optional: bool) -> None:
         if self._target == "cpu":

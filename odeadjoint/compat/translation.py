@@ -31,11 +31,12 @@ from odeadjoint.solvers.control import Control, Scheme
 from odeadjoint.solvers.methods import cash_karp
 from odeadjoint.solvers.steppers.explicit import ExplicitRungeKutta
 
-_FIXED_OPTIONS = ("step_size", "grid_constructor", "interp", "perturb", "norm", "engine")
+_FIXED_OPTIONS = ("step_size", "grid_constructor", "interp", "perturb", "norm", "engine", "switches")
 _FACTORS = {"safety": 0.9, "ifactor": 10.0, "dfactor": 0.2}
 _ADAPTIVE_OPTIONS = (
     *_FACTORS,
     *("min_step", "max_step", "first_step", "step_t", "jump_t", "max_num_steps", "norm", "dtype", "engine"),
+    "switches",
 )
 _UNLIMITED = 2**31 - 1
 _PATIENCE = 100_000
@@ -57,7 +58,7 @@ class Choice:
         self.options = {name: value for name, value in given.items() if name in known and value is not None}
 
     def for_backward(self, method: str | None, options: Mapping[str, Any] | None, rtol: Any, atol: Any) -> "Choice":
-        inherited = {name: value for name, value in self.options.items() if name not in ("norm", "engine")}
+        inherited = {name: value for name, value in self.options.items() if name not in ("norm", "engine", "switches")}
         if method not in (None, self.method) and options is None and inherited:
             raise ValueError("adjoint_method differs from method, so options do not carry over. Give adjoint_options.")
         choice = Choice(method or self.method, inherited if options is None else options, rtol, atol)
@@ -128,6 +129,8 @@ class OdeintCall:
             stops=np.unique(stops) if len(stops) else None,
             adapt=_adapter(adjoint),
             fallback_reason=fallback_reason,
+            switches=bool(self.forward.options.get("switches", True)),
+            is_drop_in=True,
         )
 
     def _adjoint(self, fallback_reason: str) -> Adjoint:

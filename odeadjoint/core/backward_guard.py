@@ -129,7 +129,8 @@ class BackwardGuard:
     def _require_same(self, f: Callable[[Tensor, Tensor], Tensor]) -> None:
         for spot_check in self.spot_checks:
             base = spot_check.y if self.gives_changes else 0
-            if self._differs(f(spot_check.t, spot_check.y) + base, spot_check.slope + base):
+            width = spot_check.y.shape[1]  # readings of switches may follow the slope
+            if self._differs(f(spot_check.t, spot_check.y)[:, :width] + base, spot_check.slope[:, :width] + base):
                 message = (
                     f"f no longer returns what it did during the solve, at t={spot_check.t.flatten()[0].item():g}. "
                     "It keeps state of its own, draws random numbers outside PyTorch, or reads something that has "
@@ -143,6 +144,8 @@ class BackwardGuard:
         """The slack is for kernels whose order of summation varies, also where their terms cancel."""
         if before.numel() == 0:
             return False
-        sizes = [x.abs().where(torch.isfinite(x), 0.0) for x in (before, self.spot_checks[0].slope)]
+        sizes = [
+            x.abs().where(torch.isfinite(x), 0.0) for x in (before, self.spot_checks[0].slope[:, : before.shape[1]])
+        ]
         slack = self._eps ** (2 / 3) * sizes[0] + min(32 * self._eps, 0.02) * torch.maximum(*sizes).max()
         return bool((torch.isfinite(before) & ~((now - before).abs() <= slack)).any())

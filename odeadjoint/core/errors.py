@@ -18,6 +18,7 @@ class Status(enum.IntEnum):
     STIFF = 4
     TAPE_FULL = 5  # with `INVALID_TIMES`, only from a plan that may not wait for the device
     INVALID_TIMES = 6
+    SLIDING = 7
 
 
 class SolveError(RuntimeError):
@@ -38,6 +39,10 @@ class MaxStepsExceeded(SolveError):
 
 class StiffProblem(MaxStepsExceeded):
     """Stability, not accuracy, keeps the steps too small to finish."""
+
+
+class SlidingState(MaxStepsExceeded):
+    """Both sides of a switch drive the state back onto it, so it would cross without end."""
 
 
 class FieldChanged(SolveError):

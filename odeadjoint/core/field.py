@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -21,6 +22,7 @@ from odeadjoint.core.isolation import isolated
 from odeadjoint.core.jacobians import DenseJacobians, Product, transposed
 from odeadjoint.core.layout import Layout
 from odeadjoint.core.randomness import Randomness
+from odeadjoint.core.switches.watch import NO_SWITCHES, SwitchOptions
 from odeadjoint.core.torch_private import (
     base_of,
     hooks_registered,
@@ -29,7 +31,7 @@ from odeadjoint.core.torch_private import (
     next_node_number,
     vector_jacobian,
 )
-from odeadjoint.core.vector_field import Usage
+from odeadjoint.core.vector_field import Mispredicted, Usage
 
 Activations = tuple[list[Tensor], list[Tensor]]  # the inputs and outputs of one call, joined by its autograd graph
 W = TypeVar("W", bound=Watcher)
@@ -54,8 +56,10 @@ class EagerField:
         adapt: Adapter | None = None,
         needs_jacobian: bool = False,
         closure: ClosureSnapshot | None = None,
+        switches: SwitchOptions = NO_SWITCHES,
     ) -> None:
-        self.function = FlatFunction(f, args, layout, adapt)
+        self.function = FlatFunction(f, args, layout, adapt, switches)
+        self.watch = self.function.watch
         self.guard = BackwardGuard(lambda: closure or ClosureSnapshot(f, args), self.function.eps)
         self.randomness = Randomness(self.function)
         self.usage = Usage()
@@ -90,6 +94,11 @@ class EagerField:
         return self.state_requires_grad or bool(self.parameters)
 
     @property
+    def has_terms(self) -> bool:
+        """Whether crossings of switches add terms to a gradient that may be asked for."""
+        return self.collecting and self.watch.table is not None and self.watch.table.needs_terms
+
+    @property
     def gradient_eps(self) -> float:
         """The precision of a vector-Jacobian product. A parameter may be narrower than the state."""
         return max([self.function.eps, *(torch.finfo(x.dtype).eps for x in self.parameters)])
@@ -102,13 +111,16 @@ class EagerField:
         if self.randomness.hold(result[0].draws):
             result = self._probe(t, y, new_watcher)
             self.randomness.review(result[0].draws)
-        self._first_probe = result[1:] if is_first else None
+        self.watch.look(result[0], t, y, result[1], partial(self._probe, t, y, Watcher))
+        self._first_probe = result[1:] if is_first and not self.watch.slots else None
         return result
 
     def probe_once(self, t: Tensor, y: Tensor) -> None:
         """Probe at the start, unless a trace has. The solve's first evaluation then need not call `f` again."""
-        if not self.probed:
+        if not self.watch.has_looked:
             self.probe(t, y, Watcher)
+            if self.watch.slots:  # whose margins may use further parameters
+                self.probe(self.watch.widened(t), y, Watcher)
         self._kernels = OneDnnKernels if self._wants_onednn else nullcontext
         if probe := self._first_probe:
             self._first, self._first_probe = (self._result(t, y, probe[0]), probe[1]), None
@@ -182,7 +194,14 @@ class EagerField:
     def under_autograd(self, t: Tensor, y: Tensor, function: FlatFunction | None = None) -> Tensor:
         """The slope, with its autograd history. `function` is another view of the same `f`."""
         self.usage.slopes += 1
-        return (function or self.function)(t, y.clone()).clone()
+        if self.watch.has_looked or self.probed or not self.watch.options.finds:
+            return (function or self.function)(t, y.clone()).clone()
+        with Watcher() as watcher:
+            slope = self.function(t, y.clone()).clone()
+        self.watch.look(watcher, t, y, slope, lambda: self.function(t, y.clone()))
+        if self.watch.slots:
+            raise Mispredicted
+        return slope
 
     def linearize(self, t: Tensor, y: Tensor) -> tuple[Tensor, Activations]:
         first, self._first = self._first, None
@@ -219,10 +238,11 @@ class EagerField:
     ) -> tuple[Tensor, Sequence[Tensor | None]]:
         (leaves, slopes), layout = activations, self.function.layout
         inputs = [*leaves, *self.parameters] if parameters else leaves
-        pairs = zip(slopes, layout.leaves_of(cotangent), strict=True)
+        pairs = zip(slopes, self.function.leaves_of(cotangent), strict=False)  # readings may have no cotangent
         seeds = [(x, v.real if v.is_complex() and not x.is_complex() else v) for x, v in pairs if x.requires_grad]
         # Nodes behind a computed parameter belong to the caller's graph, which must survive.
         retain = self.retain_activations or self._has_computed_parameter or self.needs_jacobian
+        retain |= len(slopes) > len(leaves)  # a crossing takes a second product
         with self._kernels():
             grads = vector_jacobian(seeds, inputs, retain, create_graph)
         pulled = [torch.zeros_like(x) if grad is None else grad for x, grad in zip(leaves, grads, strict=False)]
@@ -230,6 +250,8 @@ class EagerField:
 
     def close(self) -> None:
         """End the forward pass. From here on, `f` must stay what it was."""
+        if self.watch.table:
+            self.watch.table.is_frozen = True
         self._closed = self.collecting
         self.collecting, self._latest = False, None
         self.guard.settle()
@@ -293,7 +315,7 @@ class EagerField:
             # A leaf that `f` returns as it is has no node from which to walk.
             slopes = [x if x.grad_fn else x.view_as(x) for x in self.function.on_leaves(t, leaves)]
             inside = range(first_node, next_node_number())
-            result = self._result(t, y, self.function.layout.flatten([x.detach() for x in slopes]))
+            result = self._result(t, y, self.function.flatten([x.detach() for x in slopes]))
         if self.collecting or self._closed:
             nodes, exits = walk_graph(slopes, inside, self._edges)
             given = {id(x) for x in (*leaves, self.function.last_time)}  # `f` may ask for the gradient of `t` too

@@ -1,7 +1,9 @@
 """The user's `f` as a function of the state matrix, with validation of its result."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +12,9 @@ from torch import Tensor
 from odeadjoint.core.effects import Draws
 from odeadjoint.core.interrupts import interruptible
 from odeadjoint.core.layout import Layout, Leaf
+from odeadjoint.core.switches.holding import HeldCall, Holding
+from odeadjoint.core.switches.table import Switches
+from odeadjoint.core.switches.watch import SwitchOptions, SwitchWatch
 from odeadjoint.core.torch_private import version
 
 
@@ -47,10 +52,29 @@ Adapter = Callable[[Callable[..., Any]], Callable[..., Any]]
 Mode = Callable[[list[Tensor]], AbstractContextManager[Any]]
 
 
-class FlatFunction:
-    """`f` from (rows, 1) times and a (rows, width) state to a (rows, width) slope, under plain autograd."""
+class HoldsItself(ABC):
+    """An adapted `f` that holds the switches on its own, because it calls the user's code in another frame."""
 
-    def __init__(self, f: Callable[..., Any], args: tuple[Any, ...], layout: Layout, adapt: Adapter | None) -> None:
+    @abstractmethod
+    def held(self, switches: Switches, levels: Tensor, t: Tensor, y: Any) -> HeldCall:
+        """As `FlatFunction.held`."""
+
+
+class FlatFunction:
+    """`f` from (rows, 1) times and a (rows, width) state to a (rows, width) slope, under plain autograd.
+
+    If switches have slots, the times may go on with their levels. The slope then goes on with their readings.
+    """
+
+    def __init__(
+        self,
+        f: Callable[..., Any],
+        args: tuple[Any, ...],
+        layout: Layout,
+        adapt: Adapter | None,
+        switches: SwitchOptions,
+    ) -> None:
+        self.watch = SwitchWatch(switches)
         self._f, self._args, self.layout = adapt(f) if adapt else f, args, layout
         self.site = site_of(f)
         self.autocast = autocast_dtype(layout.device)
@@ -67,20 +91,54 @@ class FlatFunction:
         self.uses_float16 = torch.float16 in dtypes
 
     def __call__(self, t: Tensor, y: Tensor) -> Tensor:
-        return self.layout.flatten(self.on_leaves(t, self.layout.leaves_of(y)))
+        return self.flatten(self.on_leaves(t, self.layout.leaves_of(y)))
+
+    def flatten(self, results: list[Tensor]) -> Tensor:
+        """A result of `on_leaves` as one matrix."""
+        count = len(self.layout.leaves)
+        slope = self.layout.flatten(results[:count])
+        return torch.cat([slope, *results[count:]], dim=1) if len(results) > count else slope
+
+    def leaves_of(self, matrix: Tensor) -> list[Tensor]:
+        """The inverse of `flatten`."""
+        if not self.watch.slots or matrix.shape[1] == self.layout.width:
+            return self.layout.leaves_of(matrix)
+        slope, readings = matrix.split([self.layout.width, matrix.shape[1] - self.layout.width], dim=1)
+        return [*self.layout.leaves_of(slope), readings]
 
     def on_leaves(self, t: Tensor, leaves: list[Tensor], mode: Mode = nullcontext) -> list[Tensor]:
-        """Call `f` on the leaves of a state, and return the slope of each leaf."""
-        self.last_time = self.layout.time_of(t)
+        """Call `f` on the leaves of a state. Returns the slope of each leaf, and then any readings of switches."""
+        is_held = self.watch.is_surveying or (self.watch.slots and t.shape[1] > 1)
+        self.last_time = time = self.layout.time_of(t[:, :1] if is_held else t)
         writes = sum(map(version, (t, *leaves)))
-        same_draws = self.draws.repeated() if self.draws else nullcontext()
-        with self._precision(), same_draws, self.inference():
-            state = self.layout.assemble(leaves)
-            with mode([self.last_time, *leaves]):
-                result = interruptible(self._f, self.last_time, state, *self._args)
+        if is_held:
+            call = partial(self._call, mode, [time, *leaves], levels=t[:, 1:].detach())
+            slopes, readings, _ = self.watch.held(call, time, leaves)
+            results = [*slopes, readings] if t.shape[1] > 1 else slopes
+        else:
+            results = self._call(mode, [time, *leaves])
         if sum(map(version, (t, *leaves))) != writes:
             raise ValueError("f must not change t or y in place. Work on a clone.")
+        return results
+
+    def _call(self, mode: Mode, inputs: list[Tensor], switches: Switches | None = None, levels: Any = None) -> Any:
+        same_draws = self.draws.repeated() if self.draws else nullcontext()
+        with self._precision(), same_draws, self.inference():
+            t, state = inputs[0], self.layout.assemble(inputs[1:])
+            if switches:
+                with mode([*inputs, levels]):
+                    return self.held(switches, levels, t, state)
+            with mode(inputs):
+                result = interruptible(self._f, t, state, *self._args)
         return self.checked(result)
+
+    def held(self, switches: Switches, levels: Tensor, t: Tensor, y: Any) -> HeldCall:
+        """Call `f` on the user's time and state, with its switches at `levels`."""
+        if isinstance(self._f, HoldsItself):
+            return self._f.held(switches, levels, t, y)
+        holding = Holding(switches, levels, self.layout)
+        result = holding.call(lambda t: interruptible(self._f, t, y, *self._args), t, self.watch.options.stops)
+        return HeldCall(self.checked(result), holding.readings(), holding.unknown)
 
     def checked(self, result: Any) -> list[Tensor]:
         """Return the leaves of a result of `f`, after validating their types, shapes, devices and dtypes."""

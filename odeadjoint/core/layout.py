@@ -41,6 +41,7 @@ class Layout:
             Leaf(path, x.shape, x.dtype, math.prod(x.shape[per_sample:]) * (2 if x.is_complex() else 1))
             for path, x in named
         ]
+        self.width = sum(leaf.width for leaf in self.leaves)
         # The usual state has a shortcut, because each evaluation converts it four times.
         self._is_plain = len(tensors) == 1 and tensors[0].dtype == self.dtype and tensors[0].ndim > 0
         self._structure = _rebuild(y0, iter([None] * len(named)))

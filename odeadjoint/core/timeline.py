@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from odeadjoint.core.host import Array, numpy_dtype, read_grid, requires_grad
+from odeadjoint.core.host import Array, numpy_dtype, read_grid
 from odeadjoint.core.layout import Layout
 from odeadjoint.core.torch_private import transforms_suspended
 
@@ -159,6 +159,15 @@ class Timeline:
         shorter._reached = self.absolute(event)
         return shorter
 
+    def cut(self, end: Array) -> "Timeline":
+        """This timeline with no steps beyond the local times `end`."""
+        shorter = copy.copy(self)
+        shorter._single, shorter._on_devices, shorter._table = None, {}, self._table.copy()
+        vars(shorter).pop("marks", None)
+        shorter._table[:, 2:4] = np.minimum(self._table[:, 2:4], end)
+        shorter.segments, shorter.end = Segments(shorter._table), self.rounded(end)
+        return shorter
+
     def step_times(self, times: Array) -> Array:
         """`times` as rising local times, for rows that share their interval."""
         return np.sort(self.rounded(self._to_local(times[:, None])[:, :1].ravel()))
@@ -253,11 +262,6 @@ class Timeline:
         return np.minimum(lowest, highest), highest
 
 
-def check_stops(stops: Any) -> None:
-    if requires_grad(stops):
-        raise ValueError("stops cannot require grad. To learn a switching time, chain two solves that meet at it.")
-
-
 def gap_at(stops: Array, stop_eps: float) -> Array:
     """How far from a stop `f` must be called, if it holds times with the precision `stop_eps`."""
     limits = np.finfo(stops.dtype)
@@ -266,7 +270,7 @@ def gap_at(stops: Array, stop_eps: float) -> Array:
 
 def read_stops(stops: Any, layout: Layout) -> tuple[Array, float]:
     """The caller's stops, and the precision with which `f` can tell on which side of one it is."""
-    check_stops(stops)
+
     given = stops.dtype if isinstance(stops, torch.Tensor) and stops.is_floating_point() else torch.float64
     stop_eps = max(torch.finfo(given).eps, torch.finfo(layout.time_dtype).eps)
     return np.empty(0) if stops is None else np.atleast_1d(read_grid(stops, "stops")), stop_eps

@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from odeadjoint.core.host import Array, largest_of, upload
@@ -33,8 +32,8 @@ class BatchedPlan(Plan, ABC):
         """The source from which `reverse` takes the cotangents that the outputs send to each step's stages."""
 
     @abstractmethod
-    def reverse(self, body: ReverseStep, sweep: Any, block: Block, seeds: Any) -> tuple[Any, Tensor | None]:
-        """Apply `body` to the steps of `block`, last first. Its second results come stacked in the order of time."""
+    def reverse(self, body: ReverseStep, sweep: Any, block: Block, seeds: Any) -> Any:
+        """Apply `body` to the steps of `block`, last first."""
 
     def forward(self, problem: Problem, on_step: OnStep = None) -> BatchedTape:
         return ForwardPass(problem, on_step).run()
@@ -49,31 +48,31 @@ class BatchedPlan(Plan, ABC):
     ) -> Gradients:
         scheme, (first, last) = tape.problem.forward.scheme, outputs.end_cotangents(cotangent)
         largest = None if measure == "nothing" else largest_of(cotangent)
-        (sweep,) = self.bind(InitSweep(scheme.stepper, in_phase))(last, largest)
-        body, seeds = ReverseStep(scheme, measure == "each"), self.seeds(tape, outputs, cotangent)
-        settled, measured, pending = list[Tensor](), list[Tensor](), 0
+        (sweep,) = self.bind(InitSweep(scheme, in_phase))(last, largest)
+        body, seeds = ReverseStep(scheme, measure == "rounding"), self.seeds(tape, outputs, cotangent)
+        settled, pending = list[Tensor](), 0
         transitions, of_hook = [x for step, x in tape.transitions.items() if step < tape.step_count], list[Any]()
         with nullcontext() if tape.has_all_activations else self.reevaluating():
             for block in tape.reversed_blocks():
                 if pending >= _STEPS_IN_A_TOTAL:
                     sweep, pending = self.pack(_settle(self.unpack(sweep), settled)), 0
-                sweep, each = self.reverse(body, sweep, block, seeds)
-                if block.opening and scheme.tableau._solution_stage is not None:
+                sweep = self.reverse(body, sweep, block, seeds)
+                if block.opening and scheme.is_fsal and not scheme.slots:
                     y, activations = block.opening
                     again = (block.inputs, y) if activations is None else (None, None)
                     (sweep,) = self.bind(reverse_opening)(sweep, activations, *again)
                 if block.opening and transitions:
                     sweep = self._cross_back(tape.problem, transitions.pop(), self.unpack(sweep), of_hook)
                 pending += no_wait.expected_steps if (no_wait := tape.problem.no_wait) else block.length
-                measured = measured if each is None else [each, *measured]
+
                 del block
         sweep = self.unpack(sweep)
         # A graph's totals are views of one large buffer, which a `.grad` should not keep alive.
         totals = [x.clone() if is_view(x) else x for x in sweep.totals]
         accumulate(totals, settled or [None] * len(totals))
         totals = _with_hook(tape.problem, totals, of_hook) if tape.problem.hook else totals
-        h_lambdas = torch.cat(measured).numpy(force=True) if measured else None
-        return Gradients(sweep.cotangents.y + first, totals, sweep.h_lambda and sweep.h_lambda.sums, h_lambdas)
+
+        return Gradients(sweep.cotangents.y + first, totals, sweep.h_lambda and sweep.h_lambda.sums)
 
     def _cross_back(self, problem: Problem, transition: Transition, sweep: Sweep, of_hook: list[Any]) -> Sweep:
         """Pull `sweep` back through the hook. Each of its parameters goes to `of_hook` with a gradient."""
@@ -86,18 +85,19 @@ class BatchedPlan(Plan, ABC):
         problem, y = tape.problem, tape.problem.y0
         finer = BatchedTape(problem, tape.storage)
         for report, inputs, count in zip(tape.reports, tape.segment_inputs, pieces.tolist(), strict=True):
-            for part in _split(StepReport(*report), count, failed):
+            for part in _split(report, count, failed):
                 body = ReplayStep(problem.forward.scheme, "activations" if finer.wanted.residuals else "nothing")
                 opens = not finer.reports or inputs is not finer.segment_inputs[-1]
                 y = finer.cross(y) if opens else y
                 opening = self._opening(problem, inputs, y, finer.wanted.residuals) if opens else None
-                start, (y, residuals) = y, self.bind(body)(inputs, upload(part[:3, :, None], y), y)
+                start, (y, residuals) = y, self.bind(body)(inputs, upload(part[:, :, None], y), y)
                 finer.add(Block(inputs, Record([start], None, [residuals]), known=Progress([part]), opening=opening))
-        finer.final_state, finer.crossing, finer.original_steps = y, tape.crossing, tape.steps
+        finer.final_state = y
+        finer.stand_in_for(tape)
         return finer
 
     def _opening(self, problem: Problem, inputs: Any, y: Tensor, keeps_activations: bool) -> Opening:
-        is_needed = keeps_activations and problem.tableau._solution_stage is not None
+        is_needed = keeps_activations and problem.forward.scheme.is_fsal and not problem.forward.scheme.slots
         return Opening(y, self.bind(opening_activations)(inputs, y)[0] if is_needed else None)
 
 
@@ -118,10 +118,13 @@ def _settle(sweep: Sweep, settled: list[Tensor]) -> Sweep:
     return sweep._replace(totals=zeros)
 
 
-def _split(report: StepReport, count: int, failed: Array) -> Iterator[Array]:
-    """The reports of `count` equal pieces of a step."""
+def _split(stacked: Array, count: int, failed: Array) -> Iterator[Array]:
+    """The reports of `count` equal pieces of a step. Only the last one lets go of a switch."""
+    report, holds = StepReport.of(stacked), stacked[len(StepReport._fields) :]
     size = np.where(failed, 0, report.size) / count
     for index in range(count if size.any() else 0):
         low, next_low = (report.start_low + x * size for x in (index, index + 1))
         end = report.end_high if index == count - 1 else np.minimum(report.start_high + next_low, report.end_high)
-        yield np.stack(report._replace(start_low=low, size=size, end_high=end, error=0 * size)).astype(size.dtype)
+        delays = holds[1:2] * (index == count - 1)
+        own = report._replace(start_low=low, size=size, end_high=end, error=0 * size)
+        yield np.stack([*own, *holds[:1], *delays, *holds[2:]]).astype(size.dtype)

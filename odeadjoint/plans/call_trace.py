@@ -37,6 +37,7 @@ class CallTrace(TorchFunctionMode):
         self._numbers: dict[int, int] = {}
         hooks = hooks_registered()
         try:
+            t = field.watch.widened(t)
             slopes = field.dry_run(t, y, self._given)
         except (Exception, _Departed):  # a trace knows which errors mean that `f` must be called in another way
             self.is_complete = False
@@ -44,7 +45,7 @@ class CallTrace(TorchFunctionMode):
         self._describe(slopes)
         is_pure = hooks_registered() == hooks and field.guard.closure.first_change() is None
         self.is_complete &= is_pure and not any(map(version, self._made[len(slopes) + 1 :]))
-        self.spot_check = Evaluation(t, y, field.function.layout.flatten([x.detach() for x in slopes]))
+        self.spot_check = Evaluation(t, y, field.function.flatten([x.detach() for x in slopes]))
 
     def is_sound_for(self, constants: list[Tensor]) -> bool:
         """Whether any change to a trace with these constants would show in a call trace."""

@@ -138,7 +138,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(Control* control, v
     for (int i = 0; i < LOADS && c.loads[i].bytes; ++i) {
       copy(c.loads[i].to, c.loads[i].from + count * c.loads[i].pitch, c.loads[i].bytes);
     }
-    if (c.times) write_seeds(c, c.log + (LOG_HEAD + count) * REPORT_ENTRIES * c.rows);
+    if (c.times) write_seeds(c, c.log + (LOG_HEAD + count) * c.report_entries * c.rows);
   }
   if (!c.is_backward && c.is_started && c.times) write_outputs(c);
   if (!is_last_block(*control)) return;

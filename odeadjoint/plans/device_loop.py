@@ -45,6 +45,7 @@ class Control(NamedTuple):
     is_backward: int = 0
     rows: int = 0
     width: int = 0
+    report_entries: int = 0
     log: Any = 0  # of the `Block`
     # Going forward.
     capacity: int = 0
@@ -116,7 +117,6 @@ def _source(tableau: Tableau, dtype: torch.dtype, has_while_nodes: bool) -> str:
     )
     counts = {"THREADS": _THREADS, "STORES": _STORES, "LOADS": _LOADS, "LOG_HEAD": LOG_HEAD, "RUNNING": RUNNING}
     counts |= {"STAGES": len(tableau.b), "DEGREE": len(tableau._control_points)}
-    counts |= {"REPORT_ENTRIES": len(StepReport._fields)}
     counts |= {name.upper(): place for kind in (StepReport, Segment) for place, name in enumerate(kind._fields)}
     points = ", ".join("{" + ", ".join(literal(x, dtype) for x in row) + "}" for row in tableau._control_points)
     return "\n".join(

@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from odeadjoint.core.field import EagerField
@@ -41,7 +40,7 @@ class HostLoops(BatchedPlan):
             before, (state, report, record) = state, body(self._f, inputs, state)
             self.confirm()
             latest, attempts = report.numpy(force=True)[..., 0], attempts + 1
-            if StepReport(*latest).size.any():
+            if StepReport.of(latest).size.any():
                 reports.append(latest)
                 unfilled += [record.stages] if outputs else []
                 for column, entry in zip(columns, record, strict=True):
@@ -53,7 +52,7 @@ class HostLoops(BatchedPlan):
                 state = state._replace(y=before.y, slope=before.slope)
             del before, record
             has_room = len(reports) < burst.steps and attempts < burst.attempts
-            goes_on = has_room and (StepReport(*latest).status == RUNNING).any()
+            goes_on = has_room and (StepReport.of(latest).status == RUNNING).any()
             if outputs and unfilled and (len(unfilled) >= burst.window or not goes_on):
                 outputs.fill(burst.values, reports[-len(unfilled) :], unfilled)
                 unfilled.clear()
@@ -62,16 +61,16 @@ class HostLoops(BatchedPlan):
     def seeds(self, tape: BatchedTape, outputs: Outputs, cotangent: Tensor) -> Iterator[Tensor | None]:
         return outputs.seeds(cotangent, tape.reports)
 
-    def reverse(self, body: ReverseStep, sweep: Any, block: Block, seeds: Any) -> tuple[Any, Tensor | None]:
-        (states, _, residuals), measured = block.columns, []
+    def reverse(self, body: ReverseStep, sweep: Any, block: Block, seeds: Any) -> Any:
+        states, _, residuals = block.columns
         for index in reversed(range(block.length)):
             if residuals is None:
-                report = upload(block.reports[index][:3, :, None], states[index])
-                sweep, own = body(self._f, sweep, next(seeds), None, block.inputs, report, states[index])
+                report = upload(block.reports[index][:, :, None], states[index])
+                (sweep,) = body(self._f, sweep, next(seeds), None, block.inputs, report, states[index])
             else:
-                sweep, own = body(self._f, sweep, next(seeds), residuals[index])
-            measured.append(own)
-        return sweep, torch.stack(measured[::-1]) if body.embedded else None
+                (sweep,) = body(self._f, sweep, next(seeds), residuals[index])
+
+        return sweep
 
     def expected_steps(self, loop: Hashable, taken: int | None = None) -> None:
         """Lists grow as they must."""

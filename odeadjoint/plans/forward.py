@@ -14,12 +14,12 @@ from odeadjoint.sensitivity.interfaces import OnStep
 from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.sensitivity.stiffness_watch import StiffnessWatch
 from odeadjoint.sensitivity.tape import Outcomes
-from odeadjoint.solvers.bodies import TryStep
 from odeadjoint.solvers.diagnosis import FailureState
 from odeadjoint.solvers.engine import Burst
 from odeadjoint.solvers.events import Crossing, EventSearch
 from odeadjoint.solvers.loop import StepLoop
 from odeadjoint.solvers.segment import Forward
+from odeadjoint.solvers.switched import try_step
 from odeadjoint.solvers.tape import Block, Opening, StepReport
 
 
@@ -32,8 +32,10 @@ class ForwardPass:
         self._values = tape.outputs.blank()
         self._needs_stages = problem.keeps_stages or problem.event is not None or tape.wanted.stages
         gives_stages = self._needs_stages or tape.outputs.has_interior
-        body = TryStep(stepping.scheme, Forward(tape.wanted.residuals), gives_stages=gives_stages)
-        self._loop = StepLoop(problem.plan, body, stepping.limits(problem.timeline.span), stepping.observer)
+        body = try_step(stepping.scheme, Forward(tape.wanted.residuals), gives_stages)
+        self._loop = StepLoop(
+            problem.plan, body, stepping.limits(problem.timeline.span * problem.step_share), stepping.observer
+        )
 
     def run(self) -> BatchedTape:
         problem, tape, loop = self._problem, self._tape, self._loop
@@ -47,11 +49,11 @@ class ForwardPass:
             tape.add(block)
             if search and (ended := search.examine(report, stages[0], loop.y)).any():
                 loop.halt(ended)
-                reached[ended] = StepReport(*report).end_high[ended]
+                reached[ended] = StepReport.of(report).end_high[ended]
             if watch:
                 watch.look()
             if self._on_step:
-                self._on_step(StepReport(*report).end_high)
+                self._on_step(StepReport.of(report).end_high)
             del block, stages
         problem.plan.confirm()
         tape.values, tape.final_state = self._values, loop.y.clone()
@@ -107,11 +109,12 @@ class ForwardPass:
         tape = self._tape
         times = tape.problem.timeline.rounded(tape.outputs.times)
         for step, _ in tape.checkpoints.states[1:] if tape.checkpoints else ():
-            report = StepReport(*tape.reports[step])
+            report = StepReport.of(tape.reports[step])
             if len(inside := np.flatnonzero((times > report.start_high) & (times < report.end_high))):
                 tape.landmarks[step] = times[inside[0]], tape.values[inside[0]].clone()
 
 
 def _failure_state(loop: StepLoop, end: Array, y: Tensor) -> FailureState:
-    report = StepReport(*loop.failures)
-    return FailureState(loop.status, report, np.where(loop.status != 0, report.end_high, end), y, loop.attempts)
+    report = StepReport.of(loop.failures)
+    times, released = np.where(loop.status != 0, report.end_high, end), loop.failures[len(report) : len(report) + 1]
+    return FailureState(loop.status, report, times, y, loop.attempts, *released)

@@ -1,8 +1,7 @@
 """The plan that compiles a whole solve into one kernel, and its gradient into another."""
 
-import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +10,6 @@ import torch
 from torch import Tensor
 
 from odeadjoint.compiler.operators import needs_no_library
-from odeadjoint.compiler.per_row.arguments import Arguments
 from odeadjoint.compiler.per_row.compiled import BoundKernels, FusedField
 from odeadjoint.compiler.targets.target import Graphs
 from odeadjoint.compiler.tracing.field_trace import FieldTrace
@@ -85,10 +83,10 @@ class FusedPlan(_TracedPlan):
     def forward(self, problem: Problem, on_step: OnStep = None) -> Any:
         tape = FusedTape(problem, self._kernels, _TracedPlan(self._compiled, self._constants, self._field))
         rows, y0 = self._kernels.rows, problem.y0
-        if problem.field.collecting and self.differentiable and (steps := self._capacity(tape)):
+        if problem.needs_tape and self.differentiable and (steps := self._capacity(tape)):
             tape.records = y0.new_empty(steps, rows, tape.record_size)
         tape.values, tape.final_state = y0.new_empty(len(tape.arguments.outputs), *y0.shape), torch.empty_like(y0)
-        tape.counters, last_steps = y0.new_empty(len(_ROW), rows, dtype=torch.int64), y0.new_empty(2, rows)
+        tape.counters, last_steps = y0.new_empty(len(_ROW), rows, dtype=torch.int64), y0.new_empty(3, rows)
         arguments = tape.arguments._replace(
             tape=tape.records,
             values=tape.values,
@@ -106,7 +104,8 @@ class FusedPlan(_TracedPlan):
         largest = tape.counters.amax(dim=1)
         self.confirm()
         tape.most = most = Counters(*largest.tolist())
-        self._compiled.field.expected_steps = most.recorded
+        if problem.own_storage is None:
+            self._compiled.field.expected_steps = most.recorded
         if tape.records is not None and len(tape.records) < most.recorded:
             tape.records = None
         problem.field.usage.slopes += tape.evaluations(most.attempts)
@@ -126,7 +125,8 @@ class FusedPlan(_TracedPlan):
                 if is_tight
                 else memory.spare_steps(no_wait.most_steps or 0, tape.step_bytes)
             )
-        steps = max(_FEWEST_RECORDS, 8 * math.ceil(1.25 * self._compiled.field.expected_steps / 8))
+        expected = self._compiled.field.expected_steps * (3 if problem.own_storage else 1) + 1 / problem.step_share
+        steps = max(_FEWEST_RECORDS, 8 * math.ceil(1.25 * expected / 8))
         if stepping.is_fixed:
             steps = math.ceil(min(timeline.longest_span / stepping.longest_step, stepping.max_steps))
             steps += len(timeline.segments)
@@ -135,44 +135,20 @@ class FusedPlan(_TracedPlan):
     def backward(
         self, tape: Any, outputs: Outputs, cotangent: Tensor, measure: Measure = "nothing", in_phase: bool = False
     ) -> Gradients:
-        problem, y0_gradient, peaks = tape.problem, torch.empty_like(tape.problem.y0), list[Tensor]()
-
-        def launches() -> Iterator[Arguments]:
-            for arguments in tape.launches():
-                each = y0_gradient.new_zeros(tape.step_count, arguments.row_count, 2) if measure == "each" else None
-                yield arguments._replace(
-                    cotangent=cotangent, embedded=measure == "each", y0_gradient=y0_gradient, h_lambdas=each
-                )
-                peaks.extend([] if each is None else [each.amax(dim=1)])
-
-        found, h_lambda = self._kernels.sweep(launches())
+        problem, y0_gradient = tape.problem, torch.empty_like(tape.problem.y0)
+        launches = (x._replace(cotangent=cotangent, y0_gradient=y0_gradient) for x in tape.launches())
+        found, h_lambda = self._kernels.sweep(launches)
         problem.field.usage.vjps += tape.evaluations(0 if problem.no_wait else tape.step_count, is_forward=False)
         problem.field.usage.per_step = problem.field.usage.per_attempt
         pairs = zip(found, problem.field.parameters, strict=True)
-        gradients = Gradients(
-            y0_gradient, [torch.zeros_like(x) if grad is None else grad for grad, x in pairs], h_lambda
-        )
-        if not peaks:
-            return gradients
-        pushed, pulled = torch.stack(peaks).amax(dim=0).unbind(1)
-        ratios = pulled / pushed.clamp(min=torch.finfo(pushed.dtype).tiny)
-        return gradients._replace(h_lambdas=ratios.numpy(force=True))
-
-    def replay(self, tape: Any, pieces: Array, failed: Array) -> Any:
-        """Only the table of pieces is made here. Each sweep takes them."""
-        whole = np.arange(tape.step_count, dtype=float)[:, None] * [1, 0, 0] + [0, 0, 1]
-        step, start, share = (whole if tape.pieces is None else tape.pieces).repeat(pieces, axis=0).T
-        number, share = np.concatenate([np.arange(count) for count in pieces]), share / pieces.repeat(pieces)
-        finer = copy.copy(tape)
-        finer.pieces = np.stack([step, start + number * share, share], axis=1)
-        return finer
+        return Gradients(y0_gradient, [torch.zeros_like(x) if grad is None else grad for grad, x in pairs], h_lambda)
 
 
 def _outcomes(tape: FusedTape, last_steps: Tensor) -> Outcomes:
     problem, rows, most, counters, y = tape.problem, slice(None), tape.most, tape.counters, tape.final_state
     status: Array = np.zeros(1, dtype=int)  # for all rows, which saves the host a look at each
     if most.status:
-        status, (reached, sizes) = counters[_ROW.status].numpy(force=True), last_steps.numpy(force=True)
+        status, (reached, sizes, released) = counters[_ROW.status].numpy(force=True), last_steps.numpy(force=True)
     if most.status and len(status) > len(problem.y0):
         # Trajectories that are one row of the state share the status of the first to fail.
         first = int(np.argmin(np.where(status != 0, reached, np.inf)))
@@ -180,7 +156,7 @@ def _outcomes(tape: FusedTape, last_steps: Tensor) -> Outcomes:
 
     def failure_state() -> FailureState:
         report = StepReport(*[0 * sizes[rows]] * len(StepReport._fields))._replace(next_size=sizes[rows])
-        return FailureState(status[rows], report, reached[rows].astype(float), y, most.attempts)
+        return FailureState(status[rows], report, reached[rows].astype(float), y, most.attempts, released[rows])
 
     if not problem.field.function.layout.per_sample and not most.status:  # which needs no further wait
         return Outcomes(status, np.array([most.steps]), np.array([most.rejected]), failure_state)

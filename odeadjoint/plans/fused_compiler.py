@@ -32,10 +32,11 @@ class FusedCompiler:
         return eligibility.pays_at_once(self._job, trace, self._field)
 
     def compile(self, trace: FieldTrace, other_time: Tensor) -> FusedKernels:
-        program, literals = eligibility.plan(self._job, trace, self._field, other_time)
+        job = self._job._replace(scheme=self._job.scheme._replace(slots=trace.slots, has_terms=trace.has_terms))
+        program, literals = eligibility.plan(job, trace, self._field, other_time)
         if self._is_optional:
-            eligibility.require_worthwhile(program, self._job, other_time.device.type)
-        fused = FusedField(program, literals, self._job.scheme, self._target, trace.inputs[1])
+            eligibility.require_worthwhile(program, job, other_time.device.type)
+        fused = FusedField(program, literals, job.scheme, self._target, trace.inputs[1])
         return FusedKernels(fused, trace, other_time, self._field.activation_bytes, self._target.is_asynchronous)
 
 

@@ -19,7 +19,8 @@ from odeadjoint.sensitivity import memory
 from odeadjoint.sensitivity.batched_tape import BatchedTape
 from odeadjoint.sensitivity.interfaces import Plan, Storage
 from odeadjoint.sensitivity.problem import STILL, Problem
-from odeadjoint.sensitivity.tape import Rest, Tape
+from odeadjoint.sensitivity.tape import Tape
+from odeadjoint.solvers.crossings import NODES
 from odeadjoint.solvers.segment import SegmentBounds, SegmentInputs
 from odeadjoint.solvers.tape import Counters, StepReport
 
@@ -33,21 +34,21 @@ class FusedTape(Tape):
     def __init__(self, problem: Problem, kernels: BoundKernels, batched_plan: Plan) -> None:
         super().__init__(problem)
         self._kernels, self._batched_plan = kernels, batched_plan
-        self.record_size = CLOCK_ENTRIES + problem.y0.numel() // kernels.rows
+        self._holds = problem.forward.scheme.report_entries - len(StepReport._fields)
+        self.record_size = CLOCK_ENTRIES + problem.y0.numel() // kernels.rows + self._holds
         self.step_bytes = kernels.rows * self.record_size * problem.y0.element_size()
         self.records: Tensor | None = None
-        self.pieces: Array | None = None  # of refined steps: the recorded step, the start in it, and the share of it
+
         (segments, outputs, spans), (rtol, atol) = self.outputs.tables, problem.tolerances
         self.arguments = Arguments(
             problem.y0,
             segments,
             outputs,
-            spans,
+            spans if problem.step_share == 1 else spans * problem.step_share,
             rtol.contiguous(),
             atol.contiguous(),
             max_steps=min(problem.forward.max_steps, 2**31 - 2),
             longest_step=min(problem.forward.longest_step, torch.finfo(problem.y0.dtype).max),
-            exact_error=problem.exact_error,
             stillness=STILL,
             first_row=0,
             row_count=kernels.rows,
@@ -55,13 +56,10 @@ class FusedTape(Tape):
 
     @property
     def step_count(self) -> int:
-        return self.most.recorded if self.pieces is None else len(self.pieces)
+        return self.most.recorded
 
-    def has_exact_step(self) -> bool:
-        return bool(Counters(*self.counters).exact.any() if self.problem.no_wait else self.most.exact)
-
-    def rest(self, failed: Array, of_parts: bool) -> Rest:
-        return Rest(bool(self.most.at_rest), bool(self.most.has_zero))
+    def rests(self, failed: Array) -> bool:
+        return bool(self.most.at_rest)
 
     def sizes(self) -> Iterator[tuple[slice, Array]]:
         for rows, clocks in self._clocks():
@@ -88,51 +86,41 @@ class FusedTape(Tape):
 
     def launches(self) -> Iterator[Arguments]:
         """The arguments of launches that together cover all rows, each with its records."""
-        if self.records is not None and self.pieces is None:
+        if self.records is not None:
             yield self.arguments._replace(tape=self.records, counts=self.counts)
             return
         rows, steps = self._kernels.rows, self.most.recorded
-        needed = (steps if self.records is None else 0) + (0 if self.pieces is None else self.step_count)
-        count = max(1, self.fitting_rows(needed))
+        count = max(1, self.fitting_rows(steps))
         for first in range(0, rows, count):
             size = min(count, rows - first)
-            arguments = self.arguments._replace(first_row=first, row_count=size, counts=self.counts)
-            if self.records is not None:
-                records = self.records if size == rows else self.records[:steps, first : first + size].contiguous()
-            else:
-                records = self.problem.y0.new_empty(steps, size, self.record_size)
-                self._kernels.launch("solve", arguments._replace(tape=records))
-                self.problem.field.usage.slopes += self.evaluations(self.most.attempts)
-            yield self._divided(arguments._replace(tape=records))
+            records = self.problem.y0.new_empty(steps, size, self.record_size)
+            arguments = self.arguments._replace(first_row=first, row_count=size, counts=self.counts, tape=records)
+            self._kernels.launch("solve", arguments)
+            self.problem.field.usage.slopes += self.evaluations(self.most.attempts)
+            yield arguments
 
     def evaluations(self, steps: int, is_forward: bool = True) -> int:
         """The evaluations of a row that takes so many steps. Each stands for one on the whole batch."""
         tableau, chooses_first_step = self.problem.tableau, is_forward and not self.problem.forward.is_fixed
         stages = len(tableau.b) - (tableau._solution_stage is not None)
+        if self._holds:  # the first slope is not inherited, and margins are read within the step
+            stages += len(NODES) - 1 if is_forward else 1
         return steps * stages + len(self.arguments.segments) + chooses_first_step
 
-    def _divided(self, arguments: Arguments) -> Arguments:
-        if self.pieces is None:
-            return arguments
-        y0 = self.problem.y0
-        firsts = upload(np.searchsorted(self.pieces[:, 0], np.arange(self.most.recorded + 1)), y0)
-        finer = y0.new_empty(self.step_count, arguments.row_count, self.record_size)
-        pieces = upload(self.pieces[:, 1:], y0)
-        self._kernels.launch("divide", arguments._replace(first_pieces=firsts, pieces=pieces, finer_tape=finer))
-        return arguments._replace(tape=finer, counts=firsts[self.counts])
-
     def _clocks(self) -> Iterator[tuple[slice, Array]]:
-        """Groups of rows, with the clock entries of their records, or zeros."""
+        """Groups of rows, with the clock entries and the `Holds` of their records, or zeros."""
         for x in self.launches():
             assert x.tape is not None and x.counts is not None
             rows = slice(x.first_row, x.first_row + x.row_count)
             exists = np.arange(self.step_count)[:, None] < x.counts[rows].numpy(force=True)
-            yield rows, np.where(exists[:, :, None], x.tape[: self.step_count, :, :CLOCK_ENTRIES].numpy(force=True), 0)
+            records = x.tape[: self.step_count]
+            entries = torch.cat([records[:, :, :CLOCK_ENTRIES], records[:, :, self.record_size - self._holds :]], dim=2)
+            yield rows, np.where(exists[:, :, None], entries.numpy(force=True), 0)
 
 
 def _reports(clocks: Array, number: int, segment: Segment) -> list[Array]:
     """Each row's steps in one segment, side by side. A row that has run out of them waits at the end."""
-    high, low, size, segments = np.moveaxis(clocks, 2, 0)
+    high, low, size, segments, *holds = np.moveaxis(clocks, 2, 0)
     step, row = np.nonzero((size > 0) & (segments == number))
     slot = step - ((size > 0) & (segments < number)).sum(axis=0)[row]
     shape = len(StepReport._fields), slot.max(initial=-1) + 1, len(segment.end)
@@ -141,4 +129,8 @@ def _reports(clocks: Array, number: int, segment: Segment) -> list[Array]:
     for column, entries in zip(table, (high, low, size), strict=False):
         column[slot, row] = entries[step, row]
     table.end_high[:-1] = table.start_high[1:]
-    return list(np.stack(table, axis=1))
+    held = np.zeros((len(holds), *shape[1:]), dtype=clocks.dtype)
+    held[2:] = np.nan  # a row that waits has its levels free
+    for column, entries in zip(held, holds, strict=True):
+        column[slot, row] = entries[step, row]
+    return list(np.stack([*table, *held], axis=1))

@@ -27,7 +27,7 @@ from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.solvers.engine import Body, Burst
 from odeadjoint.solvers.outputs import Outputs
 from odeadjoint.solvers.tableau import Tableau
-from odeadjoint.solvers.tape import LOG_HEAD, Block, Record, StepReport
+from odeadjoint.solvers.tape import LOG_HEAD, Block, Record
 
 
 class GraphPlan(BatchedPlan):
@@ -81,7 +81,7 @@ class GraphPlan(BatchedPlan):
             loop = self._loop(_Unpacked(body), arguments, 1, tableau)
             loop.body.buffers[0].load(arguments[0])
             loop.body.set_carry(arguments[1])
-            block = _run_forward(loop, inputs, burst._replace(outputs=outputs))
+            block = _run_forward(loop, inputs, burst._replace(outputs=outputs), body.scheme.report_entries)
             state = loop.body.carry()
         self.confirm()
         if burst.is_read:
@@ -96,7 +96,7 @@ class GraphPlan(BatchedPlan):
         self._settings = library_settings()  # a backward pass need not have those of its solve
         return outputs.in_order(cotangent) if outputs.has_interior else None
 
-    def reverse(self, body: ReverseStep, sweep: Any, block: Block, seeds: Any) -> tuple[Any, Tensor | None]:
+    def reverse(self, body: ReverseStep, sweep: Any, block: Block, seeds: Any) -> Any:
         (states, _, residuals), outputs = block.columns, seeds and seeds[0]
         y, log = states[0], _log_of(block)
         stages = y.new_empty(len(y), 1 + len(body.scheme.tableau.b), y.shape[1]) if outputs else None
@@ -106,21 +106,22 @@ class GraphPlan(BatchedPlan):
         arguments = [PackedTree.of(x) for x in given]
         with self._lock:
             loop = self._loop(body, arguments, 0, outputs.tableau if outputs else body.scheme.tableau, y)
-            buffers, measured = loop.body.buffers, y.new_empty(block.length) if body.embedded else None
+            buffers = loop.body.buffers
             loop.body.set_carry(arguments[0])
             if residuals is None:
                 buffers[3].load(arguments[3])
             dense = output_arguments(outputs, seeds[1], buffers[1].buffer) if outputs else {}
             places = zip(buffers[-len(columns) :], map(_first_row, columns), strict=True)
             loads = [Move(buffer.buffer.data_ptr(), x.data_ptr(), x.nbytes, x.nbytes) for buffer, x in places]
-            stores = [] if measured is None else [_store(measured, loop.body.parts[1])]
-            loop.run(Control(is_backward=1, rows=len(y), width=y.shape[1], log=log.data_ptr(), **dense), stores, loads)
+
+            sizes = {"rows": len(y), "width": y.shape[1], "report_entries": log.shape[1]}
+            loop.run(Control(is_backward=1, log=log.data_ptr(), **sizes, **dense), [], loads)
             sweep = loop.body.carry()
         if block.known:
             self._field.usage.add(loop.usage, block.length)
         else:
             self._field.usage.per_step = loop.usage.vjps
-        return sweep, measured
+        return sweep
 
     def _loop(
         self, body: Body, arguments: list[PackedTree], carried: int, tableau: Tableau, y: Any = None
@@ -172,11 +173,11 @@ class _Unpacked:
         return state, report, *(x if x is None else x.contiguous() for x in (y, stages)), residuals
 
 
-def _run_forward(loop: DeviceLoop, inputs: Any, burst: Burst) -> Block:
+def _run_forward(loop: DeviceLoop, inputs: Any, burst: Burst, entries: int) -> Block:
     """Allocate a block, and launch the loop that fills it."""
     body, state = loop.body, loop.carry_views
     (rows, width), is_logged = state.y.shape, burst.is_read or any(burst.stored)
-    log = state.y.new_empty(LOG_HEAD + burst.steps * is_logged, len(StepReport._fields), rows)
+    log = state.y.new_empty(LOG_HEAD + burst.steps * is_logged, entries, rows)
     size, report = log.nbytes // len(log), body.parts[1].data_ptr()
     stores = [Move(log.data_ptr() + size, report, size), Move(log.data_ptr() + LOG_HEAD * size, report, size, size)]
     del stores[1 + is_logged :]

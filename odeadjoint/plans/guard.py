@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 
 from odeadjoint.compiler.targets.target import Graphs
@@ -34,6 +33,7 @@ class Guard:
         self._compiled, self._constants = weakref.ref(compiled), [weakref.ref(x) for x in trace.constants]
         self._kinds, self._parameters = _kinds(trace.constants), trace.parameters
         self._time_dtype, self._inner_dtype = field.time_dtype if field.reads_time else None, trace.inner_dtype
+        self._switches = field.watch.table and field.watch.table.copy(), field.watch.has_kinks
         self._entries: list[Any] | None = None  # of a call trace that agreed with a trace
         self._captured: list[weakref.ref[Tensor]] = []
         self._tries_call_traces: bool | None = None  # unknown until a trace has been asked
@@ -58,11 +58,13 @@ class Guard:
         self, compiled: CompiledField, constants: list[Tensor], field: EagerField, check: Callable[[], None] | None
     ) -> Plan:
         """The plan for a solve that has not called `f`."""
-        self.set_precision(field)
+        self.prime(field)
         return compiled.plan(constants, field, check)
 
-    def set_precision(self, field: EagerField) -> None:
+    def prime(self, field: EagerField) -> None:
+        """Tell `field` what must be known of `f` before any call of it."""
         field.function.set_inner_dtype(self._inner_dtype)
+        field.watch.recall(*self._switches)
 
     def trust(self, field: EagerField, constants: list[Tensor], spot_check: Evaluation | None = None) -> None:
         """Give `field` what a trace would find, in place of one."""
@@ -75,9 +77,10 @@ class Guard:
             self.trust(field, constants, calls.spot_check)
             return True
         with suppress(CannotCompile):
-            if self.matches(trace := FieldTrace(field, times[0], y0, torch.ones_like(y0))):
+            if self.matches(trace := FieldTrace(field, times[0], y0)):
                 self._learn(trace, calls, times[1])
                 return True
+        field.watch.forget()
         return False
 
     def _learn(self, trace: FieldTrace, calls: CallTrace | None, other_time: Tensor) -> None:

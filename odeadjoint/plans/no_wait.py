@@ -13,11 +13,12 @@ from torch import Tensor
 from odeadjoint.core.errors import Status
 from odeadjoint.core.tolerances import Tolerances
 from odeadjoint.sensitivity import memory
-from odeadjoint.sensitivity.batched_tape import BatchedTape, motion, near_zero
+from odeadjoint.sensitivity.batched_tape import BatchedTape, motion
 from odeadjoint.sensitivity.problem import STILL, Problem
-from odeadjoint.solvers.bodies import InitSegment, State, TryStep, final_status, replace_lost_rows
+from odeadjoint.solvers.bodies import InitSegment, State, final_status, replace_lost_rows
 from odeadjoint.solvers.engine import Burst
 from odeadjoint.solvers.segment import Forward, SegmentBounds, SegmentInputs
+from odeadjoint.solvers.switched import try_step
 from odeadjoint.solvers.tape import Counters, Opening, Record
 
 _MOST_ATTEMPTS = 2**24  # which float32 can count
@@ -26,11 +27,12 @@ _MOST_ATTEMPTS = 2**24  # which float32 can count
 def forward(problem: Problem) -> BatchedTape:
     assert problem.no_wait is not None
     plan, stepping, (segments, _, spans) = problem.plan, problem.forward, problem.no_wait.tables
+    spans = spans if problem.step_share == 1 else spans * problem.step_share
     tape, y, healthy = BatchedTape(problem, problem.storage()), problem.y0, None
     tape.values, bursts = tape.outputs.blank(), _bursts(tape, len(segments))
     system, max_steps = Forward(bool(bursts[0].stored.residuals)), min(stepping.max_steps, _MOST_ATTEMPTS)
     start = plan.bind(_StartSegment(InitSegment(stepping.scheme, system), stepping.longest_step))
-    body = TryStep(stepping.scheme, system, gives_stages=tape.outputs.has_interior)
+    body = try_step(stepping.scheme, system, tape.outputs.has_interior)
     if len(y) > 1:
         y, healthy = plan.bind(_healthy_start)(segments[0], y)
     state, block = None, None
@@ -53,7 +55,7 @@ def _bursts(tape: BatchedTape, segments: int) -> list[Burst]:
     """The blocks of each segment."""
     problem = tape.problem
     assert problem.no_wait is not None
-    if not problem.field.collecting:
+    if not problem.needs_tape:
         return [Burst(_MOST_ATTEMPTS, Record(False, False, False), is_read=False)]
     expected, most = problem.no_wait[1:]
     residuals = Burst(memory.with_headroom(expected), Record(True, False, True), is_read=False)
@@ -106,11 +108,8 @@ class _Finish:
         status, is_spent = final_status(state), head.flatten()[1] >= self.max_steps
         status = status.masked_fill((status == int(Status.TAPE_FULL)) & is_spent, int(Status.MAX_STEPS))
         status = status if healthy is None else status.where(healthy, int(Status.NOT_FINITE))
-        recorded, unknown = state.steps.where(status == 0, 0.0), torch.zeros_like(status)
+        recorded = state.steps.where(status == 0, 0.0)
         at_rest = recorded.sign().where(motion((rtol, atol), y0, state.y)[:, None] <= STILL, 0.0)
-        rejected, has_zero = (
-            state.attempts - state.steps,
-            near_zero(atol, y0, state.y).to(status.dtype).amax(dim=1, keepdim=True),
-        )
-        counters = Counters(status, state.steps, rejected, state.attempts, recorded, unknown, at_rest, has_zero)
+        rejected = state.attempts - state.steps
+        counters = Counters(status, state.steps, rejected, state.attempts, recorded, at_rest)
         return state.y, torch.stack(counters)[:, :, 0].long()

@@ -23,6 +23,7 @@ from odeadjoint.plans.graph import GraphCompiler
 from odeadjoint.plans.guard import Guard
 from odeadjoint.plans.lru import LRU
 from odeadjoint.sensitivity.interfaces import Plan
+from odeadjoint.sensitivity.schedule import forget_schedules
 
 NEEDS_NVIDIA = "graphs need an NVIDIA GPU"
 NEEDS_AUTOGRAD = 'adjoint="direct" needs autograd to see every step'
@@ -50,6 +51,7 @@ def clear_graph_cache() -> None:
     """Forget every compiled field and refusal, and free CUDA graphs' buffers. Kernels stay in the cache folder."""
     _cache.clear()
     forget_refusals()
+    forget_schedules()
 
 
 def repeated_solves() -> LRU[Any]:
@@ -128,14 +130,14 @@ def _compiled_plan(
     spec: Spec, compilers: list[Compiler], field: EagerField, times: Tensor, y0: Tensor, refusals: dict[str, str]
 ) -> Selection | None:
     contexts = tuple([x.context for x in compilers])
-    shapes, needs = (times.shape, y0.shape, y0.dtype), (field.collecting, field.needs_jacobian)
+    shapes, needs = (times.shape, y0.shape, y0.dtype), (field.collecting, field.needs_jacobian, field.watch.options[:2])
     site = (field.function.site, shapes, needs, contexts, spec.engine, *refusals.values())
     is_prepared = spec.is_prepared
     if not (field.probed or is_prepared) and (guard := _cache.predict(site)) and (target := guard.target()):
         # The GPU starts on what this call site did the last two times, while the host checks that it still does.
         check = partial(_check, guard, site, field, target[1], times, y0)
         return Selection(guard.plan(*target, field, check), guard.reason, guard)
-    trace, is_optional = FieldTrace(field, times[0], y0, torch.ones_like(y0)), spec.engine == "auto"
+    trace, is_optional = FieldTrace(field, times[0], y0), spec.engine == "auto"
     for compiler in compilers:
         key = (trace.signature, compiler.context)
         try:

@@ -19,14 +19,20 @@ class Checkpoint:
     Args:
         checkpoints: About how many states to store, however many steps there are. The rest are
             recomputed. By default everything is kept for as long as it fits in memory.
-        refine: Split adaptive steps that are too coarse for the gradient, as those of a state at rest are.
+        refine: Estimate the gradient's error now and then, and take finer steps if it is too large.
+        gradient_rtol: The relative error that is acceptable. The default follows `rtol`.
     """
 
     checkpoints: int | None = None
     refine: bool = True
+    gradient_rtol: float | None = None
 
     def __post_init__(self) -> None:
         _check_count(self.checkpoints)
+        if (target := self.gradient_rtol) is not None and not (isinstance(target, numbers.Real) and 0 < target < 1):
+            raise ValueError(f"gradient_rtol must be a number between 0 and 1, or None, not {target!r}")
+        if target is not None and not self.refine:
+            raise ValueError("gradient_rtol needs refine=True")
 
 
 @dataclass(frozen=True, kw_only=True)

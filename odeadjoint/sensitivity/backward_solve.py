@@ -90,7 +90,7 @@ class BackwardSolve:
         if checkpoints is None:  # there were no steps
             return
         for start, stop, stored in checkpoints.intervals(len(tape.reports)):
-            before, checkpoint = self.at, (StepReport(*tape.reports[start]).start_high, stored)
+            before, checkpoint = self.at, (StepReport.of(tape.reports[start]).start_high, stored)
             goal, known = tape.landmarks.get(start, checkpoint)
             if not self._reaches(goal, known, stop - start):
                 self.at, self._loop, self._repairs = before, self._new_loop(), self._repairs + 1
@@ -164,7 +164,7 @@ class BackwardSolve:
         """Solve back through the forward steps from `start` that have these stages, padded to `length`."""
         padding = length - len(stages)
         reports = self._tape.reports[start : start + len(stages)]
-        report = StepReport(*np.stack(reports[:1] * padding + reports, axis=2))
+        report = StepReport.of(np.stack(reports[:1] * padding + reports, axis=2))
         sizes = np.where(np.arange(length) < padding, 0, report.size)
         steps = np.stack(
             [report.start_high, report.start_low, sizes, sizes * self._problem.timeline.direction[:, None]]
@@ -241,7 +241,7 @@ class BackwardSolve:
 
     def _failure(self) -> Exception:
         problem, loop = self._problem, self._loop
-        report = StepReport(*loop.failures)
+        report = StepReport.of(loop.failures)
         failure_state = FailureState(
             loop.status, report, np.where(loop.status != 0, -report.end_high, self.at.time), self.at.y, loop.attempts
         )

@@ -16,7 +16,7 @@ from odeadjoint.sensitivity.checkpoints import Checkpoints
 from odeadjoint.sensitivity.hook import Transition
 from odeadjoint.sensitivity.interfaces import Storage
 from odeadjoint.sensitivity.problem import STILL, Problem
-from odeadjoint.sensitivity.tape import Rest, Tape
+from odeadjoint.sensitivity.tape import Tape
 from odeadjoint.solvers.bodies import ReplayStep
 from odeadjoint.solvers.outputs import Steps
 from odeadjoint.solvers.tape import Block, Opening, Progress, Record, StepReport
@@ -150,7 +150,7 @@ class BatchedTape(Tape):
     def replay(self, index: int, y: Tensor, keep: Literal["nothing", "stages"]) -> tuple[Tensor, Any]:
         """Take step `index` again from its first state `y`. Returns its last state, and what `keep` names."""
         body = self.problem.plan.bind(ReplayStep(self.problem.forward.scheme, keep))
-        y, stages = body(self.inputs_of(index), upload(self.reports[index][:3, :, None], y), y)
+        y, stages = body(self.inputs_of(index), upload(self.reports[index][:, :, None], y), y)
         return y, stages
 
     def advance(self, y: Tensor, start: int, stop: int) -> Tensor:
@@ -178,32 +178,35 @@ class BatchedTape(Tape):
             yield replace(block, inputs=self.inputs_of(stop)) if needs_drive else block
 
     def sizes(self) -> Iterator[tuple[slice, Array]]:
-        yield slice(None), self._stacked.size
+        yield slice(None), self.stacked_sizes
 
     @cached_property
-    def _stacked(self) -> StepReport:
-        return StepReport(*np.array(self.reports).swapaxes(0, 1))
+    def stacked_sizes(self) -> Array:
+        return StepReport.of(np.array(self.reports).swapaxes(0, 1)).size
 
     def has_exact_step(self) -> bool:
-        # A recording's log is read anew after each replay.
-        reports = replace(self.blocks[0], known=None).reports if self.problem.no_wait else self.reports
-        if not len(reports):
+        if not self.reports:
             return False
-        report = StepReport(*np.asarray(reports).swapaxes(0, 1))
-        span = report.size.sum(axis=0) if self.problem.no_wait else self.problem.timeline.span
-        return bool(((report.error <= self.problem.exact_error) & (report.size > span / 4)).any())
+        report = StepReport.of(np.asarray(self.reports).swapaxes(0, 1))
+        return bool(((report.error <= self.problem.exact_error) & (report.size > self.problem.timeline.span / 4)).any())
 
-    def rest(self, failed: Array, of_parts: bool) -> Rest:
+    def rests(self, failed: Array) -> Tensor:
         problem = self.problem
-        (_, atol), y0 = problem.tolerances, problem.y0
-        moved = motion(problem.tolerances, y0, self.final_state)
+        moved = motion(problem.tolerances, problem.y0, self.final_state)
         if (idle := failed | (problem.timeline.columns.span == 0)).any():
-            moved = moved.masked_fill(upload(idle, y0), torch.inf)
-        part = of_parts and near_zero(atol, y0, self.final_state).any()
-        return Rest(moved.amin() <= STILL, part)
+            moved = moved.masked_fill(upload(idle, moved), torch.inf)
+        return moved.amin() <= STILL
+
+    def stand_in_for(self, original: Tape) -> None:
+        super().stand_in_for(original)
+        self.original_steps = original.steps if isinstance(original, BatchedTape) else None
 
     def can_be_refined(self, failed: Array) -> bool:
-        return super().can_be_refined(failed) and self.problem.y0.numel() > 0 and self._stacked.size[:, ~failed].any()
+        return (
+            super().can_be_refined(failed)
+            and self.problem.y0.numel() > 0
+            and bool(self.stacked_sizes[:, ~failed].any())
+        )
 
     def batched(self) -> "BatchedTape":
         return self
@@ -213,11 +216,6 @@ def motion(tolerances: tuple[Tensor, Tensor], y0: Tensor, y: Tensor) -> Tensor:
     """How far each row has moved, in tolerances."""
     rtol, atol = tolerances
     return torch.linalg.vector_norm((y - y0) / torch.addcmul(atol, rtol, y0.abs()), dim=1)
-
-
-def near_zero(atol: Tensor, y0: Tensor, y: Tensor) -> Tensor:
-    """Which entries are within `atol` of zero at both ends."""
-    return (y0.abs() + y.abs()) * y0.shape[1] ** 0.5 <= atol
 
 
 def _has_wild_error(block: Block) -> bool:

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from odeadjoint.core.host import Array
 from odeadjoint.sensitivity.adjoints import DEFAULT_CHECKPOINTS
-from odeadjoint.sensitivity.interfaces import Adjoint, Gradients, Storage
+from odeadjoint.sensitivity.interfaces import Adjoint, Gradients, Storage, Verdict
 from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.sensitivity.stiff_refinement import refinement_for
 from odeadjoint.sensitivity.tape import Tape
@@ -22,11 +22,11 @@ class CheckpointedAdjoint(Adjoint):
             return Storage("states", self.checkpoints or DEFAULT_CHECKPOINTS)
         return Storage("activations")
 
-    def backward(self, tape: Tape, outputs: Outputs, cotangent: Tensor, failed: Array) -> tuple[Gradients, str]:
+    def backward(self, tape: Tape, outputs: Outputs, cotangent: Tensor, failed: Array) -> tuple[Gradients, Verdict]:
         problem = tape.problem
 
         if not (self.refine and tape.can_be_refined(failed) and cotangent.numel()):
-            return problem.plan.backward(tape, outputs, cotangent), ""
-        problem.field.retain_activations |= not problem.field.is_compiled
+            return problem.plan.backward(tape, outputs, cotangent), Verdict()
+
         refinement = refinement_for(tape)(tape, outputs, cotangent, failed, problem.plan.reevaluating)
-        return refinement.run(), refinement.note
+        return refinement.run(), refinement.verdict

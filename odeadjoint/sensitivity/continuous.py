@@ -10,7 +10,7 @@ from odeadjoint.core.host import Array, unit_of
 from odeadjoint.core.totals import zero_totals
 from odeadjoint.sensitivity.adjoints import DEFAULT_CHECKPOINTS
 from odeadjoint.sensitivity.backward_solve import BackwardSolve, may_pass_outputs
-from odeadjoint.sensitivity.interfaces import Adjoint, Gradients, Storage
+from odeadjoint.sensitivity.interfaces import Adjoint, Gradients, Storage, Verdict
 from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.sensitivity.quadrature import quadratures, unresolved_parameter
 from odeadjoint.sensitivity.tape import Tape
@@ -28,7 +28,7 @@ class ContinuousAdjoint(Adjoint):
     def _solve(self, solve: BackwardSolve) -> None:
         """Take `solve` back to the start."""
 
-    def backward(self, tape: Tape, outputs: Outputs, cotangent: Tensor, failed: Array) -> tuple[Gradients, str]:
+    def backward(self, tape: Tape, outputs: Outputs, cotangent: Tensor, failed: Array) -> tuple[Gradients, Verdict]:
         problem = tape.problem
         # At unit size, no loss is too small or too large for the tolerances and the squares of step control.
         unit = unit_of(cotangent)
@@ -44,7 +44,7 @@ class ContinuousAdjoint(Adjoint):
                         raise
                     # As autograd does, so that a gradient scaler can see the overflow and skip the step.
                     lost = [x * torch.nan for x in zero_totals(problem.field.parameters)]
-                    return Gradients(problem.y0 * torch.nan, lost), ""
+                    return Gradients(problem.y0 * torch.nan, lost), Verdict()
                 integral, note = quadrature.read(solve.at.integral), "; ".join(filter(None, [solve.note(), effort]))
                 unresolved = unresolved_parameter(problem, integral, quadrature.allowed_error(solve.steps))
                 if unresolved is None:
@@ -54,7 +54,7 @@ class ContinuousAdjoint(Adjoint):
                     f"the gradient of {problem.field.guard.name_of(unresolved)} varies too fast in time to be "
                     "integrated to the tolerance. Declare any jumps in `stops`, or set a small dt."
                 )
-        return Gradients(solve.at.adjoint / unit, [x / unit.to(x.device) for x in integral.totals]), note
+        return Gradients(solve.at.adjoint / unit, [x / unit.to(x.device) for x in integral.totals]), Verdict(note)
 
 
 class InterpolatingAdjoint(ContinuousAdjoint):

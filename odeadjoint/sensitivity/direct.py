@@ -17,7 +17,8 @@ from odeadjoint.core.isolation import isolated
 from odeadjoint.core.torch_private import is_vectorized, saved_tensor_hooks_suspended
 from odeadjoint.core.vector_field import VectorField
 from odeadjoint.sensitivity.batched_tape import BatchedTape
-from odeadjoint.sensitivity.interfaces import Adjoint, Storage
+from odeadjoint.sensitivity.crossing_terms import PlainCrossings
+from odeadjoint.sensitivity.interfaces import Adjoint, Storage, Verdict
 from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.sensitivity.stiff_refinement import refinement_for
 from odeadjoint.solvers.bodies import ReplayStep
@@ -50,11 +51,11 @@ class OnePassAdjoint(Adjoint):
         return Storage("nothing")
 
 
-def resolve_steps(tape: BatchedTape, failed: Array) -> tuple[BatchedTape, str]:
-    """Steps that resolve the gradient, and a note. An arbitrary loss stands in for all that may come."""
+def resolve_steps(tape: BatchedTape, failed: Array) -> tuple[BatchedTape, Verdict]:
+    """Steps that resolve the gradient, and the verdict. An arbitrary loss stands in for all that may come."""
     problem, field, original = tape.problem, tape.problem.field, tape
     if not (problem.adjoint.refine and tape.can_be_refined(failed) and problem.plan.differentiable):
-        return tape, ""
+        return tape, Verdict()
     cotangent = fixed_noise(tape.outputs.blank()) * upload(1.0 - failed[:, None], problem.y0)
     with torch.no_grad(), saved_tensor_hooks_suspended(), isolated(field.parameters):
         if not tape.has_all_activations or (field.is_compiled and not problem.adjoint.uses_autograd):
@@ -67,18 +68,20 @@ def resolve_steps(tape: BatchedTape, failed: Array) -> tuple[BatchedTape, str]:
             refinement.run()
         except RuntimeError as error:
             # The values are still good, and a backward pass will raise the same.
-            return original, f"the steps were not checked, because the backward pass of f fails: {error}"
+            return original, Verdict(f"the steps were not checked, because the backward pass of f fails: {error}")
         finally:
             if refinement.tape is not original:
                 refinement.tape.batched().release()
-    return refinement.tape.batched(), refinement.note
+    return refinement.tape.batched(), refinement.verdict
 
 
 def replay_under_autograd(tape: BatchedTape, frame: Frame, y0: Tensor) -> Steps:
     """Take the accepted steps again from `y0`. Autograd never sees a rejected one, which may hold NaN."""
     problem, y, stages = tape.problem, y0, []
     stepper, is_fixed = problem.forward.scheme.stepper, problem.forward.is_fixed
-    step = stepper.differentiable_steps(problem.field, frame, problem.y0, is_fixed) or _plain_step(problem, frame)
+    crossings = PlainCrossings(frame, problem.field, problem.y0) if problem.forward.scheme.slots else None
+    field, own = (crossings.field, crossings.frame) if crossings else (problem.field, frame)
+    step = stepper.differentiable_steps(field, own, problem.y0, is_fixed) or _plain_step(problem, own)
     with _from_the_start(problem.field):
         for index, report in enumerate(tape.reports):
             with frame.outside():
@@ -88,13 +91,13 @@ def replay_under_autograd(tape: BatchedTape, frame: Frame, y0: Tensor) -> Steps:
                 )
             if problem.hook and index in tape.transitions:
                 y = problem.hook.under_autograd(problem, tape.transitions[index].number, y)
-            y, step_stages = step(inputs, clock, y)
+            y, step_stages = crossings.step(step, inputs, report, y) if crossings else step(inputs, clock, y)
             stages.append(step_stages)
-    return Steps(tape.reports, stages, y0, y)
+    return Steps(tape.reports, stages, y0, crossings.final_state(y) if crossings else y)
 
 
 def _plain_step(problem: Problem, frame: Frame) -> Callable[[SegmentInputs, Tensor, Tensor], tuple[Tensor, Any]]:
-    body = partial(ReplayStep(problem.forward.scheme, "stages"), cast(VectorField, frame.f))
+    body = partial(ReplayStep(problem.forward.scheme._replace(slots=0), "stages"), cast(VectorField, frame.f))
     return lambda inputs, report, y: body(
         inputs._replace(bounds=SegmentBounds(*map(frame.lift, inputs.bounds))), frame.lift(report), y
     )
@@ -107,7 +110,7 @@ def watch_half_precision(tape: BatchedTape, values: Tensor) -> None:
         return
     evaluations = len(reports) * len(tape.problem.tableau.b)
     coarse = [x.dtype for x in field.parameters if evaluations * torch.finfo(x.dtype).eps > _MOST_ROUNDING]
-    step = StepReport(*np.stack(reports, axis=1)).size.max()
+    step = StepReport.of(np.stack(reports, axis=1)).size.max()
     # A stage's share of a step is as low as a hundredth, and subnormal numbers keep a few digits more.
     smallest = torch.finfo(torch.float16).tiny / step if field.function.uses_float16 else 0.0
 

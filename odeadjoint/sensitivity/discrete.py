@@ -6,14 +6,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from odeadjoint.core.host import max_norms, unit_for
+from odeadjoint.core.host import unit_for
 from odeadjoint.core.totals import accumulate, zero_totals
 from odeadjoint.core.vector_field import ParameterizedField, VectorField
+from odeadjoint.sensitivity.crossing_terms import CrossingSweep, add_crossing_term, start_sweep
 from odeadjoint.solvers.bodies import ReplayStep
 from odeadjoint.solvers.control import Scheme
 from odeadjoint.solvers.segment import SegmentInputs
-from odeadjoint.solvers.steppers.base import BackwardStep, Cotangents, Stepper
+from odeadjoint.solvers.steppers.base import BackwardStep, Cotangents
 from odeadjoint.solvers.tape import Residuals
+
+_WILD = 1e30
 
 
 class HLambda(NamedTuple):
@@ -30,46 +33,51 @@ class Sweep(NamedTuple):
     totals: list[Tensor]
     h_lambda: HLambda | None
     memory: Any  # the stepper's
+    crossings: CrossingSweep | None = None
 
 
 @dataclass(frozen=True)
 class InitSweep:
     """Starts from the last state's cotangent. The `largest` of any output is given if `h_lambda` is wanted."""
 
-    stepper: Stepper
+    scheme: Scheme
     in_phase: bool
 
     def __call__(self, field: ParameterizedField, last: Tensor, largest: Tensor | None) -> tuple[Sweep]:
         h_lambda = None if largest is None else HLambda(unit_for(largest), last.new_zeros(2))
-        cotangents, memory = Cotangents(last, torch.zeros_like(last)), self.stepper.init_backward(last, self.in_phase)
-        return (Sweep(cotangents, zero_totals(field.parameters), h_lambda, memory),)
+        cotangents = Cotangents(last, torch.zeros_like(last))
+        memory = self.scheme.stepper.init_backward(last, self.in_phase)
+        crossings = start_sweep(last, self.scheme.slots) if self.scheme.has_terms else None
+        return (Sweep(cotangents, zero_totals(field.parameters), h_lambda, memory, crossings),)
 
 
 @dataclass(frozen=True)
 class ReverseStep:
-    """Pulls a sweep back through one step. With `embedded`, it differentiates the method that estimates the error.
-
-    Also returns the step's `h_lambda`, or for a stiff method, where a large one is no fault, its cancellation.
-    """
+    """Pulls a sweep back through one step. With `measures_rounding`, it sums cancellation in place of `h_lambda`."""
 
     scheme: Scheme
-    embedded: bool
+    measures_rounding: bool
 
     def __call__(
         self, field: VectorField, sweep: Sweep, seeds: Tensor | None, residuals: Residuals | None, *start: Any
-    ) -> tuple[Sweep, Any]:
+    ) -> tuple[Sweep]:
         """Without `residuals`, the step is replayed from `start`: its segment's inputs, its report and its state."""
         stepper = self.scheme.stepper
         residuals = residuals or ReplayStep(self.scheme, "activations")(field, *start)[1]
-        weights = stepper.error_weights if self.embedded else ()
-        (dt, activations, own), totals = residuals, list(sweep.totals)
-        step = BackwardStep(field, dt, activations, own, sweep.cotangents, seeds, weights, totals, sweep.memory)
-        cotangents, h_lambda, measured = stepper.step_vjp(step), sweep.h_lambda, None
+
+        (dt, activations, own, held), totals, crossings = residuals, list(sweep.totals), sweep.crossings
+        step = BackwardStep(
+            field, dt, activations, own, sweep.cotangents, seeds, self.measures_rounding, totals, sweep.memory
+        )
+        if crossings:
+            crossings = add_crossing_term(step, held, crossings, stepper.tableau._solution_stage)
+        cotangents, h_lambda = stepper.step_vjp(step), sweep.h_lambda
+        if held and self.scheme.is_fsal:  # each step has evaluated its own first slope
+            cotangents = _pull_first_slope(field, cotangents, held.first_activations, totals)
         if h_lambda:
-            measured = self._measure(step, h_lambda.unit)
-            term = measured**stepper.tableau._error_power if step.products else torch.zeros_like(measured)
+            term = self._measure(step, h_lambda.unit)
             h_lambda = h_lambda._replace(sums=h_lambda.sums + torch.stack([term, torch.ones_like(term)]))
-        return Sweep(cotangents, totals, h_lambda, step.memory), measured if self.embedded else None
+        return (Sweep(cotangents, totals, h_lambda, step.memory, crossings),)
 
     def _measure(self, step: BackwardStep, unit: Tensor) -> Tensor:
         if not step.products:
@@ -77,9 +85,10 @@ class ReverseStep:
         pushed, pulled = zip(*step.products, strict=True)
         scales = torch.stack([unit.expand_as(step.dt), unit * step.dt])[:, None]
         both = (torch.stack([*pushed, *pulled]).unflatten(0, (2, -1)) * scales).flatten(1)
-        # The embedded sweep runs when steps may be wild. The maximum norm then has no squares to overflow.
-        before, after = (max_norms(both) if self.embedded else torch.linalg.vector_norm(both, dim=1)).unbind()
-        return after / before.clamp(min=1e-18)
+        before, after = torch.linalg.vector_norm(both, dim=1).unbind()
+        # Once a sweep has overflowed, it shows nothing of earlier steps.
+        ratio = (after / before.clamp(min=1e-18)).clamp(max=_WILD ** (1 / (power := self.scheme.tableau._error_power)))
+        return (ratio**power).where(before - before == 0, 0.0)
 
 
 def opening_activations(field: VectorField, inputs: SegmentInputs, y: Tensor) -> tuple[Any]:
@@ -92,7 +101,11 @@ def reverse_opening(field: VectorField, sweep: Sweep, activations: Any, inputs: 
     """Pull back the FSAL slope with which a segment starts. Without `activations`, it is evaluated again at `y`."""
     if y is not None:
         (activations,) = opening_activations(field, inputs, y)
-    (of_y, of_slope), totals = sweep.cotangents, list(sweep.totals)
-    pulled, grads = field.vjp(activations, of_slope, True)
+    totals = list(sweep.totals)
+    return (sweep._replace(cotangents=_pull_first_slope(field, sweep.cotangents, activations, totals), totals=totals),)
+
+
+def _pull_first_slope(field: VectorField, cotangents: Cotangents, activations: Any, totals: list[Tensor]) -> Cotangents:
+    pulled, grads = field.vjp(activations, cotangents.slope, True)
     accumulate(totals, grads)
-    return (sweep._replace(cotangents=Cotangents(of_y + pulled, torch.zeros_like(of_slope)), totals=totals),)
+    return Cotangents(cotangents.y + pulled, torch.zeros_like(cotangents.slope))

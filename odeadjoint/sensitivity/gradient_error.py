@@ -1,38 +1,71 @@
-"""How far two gradients for one cotangent are apart, in units of what the solve's tolerances allow."""
+"""The relative error of a gradient, from a better one for the same cotangent, and how large it may be."""
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from odeadjoint.core.host import Array, as_real, unit_of
+from odeadjoint.core.host import as_real, fixed_noise, largest_of, unit_of
 from odeadjoint.sensitivity.interfaces import Gradients
 from odeadjoint.sensitivity.tape import Tape
 
+_LARGEST_TARGET = 0.1
+_SHARE_OF_TERMS = 0.25  # below which a sum counts as having cancelled
+_FLOOR = 4.0  # tolerances of the loss
 
-@np.errstate(all="ignore")
-def differences(found: Gradients, other: Gradients, tape: Tape, cotangent: Tensor, share: float) -> Array:
-    """For y0 and each parameter. Above a floor, each may be off by this `share` of its size."""
+
+def target_of(tape: Tape, steps: int) -> float:
+    """Across a kink, the gradient converges with the root of the tolerance. Otherwise each step adds a few."""
+    problem = tape.problem
+    if problem.adjoint.gradient_rtol is not None:
+        return problem.adjoint.gradient_rtol
+    with_kinks = min(3 * problem.rtol**0.5, _LARGEST_TARGET)
+    return with_kinks if problem.field.watch.has_kinks else min(max(300, 16 * steps) * problem.rtol, with_kinks)
+
+
+def scrambled(cotangent: Tensor) -> Tensor:
+    """With arbitrary signs. Its gradient is about as large as the terms are that cancel at an optimum."""
+    return cotangent * fixed_noise(cotangent).sign()
+
+
+@torch.no_grad()
+def relative_errors(
+    found: Gradients, better: Gradients, terms: Gradients | None, tape: Tape, cotangent: Tensor, target: float
+) -> Tensor:
+    """For y0 and each parameter, on the device. `terms` is the gradient for the `scrambled` cotangent."""
     problem, unit = tape.problem, unit_of(cotangent)
-    values, rough = [found.y0, *found.parameters], [other.y0, *other.parameters]
+    values, rough = [better.y0, *better.parameters], [found.y0, *found.parameters]
     rough += [torch.zeros_like(x) for x in values[len(rough) :]]  # finer steps may have met a new branch of `f`
-    if problem.is_stiff:  # whose rates span many decades, so that a small gradient may matter most
-        scales = [1.0, *map(_scale, problem.parameters)]
-        values, rough = ([x * scale for x, scale in zip(xs, scales, strict=True)] for xs in (values, rough))
-    sizes, errors = _norms(values, unit), _norms([a - b for a, b in zip(values, rough, strict=True)], unit)
+    # Rates may span many decades, and the small gradient of a large one matters as much as any.
+    weights = [1.0, *map(_weight, problem.parameters)]
+    sizes = _norms(values, weights, unit)
+    errors = _norms([a - b for a, b in zip(values, rough, strict=True)], weights, unit)
+    scales = (
+        sizes
+        if terms is None
+        else sizes.maximum(_norms([terms.y0, *terms.parameters], weights, unit) * _SHARE_OF_TERMS)
+    )
+    # A gradient that decays or cancels to nothing is held to what the solution's error means for the loss.
     eps = problem.field.gradient_eps
     noise = min(100 * eps, 1e-3)
-    # A gradient that decays or cancels to nothing is held to what the solution's error means for the loss.
-    loss_sizes = _norms([cotangent, cotangent * _state_size(tape)], unit)
-    floors = max(problem.rtol, noise) * loss_sizes.repeat([1, len(sizes) - 1])
-    floors[1:] += noise * sizes[1:].max(initial=0)
-    errors[0] = errors[0] if problem.field.state_requires_grad else 0
-    return np.where(errors == 0, 0.0, errors / ((share + 2 * eps) * sizes + floors))
+    of_y0, of_others = (
+        _norms([cotangent, cotangent * _state_size(tape)], [1.0, 1.0], unit) * max(problem.rtol, noise)
+    ).split(1)
+    elasticities = sizes[1:] * torch.stack([_smallness(x).to(unit) for x in problem.parameters] or [unit])
+    floors = torch.cat([of_y0, (of_others + noise * largest_of(elasticities)).expand(len(sizes) - 1)])
+    relative = errors / (scales + (_FLOOR * floors + 4 * eps * sizes) / target)
+    relative = relative.where(errors != 0, 0.0)
+    return relative if problem.field.state_requires_grad else torch.cat([torch.zeros_like(of_y0), relative[1:]])
 
 
-def _scale(parameter: Tensor) -> Tensor | float:
+def _weight(parameter: Tensor) -> Tensor | float:
     return parameter.detach().abs().clamp(min=1) if parameter.layout == torch.strided else 1.0
+
+
+def _smallness(parameter: Tensor) -> Tensor:
+    """The gradient of a tiny parameter is large for its unit alone, and says nothing of the others' rounding."""
+    is_dense = parameter.layout == torch.strided
+    return largest_of(parameter.detach().abs()).clamp(max=1) if is_dense else torch.ones((), device=parameter.device)
 
 
 def _state_size(tape: Tape) -> Tensor:
@@ -42,8 +75,7 @@ def _state_size(tape: Tape) -> Tensor:
     return ends[1] + tolerances.atol / tolerances.rtol if tape.problem.is_stiff else ends.amax(0)
 
 
-def _norms(tensors: Sequence[Tensor], unit: Tensor) -> Array:
-    """The norms, times `unit`."""
-    dense = [x if x.layout == torch.strided else x.to_dense() for x in tensors]
-    norms = [torch.linalg.vector_norm(as_real(x) * unit.to(x.device)).to(unit) for x in dense]
-    return torch.stack(norms).numpy(force=True).astype(float)
+def _norms(tensors: Sequence[Tensor], weights: Sequence[Tensor | float], unit: Tensor) -> Tensor:
+    """The weighted norms, times `unit`."""
+    dense = [(x if x.layout == torch.strided else x.to_dense()) * w for x, w in zip(tensors, weights, strict=True)]
+    return torch.stack([torch.linalg.vector_norm(as_real(x) * unit.to(x.device)).to(unit) for x in dense])

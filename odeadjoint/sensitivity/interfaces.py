@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from odeadjoint.sensitivity.problem import Problem
     from odeadjoint.sensitivity.tape import Tape
 
-# How a sweep measures `h_lambda`. "each" step's comes with the gradient of the embedded lower-order method.
-Measure = Literal["nothing", "mean", "each"]
+# What a sweep sums over its steps: the terms of the mean `h_lambda`, or how much a stiff method magnifies rounding.
+Measure = Literal["nothing", "mean", "rounding"]
 OnStep = Callable[[Array], None] | None  # told each row's local time
 
 
@@ -28,7 +28,17 @@ class Gradients(NamedTuple):
     y0: Tensor
     parameters: list[Tensor]
     h_lambda: Tensor | None = None  # a sum and its weight, from which the mean follows
-    h_lambdas: Array | None = None  # of each step
+
+
+class Verdict(NamedTuple):
+    """What a backward pass has to say of its accuracy."""
+
+    note: str = ""
+    error: float | None = None  # the estimated relative error, if one was made
+
+    def then(self, later: Verdict | None) -> Verdict:
+        """Both notes, and the later estimate."""
+        return Verdict("; ".join(filter(None, [self.note, later.note])), later.error) if later else self
 
 
 class Storage(NamedTuple):
@@ -55,7 +65,7 @@ class Plan(Engine, Protocol):
         """The discrete adjoint of one of this plan's tapes, for the `cotangent` of the states at `outputs`."""
 
     def replay(self, tape: Any, pieces: Array, failed: Array) -> Tape:
-        """The same solve with each step taken in this many equal `pieces`. The `failed` rows stay at the start."""
+        """A `BatchedTape` with each step taken in this many equal `pieces`. The `failed` rows stay at the start."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +74,7 @@ class Adjoint(ABC):
 
     checkpoints: int | None = None
     refine: bool = True
+    gradient_rtol: float | None = None
     rtol: Any = None
     atol: Any = None
 
@@ -77,6 +88,6 @@ class Adjoint(ABC):
     def storage(self, problem: Problem) -> Storage:
         """What to store of a solve that may need a gradient."""
 
-    def backward(self, tape: Tape, outputs: Outputs, cotangent: Tensor, failed: Array) -> tuple[Gradients, str]:
-        """The gradients, and a note on what had to be checked or redone. The `failed` rows have none."""
+    def backward(self, tape: Tape, outputs: Outputs, cotangent: Tensor, failed: Array) -> tuple[Gradients, Verdict]:
+        """The gradients, and what had to be checked or redone. The `failed` rows have none."""
         raise NotImplementedError

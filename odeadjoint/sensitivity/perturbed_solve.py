@@ -12,10 +12,10 @@ from odeadjoint.core.errors import Status
 from odeadjoint.core.host import Array, fixed_noise, upload
 from odeadjoint.sensitivity.batched_tape import BatchedTape
 from odeadjoint.sensitivity.memory import LONGEST_BLOCK
-from odeadjoint.solvers.bodies import TryStep
 from odeadjoint.solvers.engine import Burst
 from odeadjoint.solvers.loop import StepLoop
 from odeadjoint.solvers.segment import Forward
+from odeadjoint.solvers.switched import try_step
 from odeadjoint.solvers.tape import Record, StepReport
 
 _PERTURBATION, _IN_TOLERANCES = 1e-2, (30.0, 1e4)
@@ -42,16 +42,16 @@ def perturbed_pieces(tape: BatchedTape, change: Tensor, most_steps: int) -> Arra
     problem, stepping = tape.problem, tape.problem.forward._replace(max_steps=most_steps)
     loop = StepLoop(
         problem.plan,
-        TryStep(stepping.scheme, Forward(False), gives_stages=False),
+        try_step(stepping.scheme, Forward(False), gives_stages=False),
         stepping.limits(problem.timeline.span),
     )
-    ends = np.stack([StepReport(*report).end_high for report in tape.reports])
+    ends = np.stack([StepReport.of(report).end_high for report in tape.reports])
     counts, rows = np.zeros(ends.shape, dtype=int), np.arange(ends.shape[1])
     is_perturbed = (change != 0).any(dim=1).numpy(force=True)
     for number, segment in enumerate(problem.timeline.segments):
         end = np.where(is_perturbed, np.clip(problem.timeline.end, segment.start, segment.end), segment.start)
         loop.start(segment._replace(end=end), loop.y if number else problem.y0 + change, problem.tolerances)
         for block in loop.blocks(lambda: Burst(LONGEST_BLOCK, Record())):
-            for report in (StepReport(*x) for x in block.reports):
+            for report in (StepReport.of(x) for x in block.reports):
                 counts[(ends < report.end_high).sum(axis=0).clip(max=len(ends) - 1), rows] += report.size > 0
     return None if (loop.status == Status.MAX_STEPS).any() else counts.max(axis=1).clip(min=1)

@@ -78,6 +78,9 @@ class Problem:
     needs_dense_rates: bool = False  # whether the gradient of a time must come from the dense output
     no_wait: NoWait | None = None
     hook: BoundHook | None = None
+    step_share: float = 1.0  # of the interval, beyond which no step may go
+    own_storage: Storage | None = None  # in place of the adjoint's, for a solve that checks a gradient
+    note: str = ""  # why the adjoint is not the one that was asked for, if so
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -124,7 +127,11 @@ class Problem:
         return None if stepping.step_times is None else self.timeline.step_times(stepping.step_times)
 
     def storage(self) -> Storage:
-        return self.adjoint.storage(self) if self.field.collecting else Storage("nothing")
+        return self.own_storage or (self.adjoint.storage(self) if self.field.collecting else Storage("nothing"))
+
+    @property
+    def needs_tape(self) -> bool:
+        return self.field.collecting or self.own_storage is not None
 
     def main_outputs(self) -> Outputs:
         """The outputs at the solve's own times."""

@@ -172,7 +172,7 @@ class _TrySummingStep(TryAdjointStep):
     """Its `State.sums` are the `Integral`, and what the slope that a step inherits has kept."""
 
     def __call__(self, field: VectorField, inputs: SegmentInputs, state: State) -> tuple[State, Tensor, Record]:
-        after, report, (_, stages, (dt, samples, _)) = super().__call__(field, inputs, state)
+        after, report, (_, stages, (dt, samples, *_)) = super().__call__(field, inputs, state)
         ((total,), (variation,), (error,), activity), first = state.sums
         tableau, weight = self.scheme.tableau, -dt.view(1)
         samples, accepted, zero = [samples[0] if first is None else first, *samples[1:]], weight != 0, weight - weight

@@ -18,6 +18,7 @@ from odeadjoint.core.totals import as_gradient_of
 from odeadjoint.sensitivity import direct, time_gradients
 from odeadjoint.sensitivity.batched_tape import BatchedTape
 from odeadjoint.sensitivity.function import AdjointFunction, Derivative
+from odeadjoint.sensitivity.interfaces import Verdict
 from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.sensitivity.slopes import by_f_at_start, dense_steps, field_times, slopes_at
 from odeadjoint.sensitivity.tape import Tape
@@ -79,11 +80,11 @@ class SweptReadout:
         on_backward: Told how many evaluations each backward pass took, and what it had to check or redo.
     """
 
-    def __init__(self, tape: Tape, failed: Array, on_backward: Callable[[int, str | None], None]) -> None:
+    def __init__(self, tape: Tape, failed: Array, on_backward: Callable[[int, Verdict | None], None]) -> None:
         self._tape, self._problem, self._field = tape, tape.problem, tape.problem.field
         self._failed, self._on_backward = failed, on_backward
         self._differentiable = torch.is_grad_enabled() and self._field.differentiable
-        self._resolved: tuple[BatchedTape, str] | None = None
+        self._resolved: tuple[BatchedTape, Verdict] | None = None
 
     def start(self, y0: Tensor) -> None:
         self._y0 = y0
@@ -127,8 +128,10 @@ class SweptReadout:
         before = field.usage.evaluations
         field.retain_activations = not last or self._problem.dense
         with field.differentiating():
-            gradients, note = self._problem.adjoint.backward(self._tape, outputs, cotangent.contiguous(), self._failed)
-        self._on_backward(field.usage.evaluations - before, note)
+            gradients, verdict = self._problem.adjoint.backward(
+                self._tape, outputs, cotangent.contiguous(), self._failed
+            )
+        self._on_backward(field.usage.evaluations - before, verdict)
         pairs = zip(gradients.parameters, self._problem.parameters, strict=True)
         return [gradients.y0, *(as_gradient_of(x, total) for total, x in pairs)]
 
@@ -149,9 +152,8 @@ class SweptReadout:
 
         before = self._field.usage.evaluations
         gradients = _differentiate(self._problem, replay, [self._y0], cotangent)
-        notes = ["the steps were replayed under plain autograd, because the gradient is nested or batched"]
-        notes += filter(None, [self._resolved and self._resolved[1]])
-        self._on_backward(self._field.usage.evaluations - before, "; ".join(notes))
+        replayed = Verdict("the steps were replayed under plain autograd, because the gradient is nested or batched")
+        self._on_backward(self._field.usage.evaluations - before, replayed.then(self._resolved and self._resolved[1]))
         return gradients
 
 

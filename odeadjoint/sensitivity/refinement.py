@@ -1,14 +1,15 @@
 """Error control for the discrete adjoint.
 
-Steps are chosen for the solution, and the gradient can need smaller ones: a state at rest shows nothing
-of its Jacobian, and a parameter at zero nothing of what it multiplies. So there are three stages, each
-dearer and rarer than the last: look for an error indicator, estimate the error, and split steps until it is small.
+Steps are chosen for the solution, and the gradient can need smaller ones: a state at rest shows nothing of its
+Jacobian, a factor of zero nothing of what it multiplies, and a kink little of the jump in its derivative. So the
+error is estimated from the gradient on finer steps, which assumes no smoothness. Only an estimate leads to refinement.
 """
 
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,37 +17,49 @@ from torch import Tensor
 
 from odeadjoint.core.errors import warn_accuracy
 from odeadjoint.core.host import Array
-from odeadjoint.sensitivity.error_indicators import (
-    AT_REST,
-    FASTER,
-    find_indicator,
-    may_hide_fast_terms,
-    resolved_h_lambda,
-)
-from odeadjoint.sensitivity.gradient_error import differences
-from odeadjoint.sensitivity.interfaces import Gradients
+from odeadjoint.core.tolerances import Tolerances
+from odeadjoint.sensitivity import memory
+from odeadjoint.sensitivity.adjoints import DEFAULT_CHECKPOINTS
+from odeadjoint.sensitivity.error_indicators import Signs, read_signs
+from odeadjoint.sensitivity.gradient_error import relative_errors, scrambled, target_of
+from odeadjoint.sensitivity.interfaces import Gradients, Measure, Storage, Verdict
+from odeadjoint.sensitivity.problem import Problem
+from odeadjoint.sensitivity.schedule import schedule_of
 from odeadjoint.sensitivity.tape import Tape
 from odeadjoint.solvers.methods import STIFF_METHOD
 from odeadjoint.solvers.outputs import Outputs
 
-# Errors are counted in tolerances per step, of which the solution is allowed one. Refinement aims at a good
-# gradient, but it costs several solves, so it starts only for a bad one or when no step was really controlled.
-GOOD, _BAD = 1.5, 16.0
-_LARGEST_ERROR = 0.1  # relative; it is bad however many steps there are
-_LEAST_GAIN = 3.0  # of a round that is worth another. Kinks in `f` hold it below this.
-_ROUND_GAIN = 8.0  # what a round is trusted to have gained, where a smooth `f` gives 32
+SAFETY = 2.0  # the finer gradient has an error too, so an estimate must be this far inside the target
 _MOST_STEPS, _MOST_GROWTH = 4096, 16  # refinement ends when it passes both
-_MOST_ROUNDS, _MOST_PIECES = 24, 8
-
-_WIDEST_GAP = 0.036  # between two stages as a share of the interval, where a term may hide there. Tsit5 needs 16 steps.
+_MOST_ROUNDS = 24
+_SHORTER, _MOST_SHORTER = 2.2, 16.0  # from round to round. A whole number would alias a fast forcing alike.
+_WIDEST_GAP = 0.036  # between two stages of finer steps, as a share of the interval. Tsit5 needs 16 steps.
 _HOPELESS = 1000  # `h_lambda` can overstate the steps that are needed, but not by this much
 
 
+class Level(NamedTuple):
+    """Finer steps. Tighter tolerances shorten them where `f` has kinks, and a bound where it hides something."""
+
+    tightening: float = 1.0
+    step_share: float = 1.0  # of the interval
+
+    def finer(self, problem: Problem, longest_share: float, shorter: float = _SHORTER, excess: float = 1.0) -> "Level":
+        """The next level, after one whose longest step was this share of the interval."""
+        tableau = problem.tableau
+        gap = np.diff(np.clip(sorted([*tableau.c, 1.0]), 0, 1)).max()
+        gain = max(2.0**tableau._error_power, min(excess**2, 1e3) * problem.field.watch.has_kinks)
+        most = max(30 * problem.rtol / problem.field.function.eps, 1.0)  # beyond which step control sees rounding
+        return Level(min(self.tightening * gain, most), min(longest_share / shorter, _WIDEST_GAP / gap))
+
+    def applied(self, problem: Problem) -> Problem:
+        rtol, atol = (x / self.tightening for x in problem.tolerances)
+        tolerances = Tolerances(rtol, atol.clamp(min=torch.finfo(atol.dtype).tiny))
+        return replace(problem, tolerances=tolerances, step_share=self.step_share)
+
+
 class Estimate(NamedTuple):
-    error: float  # of the worst gradient
+    error: float  # of the worst gradient, or infinity if it is unknown
     culprit: int  # its index among y0 and the parameters
-    h_lambdas: Array  # of each step, over the resolved `h_lambda`
-    finite: bool
 
 
 class Refinement:
@@ -71,128 +84,170 @@ class Refinement:
         replaying: Callable[[], AbstractContextManager[None]],
         only_steps: bool = False,
     ) -> None:
-        self.tape = tape
-        self.note = ""  # what was done beyond one sweep, and why
-        self._original, self._problem = tape, tape.problem
+        self.tape, self.verdict = tape, Verdict()
+        self._original, self._problem, self._target = tape, tape.problem, target_of(tape, tape.step_count)
         self._outputs, self._cotangent, self._failed, self._replaying = outputs, cotangent, failed, replaying
-        self._compares_rounds, self._in_phase, self._only_steps = False, False, only_steps
+        self._in_phase, self._only_steps = False, only_steps
+        self._level: Any = Level()
+        self._terms: Gradients | None = None
 
     def run(self) -> Gradients:
-        found = self._sweep()
-        assert found.h_lambda is not None
-        return self._check(found, find_indicator(self.tape, found.h_lambda, found.parameters, self._failed))
-
-    def _check(self, found: Gradients, indicator: str) -> Gradients:
-        return self._improve(found, self._least_pieces(indicator), indicator) if indicator else found
-
-    def _improve(self, found: Gradients, pieces: Array, reason: str) -> Gradients:
-        """Split the steps into at least these `pieces`, estimate the error, and refine further if it is large."""
-        coarser = None
-        if pieces.max() > 1:
-            self._subdivide(pieces)
-            coarser, found = found, self._sweep()
-        estimate = self._estimate(found, coarser)
-        if estimate.error > (GOOD if reason == AT_REST else _BAD):
-            found, estimate = self._refine(found, estimate)
-        self._conclude(reason, estimate)
+        problem, original = self._problem, self._original
+        found, schedule = self._sweep(), schedule_of(problem, problem.field.function.site)
+        signs = self._signs(found)
+        if original.is_checked is None:  # further cotangents of one solve are treated as its first
+            original.is_checked = schedule.is_due(signs, problem.field.parameters)
+            schedule.skip()
+        if not original.is_checked and signs.is_finite and (not schedule.level or self._take(schedule.level)):
+            self.verdict = Verdict(self._effort())
+            return self._sweep() if schedule.level else found
+        found, estimate = self._check(found, signs)
+        is_sound = self._conclude(found, estimate)
+        level = None if self.tape is original else self._level
+        margin = self._target / max(estimate.error, 1e-30) if is_sound and self._can_repeat(level) else 0.0
+        schedule.note(signs, problem, margin, level if margin >= 1 else None)
         return found
 
-    def _least_pieces(self, indicator: str) -> Array:
-        """How to split steps before an estimate can be trusted. None shows a term that lies between two stages."""
-        reads_time = self._problem.field.reads_time
-        if not (indicator and (reads_time or (indicator != AT_REST and may_hide_fast_terms(self._original)))):
-            return np.ones(self.tape.step_count, dtype=int)
-        self._compares_rounds = True  # two methods on the same stages alias a fast forcing alike
-        gap = np.diff(np.clip(sorted([*self._problem.tableau.c, 1.0]), 0, 1)).max()
-        return np.ceil(self._shares() * gap / _WIDEST_GAP).astype(int).clip(min=1)
-
-    @property
-    def _room(self) -> int:
-        steps = self._original.step_count
-        return min(max(_MOST_STEPS, _MOST_GROWTH * steps), steps + self._problem.forward.max_steps)
-
-    def _conclude(self, indicator: str, estimate: Estimate) -> None:
-        field, index = self._problem.field, estimate.culprit
-        name = field.guard.name_of(self._problem.parameters[index - 1]) if index else "y0"
-        steps, before = self.tape.step_count, self._original.step_count
-        reason = indicator or FASTER
-        if estimate.error > _BAD:
-            cause = reason if estimate.finite else f"{reason}, and it overflows on these: f is stiff or very fast"
-            self.note = f"the gradient of {name} is inaccurate: it needs far smaller steps, because {cause}"
-            warn_accuracy(f"{self.note}. {self._remedy}")
-        elif not estimate.finite:
-            self.note = f"the gradient of {name} is not finite"
-            if torch.isfinite(self._cotangent).all():
-                warn_accuracy(f"{self.note}. {self._overflow}")
-        elif steps > before:
-            self.note = f"the gradient took {steps} steps in place of {before}, because {reason}"
-        elif indicator:
-            self.note = f"the gradient's error was estimated because {indicator}, and it is small"
-
-    def _shares(self) -> Array:
-        """Each step's largest share of a row's interval."""
-        spans = np.where(self._failed | (self._problem.timeline.span == 0), np.inf, self._problem.timeline.span)
-        return np.max([(sizes / spans[rows]).max(axis=1) for rows, sizes in self.tape.sizes()], axis=0)
-
-    def _refine(self, found: Gradients, estimate: Estimate) -> tuple[Gradients, Estimate]:
-        stalls = 0
-        for _ in range(_MOST_ROUNDS):
-            pieces, before = _pieces(estimate.h_lambdas), estimate.error
-            if pieces.sum() > self._room or estimate.h_lambdas.sum() > _HOPELESS * self._room:
+    def _check(self, found: Gradients, signs: Signs) -> tuple[Gradients, Estimate]:
+        """The gradient itself if it is accurate. Otherwise, the finest that was taken."""
+        estimate, stalls = Estimate(math.inf, 0), 0
+        for count in range(_MOST_ROUNDS):
+            coarser, level, before = self.tape, self._level, estimate.error
+            if not self._refine(signs, estimate):
                 break
-            self._subdivide(pieces)
-            coarser, found = found, self._sweep()
-            estimate = self._estimate(found, coarser)
-            if estimate.error <= GOOD or before / _LEAST_GAIN < estimate.error <= _BAD:
+            better = self._sweep()
+            estimate, last, signs = self._estimate(found, better), signs, self._signs(better)
+            if count == 0:
+                self._compare_solutions()
+            if count == 0 and estimate.error <= self._target / SAFETY:
+                self.tape, self._level = coarser, level
                 break
-            stalls += estimate.error > before / _LEAST_GAIN
-            if stalls == self._most_stalls:
+            found, stalls = better, stalls + (estimate.error > before / 3)
+            # Unless wild steps have overflowed, this is f's own derivative or an overflowed loss.
+            if not (signs.is_finite or last.is_finite) and not self._are_wild(signs):
+                return found, estimate._replace(error=math.nan)
+            if estimate.error <= self._target / SAFETY or stalls == self._most_stalls:
                 break
         return found, estimate
 
-    def _sweep(self) -> Gradients:
-        return self._problem.plan.backward(self.tape, self._outputs, self._cotangent, "mean", self._in_phase)
+    def _refine(self, signs: Signs, estimate: Estimate) -> bool:
+        """Go on to finer steps. Returns whether there are any to be had."""
+        is_first, share = self.tape is self._original, self._longest_share()
+        pace = _MOST_SHORTER if math.isnan(signs.pace) else signs.pace
+        shorter = _SHORTER if is_first else min(max(pace, _SHORTER), _MOST_SHORTER)
+        is_hopeless = math.isfinite(pace) and pace / share > _HOPELESS * self._room
+        if not is_first and (is_hopeless or _SHORTER / share > self._room):
+            return False
+        excess = estimate.error * SAFETY / self._target if math.isfinite(estimate.error) else 1.0
+        level = self._level.finer(self._problem, share, min(shorter, max(0.9 * self._room * share, _SHORTER)), excess)
+        # A jump that no operator shows can defeat a tighter tolerance.
+        return self._take(level) or self._take(level._replace(tightening=self._level.tightening))
 
-    def _subdivide(self, pieces: Array) -> None:
+    def _take(self, level: Level) -> bool:
+        """Solve again at `level`. Returns whether all rows that have a gradient got through."""
         with self._replaying():
-            self.tape = self._problem.plan.replay(self.tape, pieces, self._failed)
+            tape = retake(self._original, level, self._failed, 4 * self._room)
+        if (tape.outcomes.status.astype(bool) & ~self._failed).any():
+            return False
+        self.tape, self._level = tape, level
+        return True
 
-    def _estimate(self, found: Gradients, coarser: Gradients | None) -> Estimate:
-        """Compare with the gradient of the method's lower-order partner on the same stages, and with the last one."""
-        if not self._problem.field.retain_activations:
-            self._subdivide(np.ones(self.tape.step_count, dtype=int))  # the first sweep used them up
-        rough = self._problem.plan.backward(self.tape, self._outputs, self._cotangent, "each", self._in_phase)
-        assert rough.h_lambdas is not None
-        h_lambdas = self._excess(rough.h_lambdas)
-        # Once the sweep has overflowed, it shows nothing of earlier steps. They get the last rate that it did show.
-        shares, seen = self._shares(), np.isfinite(h_lambdas)
-        rate = (h_lambdas[seen] / shares[seen].clip(min=1e-30))[:2].max(initial=0)
-        h_lambdas = np.where(seen, h_lambdas, rate * shares)
-        errors = self._errors(found, rough)
-        if coarser is not None and self._compares_rounds:
-            errors = np.maximum(errors, np.nan_to_num(self._errors(found, coarser), posinf=0) / _ROUND_GAIN)
-        if np.isfinite(errors).all():
-            return Estimate(float(errors.max()), int(errors.argmax()), h_lambdas, True)
-        # Unless wild steps overflowed, this is f's own derivative or an overflowed loss, as autograd gives them.
-        return Estimate(math.inf if h_lambdas.max() > 3 else 0.0, int(np.isfinite(errors).argmin()), h_lambdas, False)
+    def _can_repeat(self, level: Any) -> bool:
+        """Whether later solves can use this level without a check."""
+        return True
 
-    def _excess(self, h_lambdas: Array) -> Array:
-        """How many times too long each step is, from what the embedded sweep measured."""
-        return h_lambdas / resolved_h_lambda(self._problem)
+    def _are_wild(self, signs: Signs) -> bool:
+        """Whether the steps may be so long that the sweep has overflowed."""
+        if not torch.isfinite(self._cotangent).all():
+            return False
+        return signs.pace > 3 or (math.isnan(signs.pace) and self.tape.step_count < self._room / _MOST_SHORTER)
 
-    def _errors(self, found: Gradients, other: Gradients) -> Array:
-        share = min(self._long_steps() * self._problem.rtol, _LARGEST_ERROR / _BAD)
-        return differences(found, other, self._original, self._cotangent, share)
+    def _compare_solutions(self) -> None:
+        """The finer solve shows the first one's true error too."""
 
-    def _long_steps(self) -> float:
-        """How many times the longest step fits in the interval. A state at rest has many steps, but few that matter."""
-        longest = np.concatenate([sizes.max(axis=0) for _, sizes in self.tape.sizes()])
-        moved = (longest > 0) & ~self._failed
-        return float(np.median(self._problem.timeline.span[moved] / longest[moved]))
+    @property
+    def _room(self) -> int:
+        return max(_MOST_STEPS, _MOST_GROWTH * self._original.step_count)
+
+    def _longest_share(self) -> float:
+        spans = np.where(self._failed | (self._problem.timeline.span == 0), np.inf, self._problem.timeline.span)
+        return max(float((sizes / spans[rows]).max(initial=1e-30)) for rows, sizes in self.tape.sizes())
+
+    def _sweep(self, cotangent: Tensor | None = None, measure: Measure = "mean") -> Gradients:
+        field, cotangent = self._problem.field, self._cotangent if cotangent is None else cotangent
+        field.retain_activations |= self.tape is not self._original and not field.is_compiled
+        return self._problem.plan.backward(self.tape, self._outputs, cotangent, measure, self._in_phase)
+
+    def _signs(self, found: Gradients) -> Signs:
+        assert found.h_lambda is not None
+        return read_signs(self.tape, found.h_lambda, [found.y0, *found.parameters], self._failed)
+
+    def _estimate(self, found: Gradients, better: Gradients) -> Estimate:
+        errors = self._errors(found, better)
+        if (
+            self._terms is None
+            and self._target / SAFETY < errors.max() < math.inf
+            and self._cotangent.count_nonzero() > 1
+        ):
+            terms = self._sweep(scrambled(self._cotangent))
+            # On steps that are far too long, the terms are no more right than their sum.
+            self._terms, errors = (
+                (terms, self._errors(found, better, terms)) if self._signs(terms).pace < 2 else (None, errors)
+            )
+        return Estimate(float(errors.max()), int(errors.argmax()))
+
+    def _errors(self, found: Gradients, better: Gradients, terms: Gradients | None = None) -> Array:
+        errors = relative_errors(found, better, terms or self._terms, self._original, self._cotangent, self._target)
+        return np.nan_to_num(errors.numpy(force=True).astype(float), nan=math.inf, posinf=math.inf)
+
+    def _effort(self) -> str:
+        steps, before = self.tape.step_count, self._original.step_count
+        return "" if self.tape is self._original else f"the gradient took {steps} steps in place of {before}"
+
+    def _conclude(self, found: Gradients, estimate: Estimate) -> bool:
+        """Set the verdict, and warn unless the gradient is accurate. Returns whether it is."""
+        index, error = estimate.culprit, estimate.error
+        if error <= self._target:
+            self.verdict = Verdict(self._effort(), error)
+            return True
+        name = self._problem.field.guard.name_of(self._problem.parameters[index - 1]) if index else "y0"
+        if math.isnan(error):
+            note, advice = f"the gradient of {name} is not finite", self._overflow
+        elif math.isfinite(error):
+            off = f"by about {error:.0e}, even with {self.tape.step_count} steps"
+            note, advice = f"the gradient of {name} is inaccurate, {off}: it needs far smaller ones", self._remedy
+        elif self.tape is self._original:
+            note, advice = (
+                "the gradient may be inaccurate: the solve fails on the finer steps that would check it",
+                self._remedy,
+            )
+        else:
+            note, advice = (
+                f"the gradient of {name} is inaccurate: it overflows, as f is stiff or very fast",
+                self._remedy,
+            )
+        self.verdict = Verdict(note, error)
+        if torch.isfinite(self._cotangent).all():
+            warn_accuracy(f"{note}. {advice}")
+        return False
 
 
-def _pieces(h_lambdas: Array) -> Array:
-    """How to split each step. If none stands out, all are halved."""
-    if not (h_lambdas > 1).any():
-        return np.full(len(h_lambdas), 2)
-    return np.where(h_lambdas > 1, np.clip(h_lambdas / 2, 2, _MOST_PIECES), 1).astype(int)
+def retake(tape: Tape, level: Level, failed: Array, max_steps: int) -> Tape:
+    """The solve of `tape` at another `level`, as far as it went. The `failed` rows stay at the start."""
+    problem, timeline = tape.problem, tape.problem.timeline
+    if failed.any() or tape.crossing:
+        timeline = timeline.cut(np.where(failed, timeline.segments[0].start, timeline.end))
+    stepping = problem.forward._replace(observer=None, patience=None, max_steps=max_steps)
+    own = {"event": None, "dense": False, "needs_dense_rates": False, "own_storage": _storage(tape, level)}
+    finer = problem.plan.forward(replace(level.applied(problem), timeline=timeline, forward=stepping, **own))  # type: ignore[arg-type]
+    finer.stand_in_for(tape)
+    return finer
+
+
+def _storage(tape: Tape, level: Level) -> Storage:
+    """Activations are kept only while they are too few to add to the peak of memory."""
+    problem, steps = tape.problem, max(4 * tape.step_count, 1 / level.step_share)
+    count, room = problem.adjoint.checkpoints, memory.allowance(problem.y0.device)
+    if count is None and steps * tape.step_bytes <= room and not problem.field.is_compiled:
+        return Storage("activations")
+    return Storage("states", count or max(DEFAULT_CHECKPOINTS, room // problem.state_bytes))

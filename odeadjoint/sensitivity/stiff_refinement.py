@@ -1,66 +1,79 @@
 """Error control for the discrete adjoint of a stiff method, whose large `h_lambda` says nothing about the gradient."""
 
 import math
+from typing import Any
 
 import numpy as np
+import torch
 
 from odeadjoint.core.errors import warn_accuracy
 from odeadjoint.core.host import Array
-from odeadjoint.sensitivity.error_indicators import PART_AT_REST, TRANSITION, has_fast_transition
-from odeadjoint.sensitivity.interfaces import Gradients
+from odeadjoint.sensitivity.error_indicators import Signs, has_fast_transition
+from odeadjoint.sensitivity.interfaces import Gradients, Verdict
 from odeadjoint.sensitivity.perturbed_solve import perturbation, perturbed_pieces
-from odeadjoint.sensitivity.refinement import GOOD, Estimate, Refinement
+from odeadjoint.sensitivity.refinement import SAFETY, Estimate, Level, Refinement
 from odeadjoint.sensitivity.tape import Tape
 
 _MOST_ROUNDING = 0.5  # Beyond it, errors pass half a percent, and all steps and estimates share them.
 
 
 class StiffRefinement(Refinement):
-    """Always estimates the error, and also watches fast transitions, damped modes and rounding."""
+    """Splits the steps, because Newton's iteration may not meet a tighter tolerance.
+
+    It also watches what finer steps would get wrong alike: fast transitions, damped modes and rounding.
+    """
 
     _remedy = "Tighten rtol and atol, or solve in a wider dtype."
     _overflow = f"{Refinement._overflow} Or f is too stiff for this dtype."
     _most_stalls = 3  # after which the gradient is taken to be at its rounding error
     _rounding = 0.0  # of the linear systems, summed over the steps
 
-    def _check(self, found: Gradients, indicator: str) -> Gradients:
-        self._compares_rounds = True  # two methods on the same stages share much of their rounding
-        jumps = has_fast_transition(self.tape)
-        if jumps and not self._problem.field.reads_time:
-            found, jumps = self._check_phase(found)
-        # Through a fast transition, two methods on the same stages can be wrong alike.
-        pieces = self._least_pieces(indicator).clip(min=2 if jumps else 1)
-        if (change := perturbation(tape := self.tape.batched(), self._failed)) is not None:
-            with self._replaying():
-                perturbed = perturbed_pieces(tape, change, self._room)
-            if perturbed is None:
-                self._conclude(indicator or PART_AT_REST, Estimate(math.inf, 0, np.zeros(0), True))
-                return found
-            # The two solves' steps do not line up, so two in the place of one mean nothing.
-            pieces = np.maximum(pieces, np.where(perturbed > 2, perturbed, 1))
-        return self._improve(found, pieces, indicator or (TRANSITION if jumps else ""))
+    def _check(self, found: Gradients, signs: Signs) -> tuple[Gradients, Estimate]:
+        if has_fast_transition(self.tape) and not self._problem.field.reads_time:
+            found = self._check_phase(found)
+        sums = self._sweep(measure="rounding").h_lambda
+        assert sums is not None
+        self._rounding = float(sums[0]) * torch.finfo(sums.dtype).eps
+        return (found, Estimate(math.inf, 0)) if self._rounding > _MOST_ROUNDING else super()._check(found, signs)
 
-    def _check_phase(self, found: Gradients) -> tuple[Gradients, bool]:
-        """The better gradient, and whether the phase matters. Then steps are halved too, as there may be several."""
+    def _check_phase(self, found: Gradients) -> Gradients:
+        """The gradient with its phase restored after each fast transition, if that matters."""
         self._in_phase = True
         other = self._sweep()
-        matters = not self._errors(other, found).max() <= GOOD
-        self._in_phase = matters and not self._only_steps
-        return other if self._in_phase else found, matters
+        self._in_phase = not (self._only_steps or self._errors(found, other).max() <= self._target / SAFETY**3)
+        return other if self._in_phase else found
 
-    def _excess(self, h_lambdas: Array) -> Array:
-        """The embedded sweep has measured each step's cancellation instead."""
-        self._rounding = h_lambdas.sum() * np.finfo(h_lambdas.dtype).eps
-        return np.zeros(len(h_lambdas))
+    def _refine(self, signs: Signs, estimate: Estimate) -> bool:
+        pieces = self._first_pieces() if self.tape is self._original else np.full(self.tape.step_count, 2)
+        if pieces is None or pieces.sum() > self._room:
+            return False
+        with self._replaying():
+            self.tape = self._problem.plan.replay(self.tape, pieces, self._failed)
+        return True
 
-    def _refine(self, found: Gradients, estimate: Estimate) -> tuple[Gradients, Estimate]:
-        return super()._refine(found, estimate) if self._rounding <= _MOST_ROUNDING else (found, estimate)
+    def _first_pieces(self) -> Array | None:
+        tape, spans = self.tape.batched(), self._problem.timeline.span
+        shares = (tape.stacked_sizes / np.where(self._failed | (spans == 0), np.inf, spans)).max(axis=1)
+        pieces = np.ceil(shares / Level().finer(self._problem, 1.0).step_share).astype(int).clip(min=2)
+        if (change := perturbation(tape, self._failed)) is None:
+            return pieces
+        with self._replaying():
+            perturbed = perturbed_pieces(tape, change, self._room)
+        return None if perturbed is None else np.maximum(pieces, perturbed)
 
-    def _conclude(self, indicator: str, estimate: Estimate) -> None:
+    def _can_repeat(self, level: Any) -> bool:
+        return level is None and not self._in_phase
+
+    def _are_wild(self, signs: Signs) -> bool:
+        return False
+
+    def _conclude(self, found: Gradients, estimate: Estimate) -> bool:
         if not self._rounding > _MOST_ROUNDING:
-            return super()._conclude(indicator, estimate)
-        self.note = f"the gradient may be inaccurate: over this interval, f is too stiff for {self._problem.y0.dtype}"
-        warn_accuracy(f"{self.note}. Solve in a wider dtype.")
+            return super()._conclude(found, estimate)
+        note = f"the gradient may be inaccurate: over this interval, f is too stiff for {self._problem.y0.dtype}"
+        self.verdict = Verdict(note, math.inf)
+        warn_accuracy(f"{note}. Solve in a wider dtype.")
+        return False
 
 
 def refinement_for(tape: Tape) -> type[Refinement]:

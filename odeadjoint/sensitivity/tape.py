@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
@@ -24,13 +25,6 @@ class Outcomes(NamedTuple):
     failure_state: Callable[[], FailureState]  # if any failed
 
 
-class Rest(NamedTuple):
-    """Signs that the steps say little about the gradient. They may still be on the device."""
-
-    whole: Any  # whether some row has not moved
-    part: Any  # whether some entry is within `atol` of zero at both ends
-
-
 class Tape(ABC):
     """A solve's results and accepted steps, in device memory of its own. Only its plan knows how steps are laid out."""
 
@@ -40,6 +34,7 @@ class Tape(ABC):
     counters: Tensor  # if it is: the entries of `Counters` for each row, still on the device
     step_bytes: int  # of all that it may keep of one step
     crossing: Crossing | None = None
+    is_checked: bool | None = None  # whether the error of its gradients is estimated, once that is decided
     h_lambda_power = 1  # of the terms in a sweep's sum
 
     def __init__(self, problem: Problem) -> None:
@@ -56,16 +51,17 @@ class Tape(ABC):
         """Groups of rows, with their step sizes of shape (steps, rows). A row that has no such step has a zero."""
 
     @abstractmethod
-    def has_exact_step(self) -> bool:
-        """Whether a long step had no error but rounding."""
-
-    @abstractmethod
-    def rest(self, failed: Array, of_parts: bool) -> Rest:
-        """Whether the state rests. `Rest.part` is worked out only with `of_parts`."""
+    def rests(self, failed: Array) -> Any:
+        """Whether some row has not moved. The answer may still be on the device."""
 
     @abstractmethod
     def batched(self) -> "BatchedTape":
         """The same steps with all rows side by side, ready to be replayed one at a time."""
+
+    def stand_in_for(self, original: "Tape") -> None:
+        """Make these finer steps those of the `original` solve."""
+        self.problem = replace(original.problem, own_storage=self.problem.own_storage)
+        self.outputs, self.crossing = original.outputs, original.crossing
 
     @property
     def is_worth_recording(self) -> bool:

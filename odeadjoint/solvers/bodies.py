@@ -1,7 +1,9 @@
 """The bodies of the step loop: starting a segment, trying a step, and replaying an accepted one."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -11,8 +13,10 @@ from odeadjoint.core.errors import Status
 from odeadjoint.core.vector_field import StiffField, VectorField
 from odeadjoint.solvers import control
 from odeadjoint.solvers.control import Proposal, Scheme
-from odeadjoint.solvers.segment import Clock, Forward, Moment, SegmentBounds, SegmentInputs, System
-from odeadjoint.solvers.steppers.base import Step
+from odeadjoint.solvers.crossings import FAR
+from odeadjoint.solvers.held_field import HOP, HeldField, Holds, held_residuals
+from odeadjoint.solvers.segment import Clock, Forward, Moment, SegmentBounds, SegmentInputs, Switching, System
+from odeadjoint.solvers.steppers.base import Step, TrialStep
 from odeadjoint.solvers.tape import RUNNING, Record, Residuals, StepReport
 
 
@@ -29,6 +33,7 @@ class State(NamedTuple):
     step_times_passed: Tensor | None
     sums: Any  # for a body that integrates what its stages kept: the integral, and what the FSAL slope kept
     memory: Any  # the stepper's
+    switching: Switching | None = None
 
 
 @dataclass(frozen=True)
@@ -75,7 +80,14 @@ class InitSegment:
         step_times_passed = None if inputs.step_times is None else torch.zeros_like(zero, dtype=torch.int64)
         sums = sums and (sums, residuals if tableau._solution_stage else None)
         clock = Clock(bounds.start, zero)
-        return State(y, slope, clock, proposal, status, *counts, step_times_passed, sums, memory), residuals
+        state = State(y, slope, clock, proposal, status, *counts, step_times_passed, sums, memory)
+        if not self.scheme.slots:
+            return state, residuals
+        return state._replace(switching=previous.switching if previous else self._all_free(zero)), None
+
+    def _all_free(self, zero: Tensor) -> Switching:
+        zeros = zero.new_zeros(len(zero), self.scheme.slots)
+        return Switching(zeros + torch.nan, zeros, zeros, zeros, zero + FAR, zero + 1, zero)
 
     def _status(self, bounds: SegmentBounds, y: Tensor, slope: Tensor, previous: State | None) -> Tensor:
         status = torch.full_like(bounds.start, RUNNING)
@@ -107,6 +119,7 @@ class Aim(NamedTuple):
     target: Tensor  # the next step time, or the end of the segment
     lands: Tensor  # whether the step ends there
     is_last: Tensor | None  # whether the target is the end of the segment, if there are step times
+    is_cut: Tensor | None = None  # whether it ends early, at a switch
 
 
 @dataclass(frozen=True)
@@ -121,26 +134,43 @@ class TryStep:
     gives_stages: bool = dataclasses.field(default=True, kw_only=True)
 
     def __call__(self, field: VectorField, inputs: SegmentInputs, state: State) -> tuple[State, Tensor, Record]:
+        aim = self.aim(inputs, state)
+        after, report, record = self._conclude(state, aim, *self._attempt(field, inputs, state, aim))
+        return after, torch.stack(report), record
+
+    def _attempt(self, field: Any, inputs: SegmentInputs, state: State, aim: Aim) -> tuple[Step, TrialStep, Tensor]:
+        """The step, its result, and its squared error."""
         stepper, fsal, is_fixed = self.scheme.stepper, self.scheme.tableau._solution_stage, self.scheme.control is None
-        running, aim = state.status == RUNNING, self.aim(inputs, state)
-        size, inherited = aim.size * running, (state.slope if fsal else None, state.memory)
+        size, inherited = aim.size * (state.status == RUNNING), (state.slope if fsal else None, state.memory)
         step = Step(field, self.system, inputs, stepper.tableau.c, state.clock, state.y, size, is_fixed, *inherited)
-        y, slopes, residuals, memory, penalty = stepper.step(step)
+        y, slopes, _, _, penalty = trial = stepper.step(step)
         if len(slopes) != len(nodes := stepper.tableau.c):
             raise ValueError(
                 f"{type(stepper).__name__}.step gave {len(slopes)} slopes, but its tableau has the nodes {nodes}"
             )
         with torch.no_grad():
             error = self._error(inputs, state.y, y, slopes, step.dt)
-            error = error if penalty is None else torch.where(penalty > 0, penalty, error)
-        accepted = (error <= 1.0) & running
+            return step, trial, error if penalty is None else torch.where(penalty > 0, penalty, error)
+
+    def _conclude(
+        self, state: State, aim: Aim, step: Step, trial: TrialStep, error: Tensor, is_late: Tensor | None = None
+    ) -> tuple[State, StepReport, Record]:
+        """Accept or reject the step. One that `is_late` for a switch is rejected whatever its error."""
+        (y, slopes, residuals, memory, _), size, fsal = trial, step.size, self.scheme.tableau._solution_stage
+        running = state.status == RUNNING
+        is_accurate = (error <= 1.0) & running
+        accepted = is_accurate if is_late is None else is_accurate & ~is_late
         landed, taken = accepted & aim.lands, size * accepted
         moved = state.clock.after(taken)
         clock = Clock(torch.where(landed, aim.target, moved.high), moved.low.masked_fill(landed, 0.0))
         arrived, passed = landed, state.step_times_passed
         if passed is not None and aim.is_last is not None:
             arrived, passed = landed & aim.is_last, passed + (landed & ~aim.is_last)
-        proposal, stuck = self._control(state, size, error, accepted, running, landed)
+        proposal, stuck = self._control(state, size, error, is_accurate, running, is_accurate & aim.lands)
+        if aim.is_cut is not None:  # such a step, which may have no length, says nothing of the next one's
+            is_kept, kept = is_accurate & aim.is_cut, [x for x in state.proposal if x is not None]
+            proposal = Proposal(*map(partial(torch.where, is_kept), kept, proposal))
+            stuck = stuck & ~is_kept
         stuck = stuck & running
         status = state.status.masked_fill(stuck, int(Status.STEP_UNDERFLOW))
         status = status.masked_fill(stuck & (error >= control.HUGE), int(Status.NOT_FINITE))
@@ -151,12 +181,9 @@ class TryStep:
         y = torch.where(accepted, y, state.y)
         report = StepReport(*state.clock, taken, clock.high, proposal.size, error, status, *counts)
         stages = _stages(state.y, slopes, accepted) if self.gives_stages else None
-        record = Record(state.y, stages, Residuals(taken * inputs.bounds.direction, step.activations, residuals))
-        return (
-            State(y, slope, clock, proposal, status, *counts, passed, state.sums, memory),
-            torch.stack(report),
-            record,
-        )
+        record = Record(state.y, stages, Residuals(taken * step.inputs.bounds.direction, step.activations, residuals))
+        after = State(y, slope, clock, proposal, status, *counts, passed, state.sums, memory, state.switching)
+        return after, report, record
 
     def aim(self, inputs: SegmentInputs, state: State) -> Aim:
         target, is_last = inputs.bounds.end, None
@@ -183,7 +210,7 @@ class TryStep:
 
     def _error(self, inputs: SegmentInputs, y: Tensor, y_new: Tensor, slopes: list[Tensor], dt: Tensor) -> Tensor:
         """The squared error in tolerances, or `HUGE` if the step is not finite."""
-        stepper, rule, checks_finite = self.scheme
+        stepper, rule, checks_finite = self.scheme[:3]
         if not checks_finite:
             return torch.zeros_like(dt)
         if rule is None:
@@ -221,11 +248,26 @@ class ReplayStep:
     keep: Literal["nothing", "stages", "activations"]
 
     def __call__(self, field: VectorField, inputs: SegmentInputs, report: Tensor, y: Tensor) -> tuple[Tensor, Any]:
-        (high, low, size, *_), (stepper, rule, _) = report.unbind(), self.scheme
+        if not self.scheme.slots:
+            return self._replay(field, inputs, report[:3].unbind(), y)
+        (high, low, size), holds = report[:3].unbind(), Holds.of(report)
+        held, clock = HeldField(field, holds.levels), (high, low, size.masked_fill(size <= HOP, 0.0))
+        if self.keep != "activations":
+            return self._replay(held, inputs, clock, y)
+        start = held.read(inputs.bounds.field_time(high, low), y, keeps_activations=True)
+        y_new, residuals = self._replay(held, inputs, clock, y)
+        shared = held.latest_at(y_new)
+        end = shared or held.read(inputs.bounds.field_time(high, low + clock[2]), y_new, keeps_activations=True)
+        return y_new, held_residuals(residuals, size, holds, start, end, shared is not None)
+
+    def _replay(self, field: Any, inputs: SegmentInputs, clock: Sequence[Tensor], y: Tensor) -> tuple[Tensor, Any]:
+        (high, low, size), (stepper, rule) = clock, self.scheme[:2]
         system, state_only = Forward(self.keep == "activations"), self.keep == "nothing"
         step = Step(
             field, system, inputs, stepper.tableau.c, Clock(high, low), y, size, not rule, state_only=state_only
         )
+        if self.scheme.slots and self.keep == "activations" and not stepper.is_stiff and self.scheme.is_fsal:
+            step.first_slope = field.latest_at(y).slope
         trial, dt = stepper.step(step), step.dt
         y_new = trial.y
         if trial.penalty is not None:  # too late to reject, so the gradient must show it

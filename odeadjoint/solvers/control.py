@@ -12,6 +12,7 @@ from odeadjoint.core.tolerances import Tolerances
 from odeadjoint.solvers.steppers.base import Stepper
 from odeadjoint.solvers.steppers.explicit import add_weighted
 from odeadjoint.solvers.tableau import Tableau
+from odeadjoint.solvers.tape import StepReport
 
 FIRST_ERROR = 0.1  # what the first step aims at, in tolerances
 _TINY, HUGE = 1e-30, 1e30
@@ -61,10 +62,20 @@ class Scheme(NamedTuple):
     stepper: Stepper
     control: Control | None  # None for fixed steps
     checks_finite: bool = True  # or else fixed steps carry NaN along, as plain arithmetic does
+    slots: int = 0  # in which the switches of `f` are held
+    has_terms: bool = False  # whether their crossings add terms to a gradient
 
     @property
     def tableau(self) -> Tableau:
         return self.stepper.tableau
+
+    @property
+    def is_fsal(self) -> bool:
+        return self.tableau._solution_stage is not None
+
+    @property
+    def report_entries(self) -> int:
+        return len(StepReport._fields) + (self.slots and 2 + self.slots)
 
 
 class Proposal(NamedTuple):

@@ -28,6 +28,7 @@ class FailureState(NamedTuple):
     local_time: Array
     y: Tensor
     attempts: int
+    released: Array | None = None  # the slot of the switch that each row crossed last
 
 
 class Diagnosis:
@@ -72,6 +73,14 @@ class Diagnosis:
 
     def _explain(self, row: int, y0: Tensor, max_steps: int) -> tuple[type[errors.SolveError], str]:
         at, size = f"t={self._times[row]:.7g}", self._failure.report.next_size[row]
+        if self.status[row] == Status.SLIDING:
+            switches, released = self._field.watch.table, self._failure.released
+            assert switches is not None and released is not None
+            return errors.SlidingState, (
+                f"from {at}, the state slides along the switch at {switches.site_of(int(released[row]))}: both sides "
+                "drive it back, as when dry friction sticks. Smooth the switch, as with tanh(v / 1e-3) for sign(v), "
+                "or end the solve there with an event. switches=False chatters along it in tiny steps."
+            )
         if self.status[row] == Status.STIFF:
             return errors.StiffProblem, (
                 f"{self.stiffness(row)}, too short to finish in max_steps={max_steps}. "

@@ -63,7 +63,7 @@ class EventSearch:
 
     def examine(self, report: Array, stages: Tensor, last_state: Tensor) -> Array:
         """The rows that end in this step."""
-        span, moved = _Span(report, stages, last_state), StepReport(*report).size > 0
+        span, moved = _Span(report, stages, last_state), StepReport.of(report).size > 0
         if (first := moved & self._untouched).any():
             self._forgive_the_start(span, first)
         self._march(span, moved & ~self._undefined)
@@ -83,7 +83,7 @@ class EventSearch:
 
     def _forgive_the_start(self, span: _Span, rows: Array) -> None:
         """A zero that the clock cannot tell from the start is the one at which an earlier solve stopped."""
-        report = StepReport(*span.report)
+        report = StepReport.of(span.report)
         size = np.where(rows, report.size, 1)
         soon = np.minimum(4 * self._eps * np.maximum(np.abs(report.start_high), size.clip(max=1)) / size, _NODES[1])
         passed = np.sign(self._sample(span, soon[None])[0]) != np.sign(self._before)
@@ -93,7 +93,7 @@ class EventSearch:
     def _march(self, span: _Span, active: Array) -> None:
         """Move a window through the step, until the step ends or the window holds a zero."""
         start, width, windows = np.zeros(len(active)), np.ones(len(active)), 0
-        floor = self._eps**0.5 / StepReport(*span.report).size.clip(min=1)  # a very long step must not hide its start
+        floor = self._eps**0.5 / StepReport.of(span.report).size.clip(min=1)  # a very long step must not hide its start
         while active.any():
             windows += 1
             width = np.minimum(width, 1 - start) if windows < _MOST_WINDOWS else 1 - start
@@ -160,12 +160,12 @@ class EventSearch:
         return self._values(self._times(span, fractions), self._states(span, fractions))
 
     def _times(self, span: _Span, fractions: Array) -> Array:
-        report = StepReport(*span.report.astype(float))
+        report = StepReport.of(span.report.astype(float))
         inside = report.start_high + (report.start_low + fractions * report.size)
         return np.minimum(np.where(fractions < 1, inside, report.end_high), self._timeline.outputs[-1])
 
     def _states(self, span: _Span, fractions: Array) -> list[Tensor]:
-        dt = np.broadcast_to(StepReport(*span.report).size * self._timeline.direction, fractions.shape)
+        dt = np.broadcast_to(StepReport.of(span.report).size * self._timeline.direction, fractions.shape)
         weights = dense.weights(self._tableau, fractions.reshape(-1, 1), dt.reshape(-1, 1))
         states = []
         for inside, weight in zip(fractions < 1, upload(weights, span.stages).unflatten(0, dt.shape), strict=True):

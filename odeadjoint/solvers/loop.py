@@ -41,7 +41,7 @@ class StepLoop:
         self.attempts = 0
         self.forecast = np.zeros(rows)  # of the attempts to come, or zero while a row speeds up
         self.status = np.zeros(rows, dtype=int)
-        self._latest = np.zeros((len(StepReport._fields), rows))
+        self._latest = np.zeros((body.scheme.report_entries, rows))
         self.failures = self._latest  # each failed row's last report
         self._halted: Array = np.zeros(rows, dtype=bool)
         self.inputs: Any = None
@@ -57,7 +57,7 @@ class StepLoop:
     @property
     def latest(self) -> StepReport:
         """The report of the last attempt."""
-        return StepReport(*self._latest)
+        return StepReport.of(self._latest)
 
     @property
     def is_over(self) -> bool:
@@ -112,7 +112,7 @@ class StepLoop:
 
     def blocks(self, next_burst: Callable[[], Burst], goal: Array | None = None) -> Iterator[Block]:
         """Run the segment to its end. `goal` is the local time at which the whole solve ends."""
-        loop, steps = (self._body, self._segments, self._length_class), 0
+        loop, steps = (self._body, self._segments, self._length_class, self._limits.max_steps), 0
         expected = self._engine.expected_steps(loop)
         while self._running.any():
             room = min(self._last_attempt - self.attempts, CHECK_EVERY - self.attempts % CHECK_EVERY)
@@ -142,7 +142,7 @@ class StepLoop:
     def _read(self, block: Block, goal: Array) -> None:
         _, latest, attempts = block.progress
         assert latest is not None
-        status, self._latest = StepReport(*latest).status, latest
+        status, self._latest = StepReport.of(latest).status, latest
         self.attempts += attempts
         if (failed := self._running & (status > 0)).any():
             self._fail(failed, status[failed])

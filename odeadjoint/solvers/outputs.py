@@ -110,7 +110,7 @@ class Outputs:
         ends = torch.where(lifted(self._marks.at_end), steps.last_state, steps.first_state)
         if not (steps.reports and self.has_interior):
             return ends
-        report = StepReport(*np.stack(steps.reports, axis=1))
+        report = StepReport.of(np.stack(steps.reports, axis=1))
         parts, rows = [], torch.arange(ends.shape[1], device=ends.device)
         for part in self._blocks(min(self._batch_size, _BLOCK)):
             index, covered, weights = self._tables(report, part)
@@ -168,7 +168,7 @@ class Outputs:
         if not reports or not self.has_interior:
             return []
         if self._planned is None or self._planned[0] is not reports[0] or self._planned[1] != len(reports):
-            self._planned = reports[0], len(reports), self._plan(StepReport(*np.array(reports).swapaxes(0, 1)))
+            self._planned = reports[0], len(reports), self._plan(StepReport.of(np.array(reports).swapaxes(0, 1)))
         return self._planned[2]
 
     def _plan(self, report: StepReport) -> Sequence[_Batch | _Part]:

@@ -25,7 +25,7 @@ def dense_rates(
     lift: Callable[[Tensor], Tensor] = lambda x: x,
 ) -> Tensor:
     """The derivative of this `order` at the local `times`, of shape (count, rows). `lift` is as in `Outputs.gather`."""
-    report, rows, rates = StepReport(*np.stack(steps.reports, axis=1)), np.arange(times.shape[1]), []
+    report, rows, rates = StepReport.of(np.stack(steps.reports, axis=1)), np.arange(times.shape[1]), []
     coefficients = polynomial.polyder(power_coefficients(tableau), order)
     for time in times:
         index = ((report.size > 0) & (report.end_high >= timeline.rounded(time))).argmax(axis=0)

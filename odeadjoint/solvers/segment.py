@@ -48,6 +48,18 @@ class Moment(NamedTuple):
     stage: int = 0
 
 
+class Switching(NamedTuple):
+    """What the loop carries if switches are held. The first four have shape (rows, slots), and the rest (rows, 1)."""
+
+    levels: Tensor  # NaN where free
+    pending: Tensor  # one for a slot that has crossed, and is still held
+    delays: Tensor  # of those crossings, as in `Holds`
+    depths: Tensor  # by how much a slot last overshot, until it gets clear of its switch
+    limit: Tensor  # on the next step's size
+    slack: Tensor  # a factor on how far a step may overshoot
+    returns: Tensor  # crossings that went straight back
+
+
 class System(Protocol):
     """A hashable right-hand side. It returns the slope, and whatever should be kept for a backward pass."""
 

@@ -26,6 +26,11 @@ class StepReport(NamedTuple):
     steps: Any  # with `attempts`, a count since the start of the solve
     attempts: Any
 
+    @staticmethod
+    def of(stacked: Any) -> "StepReport":
+        """The named entries. Where switches are held, a stacked report goes on with the step's `Holds`."""
+        return StepReport(*stacked[: len(StepReport._fields)])
+
 
 class Counters(NamedTuple):
     """What a finished solve has counted for each row, if the device does the counting."""
@@ -35,9 +40,8 @@ class Counters(NamedTuple):
     rejected: Any
     attempts: Any
     recorded: Any  # the steps of a row that succeeded, or else zero
-    exact: Any  # whether a long step had no error but rounding. Only fused kernels tell.
+
     at_rest: Any  # whether the row has not moved
-    has_zero: Any  # whether a part of it is within `atol` of zero at both ends
 
 
 class Residuals(NamedTuple):
@@ -46,6 +50,7 @@ class Residuals(NamedTuple):
     dt: Tensor
     activations: list[Any]  # of `f`, at each stage
     own: Any  # the stepper's
+    held: Any = None  # the `HeldResiduals`, if switches are held
 
 
 class Record(NamedTuple):
@@ -101,7 +106,7 @@ class Block:
 
     def stacked_reports(self) -> StepReport:
         """Each entry has shape (steps, rows)."""
-        return StepReport(*np.asarray(self.reports).swapaxes(0, 1))
+        return StepReport.of(np.asarray(self.reports).swapaxes(0, 1))
 
     @property
     def length(self) -> int:

@@ -18,7 +18,7 @@ class Arguments(NamedTuple):
     atol: Tensor
     max_steps: int
     longest_step: float
-    exact_error: float  # the squared error that rounding alone causes
+
     stillness: float  # the tolerances within which a row has not moved
     first_row: int
     row_count: int
@@ -27,15 +27,11 @@ class Arguments(NamedTuple):
     values: Tensor | None = None
     final_state: Tensor | None = None
     counters: Tensor | None = None  # indices, (entries of `Counters`, rows)
-    last_steps: Tensor | None = None  # (2, rows): the time that each row reached, and its next step size
+    last_steps: Tensor | None = None  # (3, rows): the time that a row reached, its next step size, and its last switch
     counts: Tensor | None = None  # indices: how many steps of each row are on the tape
     must_record: int = 0  # whether a row that outgrows the tape fails
-    # For "divide".
-    first_pieces: Tensor | None = None  # indices: each step's first piece, and one more for the end
-    pieces: Tensor | None = None  # (pieces, 2): where each starts in its step, and its share of it
-    finer_tape: Tensor | None = None
+
     # For a sweep.
     cotangent: Tensor | None = None
-    embedded: int = 0  # whether to undo the lower-order method that estimates the error
+
     y0_gradient: Tensor | None = None
-    h_lambdas: Tensor | None = None  # (steps, row_count, 2): the sizes of what was pushed, and of what was pulled

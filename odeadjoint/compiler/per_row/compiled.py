@@ -67,7 +67,7 @@ class BoundKernels:
         shared = data.index_select(0, field.shared_places) if field.storage.sizes["shared"] else like
         self._inputs = data, shared, field.own_places
 
-    def launch(self, name: Literal["solve", "divide", "sweep"], arguments: Arguments, **results: Any) -> None:
+    def launch(self, name: Literal["solve", "sweep"], arguments: Arguments, **results: Any) -> None:
         allow_interrupt()
         workers = self._field.workers(arguments.row_count)
         segments, _, columns = arguments.segments.shape

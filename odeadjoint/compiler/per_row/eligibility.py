@@ -69,6 +69,8 @@ def require_worthwhile(program: RowProgram, job: Job, device_type: str) -> None:
 
 def plan(job: Job, trace: FieldTrace, field: EagerField, other_time: Tensor) -> tuple[RowProgram, list[Tensor]]:
     """The program of one trajectory, and the literals that are its prologue's last inputs."""
+    if job.scheme.slots and not job.scheme.is_fsal:
+        raise CannotCompile("the kernels hold switches only for a method whose last stage is the new state")
     program, literals = trace.verified_program(other_time)
     layout = field.function.layout
     program = normal_form(program, layout.device)

@@ -102,6 +102,7 @@ class RowProgram(NamedTuple):
     """`f` and its vjp for one row. Work independent of state and time runs in PyTorch, around the kernels."""
 
     geometry: Geometry
+    slots: int  # of held switches, whose levels follow the time and whose readings follow the slope
     blocks: list[Block]
     forward: list[Instruction]  # from `TIME` and `STATE` to `SLOPE`
     backward: list[Instruction]  # from residuals and `COTANGENT` to `STATE_VJP` and totals. Empty without gradients.

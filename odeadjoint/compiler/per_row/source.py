@@ -13,8 +13,9 @@ from odeadjoint.compiler.per_row.arguments import Arguments
 from odeadjoint.compiler.per_row.field_source import FieldSource, Storage, literal
 from odeadjoint.compiler.per_row.instructions import RowProgram
 from odeadjoint.core.errors import Status
-from odeadjoint.solvers import control
+from odeadjoint.solvers import control, crossings
 from odeadjoint.solvers.control import Scheme
+from odeadjoint.solvers.held_field import HOP
 from odeadjoint.solvers.loop import CHECK_EVERY
 from odeadjoint.solvers.tape import Counters
 
@@ -22,7 +23,7 @@ _LN2_REMAINDER = -2.1219444005469058e-4  # ln(2) - 355 / 512
 _MOST_FOR_A_THREAD = 900  # operations in a step
 _MOST_TO_UNROLL = 28  # slopes' entries in a step, for a CPU. It then compiles twice as long.
 _WARP, _LARGEST_TEAM = 32, 256
-_INDICES = ("counters", "counts", "first_pieces", "own_places", "order")
+_INDICES = ("counters", "counts", "own_places", "order")
 
 
 class Shape(NamedTuple):
@@ -74,11 +75,13 @@ def trajectory_bytes(program: RowProgram, storage: Storage, scheme: Scheme, dtyp
     stages, width, sizes = len(scheme.tableau.b), program.geometry.width, storage.sizes
     frames = stages if program.backward else 1
     once = sum(sizes[name] + 1 for name in ("own", "scratch", "own_totals", "shared_totals"))
-    return (frames * sizes["frame"] + (stages + frames + 9) * width + once) * dtype.itemsize
+    return (
+        frames * sizes["frame"] + (stages + frames + 9) * width + (4 * stages + 16) * program.slots + once
+    ) * dtype.itemsize
 
 
 def kernel_source(program: RowProgram, storage: Storage, scheme: Scheme, dtype: torch.dtype, shape: Shape) -> str:
-    driver = ["dense.h", "step.h", "control.h", "solve.h", *(["sweep.h"] if program.backward else [])]
+    driver = ["dense.h", "step.h", "control.h", "switches.h", "solve.h", *(["sweep.h"] if program.backward else [])]
     return "\n".join(
         [
             *_precision(dtype),
@@ -86,6 +89,7 @@ def kernel_source(program: RowProgram, storage: Storage, scheme: Scheme, dtype: 
             *_sizes(program, storage, len(scheme.tableau.b), shape),
             *map(_header, shape.headers),
             *_method(scheme, dtype),
+            *_switching(scheme, dtype),
             FieldSource(program, storage, dtype, shape.team).text(),
             *map(_header, driver),
         ]
@@ -118,6 +122,7 @@ def _sizes(program: RowProgram, storage: Storage, stages: int, shape: Shape) -> 
     is_tiny = program.geometry.width * stages <= _MOST_TO_UNROLL and program.work * stages <= _MOST_FOR_A_THREAD
     yield f"#define IS_TINY {int(is_tiny)}"
     counts = {"LANES": shape.lanes, "THREADS": shape.threads, "WIDTH": program.geometry.width}
+    counts |= {"SLOTS": program.slots, "SLOT_ROOM": max(program.slots, 1)}
     counts |= {"SUM_COUNT": sum_count(storage), "CHECK_EVERY": CHECK_EVERY, "COUNTERS": len(Counters._fields)}
     counts |= {x.name: x.value for x in Status}
     for name in ("frame", "scratch", "own", "own_totals", "shared_totals"):
@@ -137,13 +142,23 @@ def _method(scheme: Scheme, dtype: torch.dtype) -> Iterator[str]:
     numbers["FIRST_ERROR"] = control.FIRST_ERROR / tableau._error_constant
     yield from (f"constexpr scalar {name} = {literal(x, dtype)};" for name, x in numbers.items())
 
-    def row(values: Sequence[float]) -> str:
-        return "{" + ", ".join(literal(x, dtype) for x in values) + "}"
-
     for name, vector in {"B": tableau.b, "C": tableau.c, "GAINS": rule.gains._weights}.items():
-        yield f"TABLE scalar {name}[] = {row(vector)};"
+        yield f"TABLE scalar {name}[] = {_row(vector, dtype)};"
     for name, matrix in {"A": tableau.a, "ESTIMATES": estimates, "CONTROL_POINTS": tableau._control_points}.items():
-        yield f"TABLE scalar {name}[][STAGES] = {{{', '.join(map(row, matrix))}}};"
+        yield f"TABLE scalar {name}[][STAGES] = {{{', '.join(_row(x, dtype) for x in matrix)}}};"
+
+
+def _switching(scheme: Scheme, dtype: torch.dtype) -> Iterator[str]:
+    counts = {"HAS_TERMS": scheme.has_terms, "NODE_COUNT": len(crossings.NODES), "POINTS": crossings.POINTS}
+    yield from (f"constexpr int {name} = {int(count)};" for name, count in counts.items())
+    numbers = {name: getattr(crossings, name) for name in crossings.SHARED_WITH_KERNELS} | {"HOP": HOP}
+    yield from (f"constexpr scalar {name} = {literal(x, dtype)};" for name, x in numbers.items())
+    yield f"TABLE scalar NODES[] = {_row(crossings.NODES, dtype)};"
+    yield f"TABLE scalar FORECAST[][NODE_COUNT] = {{{', '.join(_row(x, dtype) for x in crossings.weights())}}};"
+
+
+def _row(values: Sequence[float], dtype: torch.dtype) -> str:
+    return "{" + ", ".join(literal(x, dtype) for x in values) + "}"
 
 
 def cuda_shape(program: RowProgram, stages: int) -> Shape:

@@ -1,6 +1,6 @@
 """Tracing `f` and its vector-Jacobian product, and proving that the trace stands for them."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
 import torch
@@ -15,6 +15,8 @@ from odeadjoint.core.field import EagerField
 from odeadjoint.core.host import fixed_noise
 from odeadjoint.core.isolation import isolated
 
+Fill = Callable[[Tensor], Tensor]  # makes a cotangent like its argument
+
 
 class CannotCompile(Exception):
     """An engine that compiles `f` cannot run this solve. The message says why."""
@@ -26,12 +28,20 @@ class FieldTrace:
     The forward half is recorded at once. With what required grad, it determines the backward half,
     so that is put off until the program is needed, unless user code or host values have a say in it.
     `whole` overrides that choice.
+
+    If switches are held, the time, the slope and the cotangent are wide, as in `FlatFunction`.
     """
 
-    def __init__(self, field: EagerField, t: Tensor, y: Tensor, cotangent: Tensor, whole: bool | None = None) -> None:
-        self._field = field
-        self.inputs = [t, y, cotangent]
-        self._recorder, slope, activations = field.probe(t, y, partial(Recorder, self.inputs, y.device))
+    def __init__(
+        self, field: EagerField, t: Tensor, y: Tensor, fill: Fill = torch.ones_like, whole: bool | None = None
+    ) -> None:
+        self._field, self.slots = field, -1
+        while self.slots != field.watch.slots:  # the first call may find switches, which the second then holds
+            self.slots, wide = field.watch.slots, field.watch.widened(t)
+            cotangent = fill(y.new_empty(len(y), y.shape[1] + 2 * self.slots))
+            self.inputs = [wide, y, cotangent]
+            self._recorder, slope, activations = field.probe(wide, y, partial(Recorder, self.inputs, y.device))
+        t, self.has_terms = wide, field.has_terms
         field.guard.spot_checks = [Evaluation(t, y, slope)] if field.collecting else []
         self.outputs: list[Tensor | None] = [slope]
         self.inner_dtype = field.function.inner_dtype
@@ -45,7 +55,7 @@ class FieldTrace:
             self._record_backward()
         self._require_replayable()
         recorded, self.parameters = self._recorder.signature(self.outputs), self._recorder.positions(field.parameters)
-        self.signature: Hashable = (recorded, has_backward, self.parameters)
+        self.signature: Hashable = (recorded, has_backward, self.parameters, self.has_terms)
         self.constants = list(self._recorder.constants)
         # Equal signatures say nothing about how such values come about, so `repeated` must vouch for them each time.
         self.uses_host_values = self._recorder.uploads > 0
@@ -82,7 +92,7 @@ class FieldTrace:
         noise = fixed_noise(y)
         with EscapeWatcher(y.device) as escapes:
             # Hooks are counted for the whole process, so another thread could make the two traces choose differently.
-            second = FieldTrace(self._field, other_time, y * (0.99 + 0.01 * noise), noise, self._whole)
+            second = FieldTrace(self._field, other_time, y * (0.99 + 0.01 * noise), fixed_noise, self._whole)
         self._met_compiler, self._met_host_tensor = escapes.met_compiler, escapes.met_host_tensor
         if escapes.fallback_reason:
             raise CannotCompile(f"f {escapes.fallback_reason}")

@@ -37,9 +37,9 @@ class Recorder(Watcher):
         self._inputs = [self._define(x) for x in inputs]
 
     def note(self, call: OperatorCall) -> None:
+        super().note(call)
         if self.fallback_reason is not None:
             return
-        super().note(call)
         refs, device = self._refs, self._device
         for x in call.results + [x for x in call.operands if id(x) not in refs]:
             if type(x) not in _PLAIN_TYPES or x.layout != torch.strided or x.is_nested:

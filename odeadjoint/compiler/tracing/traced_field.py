@@ -21,6 +21,7 @@ class TracedField:
         slope, *gradients = program.outputs
         self.parameters = [constants[position] for position in parameters]
         self.differentiable = bool(gradients)
+        self._time_width, self._slope_width = (program.metas[x].shape[1] for x in (t, cotangent))
         forward = needed_for(program.ops, [slope])
         self.may_read_time = any(t in op.operands() for op in forward)
         # Views cost nothing to redo, and what depends on constants alone is redone once for a whole step.
@@ -39,16 +40,24 @@ class TracedField:
 
     def __call__(self, t: Tensor, y: Tensor) -> Tensor:
         self.usage.slopes += 1
-        return self._forward.run([t, y.contiguous(), *self._constants])[0]
+        return self._run(t, y)[0]
 
     def linearize(self, t: Tensor, y: Tensor) -> tuple[Tensor, list[Tensor]]:
         self.usage.linearizations += 1
+        return self._run(t, y)
+
+    def _run(self, t: Tensor, y: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """A caller that gives no levels for the switches gets their natural values, and no readings."""
+        if is_narrow := t.shape[1] < self._time_width:
+            t = torch.cat([t, t.new_full((len(t), self._time_width - 1), torch.nan)], dim=1)
         slope, *activations = self._forward.run([t, y.contiguous(), *self._constants])
-        return slope, activations
+        return slope[:, : y.shape[1]] if is_narrow else slope, activations
 
     def vjp(self, activations: list[Tensor], cotangent: Tensor, parameters: bool) -> tuple[Tensor, list[Tensor | None]]:
         """Gradients that nobody uses are dropped when the body is simplified."""
         self.usage.vjps += 1
+        if missing := self._slope_width - cotangent.shape[1]:
+            cotangent = torch.cat([cotangent, cotangent.new_zeros(len(cotangent), missing)], dim=1)
         pulled, *grads = self._backward.run([cotangent.contiguous(), *activations, *self._constants])
         return pulled, grads
 

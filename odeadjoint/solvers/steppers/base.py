@@ -75,10 +75,10 @@ class BackwardStep:
     residuals: Any
     after: Cotangents
     output_seeds: Tensor | None  # (rows, 1 + stages, width), if any output may lie inside the step
-    error_weights: Sequence[Row]  # if not empty, differentiate the embedded method, which lacks these weights
+    measures_rounding: bool  # whether a stiff method should set `cancellation`
     totals: list[Tensor]  # the parameters' gradients so far
     memory: Any  # from `init_backward` or the step after
-    cancellation: Tensor | None = None  # a stiff method may set this: how much its linear solves magnify rounding
+    cancellation: Tensor | None = None  # how much its linear solves magnify rounding
 
     def __post_init__(self) -> None:
         self.products: list[tuple[Tensor, Tensor]] = []
@@ -95,10 +95,6 @@ class BackwardStep:
         y, seeds = self.after.y, self.output_seeds
         if seeds is None:
             seeds = constant((0.0,), y).expand(len(y), 1 + len(self.activations), y.shape[1])
-        if self.error_weights:
-            # The outputs within the step count as well, although the embedded method has no interpolant.
-            weights = constant((0.0, *map(sum, zip(*self.error_weights, strict=True))), y)[:, None]
-            seeds = seeds - weights * (self.dt * (y + seeds[:, 0]))[:, None]
         return seeds.unbind(1)
 
 

@@ -4,6 +4,9 @@ constexpr scalar TINY = 1e-30f;
 
 struct SolveMemory : MarchMemory {
   real rtol[WIDTH], atol[WIDTH];
+  real pending[SLOT_ROOM], delays[SLOT_ROOM], depths[SLOT_ROOM];  // as in `Switching`
+  real margins[NODE_COUNT][SLOT_ROOM], fractions[SLOT_ROOM], rates[SLOT_ROOM], noise[SLOT_ROOM];  // of one attempt
+  real changes[SLOT_ROOM], slot_terms[SLOT_ROOM];
 };
 
 struct Proposal { real size, last_error, earlier_error; };  // the errors are logarithms
@@ -32,8 +35,8 @@ INLINE real first_step(SolveMemory& m, const Arguments& a, const SegmentBounds& 
   const real cautious = span * 1e-6f, safe_rate = larger(rate, number(TINY));
   const real guess = smaller(larger(size > 1 && rate > TINY ? 0.01f * size / rate : cautious, cautious * 1e-6f), span);
   EACH_ENTRY(i) m.frames[0][i] = m.y[i] + guess * bounds.direction * m.slopes[0][i];
-  slope_at(m, a, bounds, bounds.start + guess, m.frames[0], m.next);
-  const real curvature = sqrt(squared_norm(m, [&](int i) { return (m.next[i] - m.slopes[0][i]) / scale(i); })) / guess;
+  slope_at(m, a, bounds, bounds.start + guess, m.frames[0], m.spare);
+  const real curvature = sqrt(squared_norm(m, [&](int i) { return (m.spare[i] - m.slopes[0][i]) / scale(i); })) / guess;
   const real pace = larger(curvature / safe_rate, 1 / span);
   const real accurate = root(FIRST_ERROR * pace / safe_rate, ERROR_POWER) / pace;
   const real chosen = smaller(smaller(100 * guess, accurate), span);

@@ -2,7 +2,7 @@
 
 // What a lane knows of its row beside the numbers in `Motion`.
 struct Book {
-  int status, steps, attempts, exact;
+  int status, steps, attempts;
   Inside outputs;  // those that are still to come
   scalar mark, pace;
 };
@@ -11,6 +11,7 @@ struct Motion {
   SegmentBounds bounds;
   Clock clock;
   Proposal proposal;
+  Switching switching;
   real span, longest, running;
 };
 
@@ -81,68 +82,74 @@ INLINE void attempt(SolveMemory& m, const Arguments& a, const Rows& rows, Book* 
   const mask running = now.running != 0;
   const real remaining = larger((now.bounds.end - now.clock.high) - now.clock.low, number(0));
   mask lands;
-  const real aim = fit(now.bounds, now.proposal.size, now.longest, remaining, lands), size = running ? aim : number(0);
+  real size = fit(now.bounds, now.proposal.size, now.longest, remaining, lands);
+  Attempt tried = {now.bounds, now.clock, smaller(now.proposal.size, now.longest), now.longest};
+  if constexpr (SLOTS > 0) size = aim_at_switch(m, now.switching, tried, size), lands = lands && !tried.is_cut;
+  tried.size = size = running ? size : number(0);
+  if constexpr (SLOTS > 0) hold_levels(m, a, tried);
   take_step(m, a, now.bounds, now.clock, size, REUSES_SLOPE);
-  const real error = squared_error(m, size * now.bounds.direction);
-  const mask accepted = running && error <= 1, landed = accepted && lands;
+  real error = squared_error(m, size * now.bounds.direction);
+  if constexpr (SLOTS > 0) error = examine(m, a, now.switching, tried, error);
+  const mask is_accurate = running && error <= 1, accepted = is_accurate && !tried.is_late, landed = accepted && lands;
+  if constexpr (SLOTS > 0) observe(m, a, now.switching, tried, accepted && size > 0, running, error);
   const Clock moved = after(now.clock, accepted ? size : number(0));
   const Clock end = {landed ? now.bounds.end : moved.high, landed ? number(0) : moved.low};
 
   mask stuck = !accepted;
   if (ADAPTIVE) {
-    const real before = now.proposal.size;
-    now.proposal = propose(now.proposal, size, error, accepted);
-    // A step cut short by the end of its segment says little about the size that the next one can take.
-    now.proposal.size = !running || (landed && now.proposal.size < before) ? before : now.proposal.size;
+    const Proposal before = now.proposal, next = propose(before, size, error, is_accurate);
+    // A step cut short by its target says little about the size that the next one can take.
+    const mask is_kept = is_accurate && tried.is_cut, is_short = is_accurate && lands && next.size < before.size;
+    now.proposal = {
+      !running || is_kept || is_short ? before.size : next.size,
+      is_kept ? before.last_error : next.last_error,
+      is_kept ? before.earlier_error : next.earlier_error,
+    };
     const real smallest = larger(fabs(now.clock.high) * (1e-4f * EPSILON), number(scalar(1e-32f)));
     stuck = !(now.proposal.size >= smallest || now.proposal.size > size);
   }
-  const mask is_exact = error <= a.exact_error && size > now.span / 4;
+  const real recorded_size = tried.hops ? number(HOP) : size;
   for (int lane = 0; lane < LANES; ++lane) {
     if (!get(running, lane)) continue;
     Book& book = books[lane];
     ++book.attempts;
-    if (get(accepted, lane) && get(size, lane) > 0) {
-      keep_step(m, a, rows.row[lane], lane, book, now, end, size, segment);
-      book.exact |= get(is_exact, lane);
+    if (get(accepted, lane) && get(recorded_size, lane) > 0) {
+      if (SLOTS && book.steps < a.capacity) write_holds(record_at(a.tape, a, book.steps, rows.row[lane]), lane, m, tried);
+      keep_step(m, a, rows.row[lane], lane, book, now, end, recorded_size, segment);
     }
     if (!get(landed, lane)) {
       book.status = status_after(a, rows.row[lane], book, get(stuck, lane), get(error, lane), get(end.high, lane));
+      if (SLOTS && get(now.switching.returns, lane) >= MOST_RETURNS) book.status = SLIDING;
     }
     if (get(landed, lane) || book.status != SUCCESS) put(now.running, lane, 0);
   }
   now.clock = end;
+  if constexpr (SLOTS > 0) release(m, tried);
   EACH_ENTRY(i) {
     m.y[i] = accepted ? m.next[i] : m.y[i], m.low[i] = accepted ? m.next_low[i] : m.low[i];
     if (REUSES_SLOPE) m.slopes[0][i] = accepted ? m.slopes[REUSES_SLOPE * SOLUTION_STAGE][i] : m.slopes[0][i];
   }
 }
 
-// Two signs that the steps say little of the gradient, as in sensitivity/error_indicators.py.
-struct Rest { mask whole, part; };
-
-INLINE Rest find_rest(SolveMemory& m, const Arguments& a, const Rows& rows) {
+INLINE mask is_at_rest(SolveMemory& m, const Arguments& a, const Rows& rows) {
   real* const y0 = m.next;
   load_state(y0, a.y0, a, rows);
   const real motion = squared_norm(m, [&](int i) { return (m.y[i] - y0[i]) / (m.atol[i] + m.rtol[i] * fabs(y0[i])); });
-  const real zeros = squared_norm(m, [&](int i) {
-    return number((fabs(m.y[i]) + fabs(y0[i])) * sqrt(number(WIDTH)) <= m.atol[i]);
-  });
-  return {motion <= a.stillness * a.stillness, zeros > 0};
+  return motion <= a.stillness * a.stillness;
 }
 
 INLINE void report(
-    const SolveMemory& m, const Arguments& a, Index row, int lane, const Book& book, const Motion& now, Rest rest) {
+    const SolveMemory& m, const Arguments& a, Index row, int lane, const Book& book, const Motion& now, mask rests) {
   hold(m, a, row, lane, book.outputs.first, a.output_count);
   EACH_ENTRY(i) a.final_state[place(a.rows, row, i)] = get(m.y[i], lane);
   if (MEMBER > 0) return;
   const int status = book.status == SUCCESS && a.must_record && book.steps > a.capacity ? TAPE_FULL : book.status;
   const int recorded = status == SUCCESS ? book.steps : 0;
   const int counters[COUNTERS] = {
-    status, book.steps, book.attempts - book.steps, book.attempts, recorded, book.exact,
-    recorded && get(rest.whole, lane), recorded && get(rest.part, lane)};
+    status, book.steps, book.attempts - book.steps, book.attempts, recorded, recorded && get(rests, lane)};
   UNROLL for (int e = 0; e < COUNTERS; ++e) a.counters[e * a.rows + row] = counters[e];
   a.last_steps[row] = get(now.clock.high, lane), a.last_steps[a.rows + row] = get(now.proposal.size, lane);
+  a.last_steps[2 * a.rows + row] = get(now.switching.released, lane);
 }
 
 INLINE void work(const Arguments& a, SolveMemory& m, Products&, Index worker) {
@@ -155,19 +162,19 @@ INLINE void work(const Arguments& a, SolveMemory& m, Products&, Index worker) {
     for (int lane = 0; lane < LANES; ++lane) {
       const Index row = rows.row[lane];
       const scalar start = time_entry(a, a.segments, START, row);
-      books[lane] = {SUCCESS, 0, 0, 0, a.values ? inside_outputs(a, row) : Inside{0, 0}, start, -1};
+      books[lane] = {SUCCESS, 0, 0, a.values ? inside_outputs(a, row) : Inside{0, 0}, start, -1};
       if (rows.exists[lane]) hold(m, a, row, lane, 0, books[lane].outputs.first);
       put(now.span, lane, time_entry(a, a.spans, 0, row)), put(now.clock.high, lane, start);
     }
     now.longest = smaller((now.span > 0 ? now.span : number(1)) * (ADAPTIVE ? 1 : 2), number(a.longest_step));
-    now.proposal.size = now.longest;
+    now.proposal.size = now.longest, now.switching = start_switching(m);
     for (int segment = 0; segment < a.segment_count; ++segment) {
       open_segment(m, a, rows, books, now, segment);
       while (any(now.running != 0)) attempt(m, a, rows, books, now, segment);
     }
-    const Rest rest = ADAPTIVE ? find_rest(m, a, rows) : Rest{};
+    const mask rests = ADAPTIVE ? is_at_rest(m, a, rows) : mask{};
     for (int lane = 0; lane < LANES; ++lane) {
-      if (a.values && rows.exists[lane]) report(m, a, rows.row[lane], lane, books[lane], now, rest);
+      if (a.values && rows.exists[lane]) report(m, a, rows.row[lane], lane, books[lane], now, rests);
     }
   }
 }

@@ -5,7 +5,10 @@
 typedef long long Index;
 
 enum { ORIGIN, DIRECTION, START, END, EARLIEST, LATEST, SEGMENT_ENTRIES };
-enum { HIGH, LOW, SIZE, SEGMENT, CLOCK_ENTRIES, RECORD = CLOCK_ENTRIES + WIDTH };
+// A step's record: its clock, its first state, and the entries of `Holds` if switches are held.
+enum { HIGH, LOW, SIZE, SEGMENT, CLOCK_ENTRIES };
+enum { RELEASED = CLOCK_ENTRIES + WIDTH, DELAY, LEVELS, RECORD = SLOTS ? LEVELS + SLOTS : RELEASED };
+constexpr int RESULT = WIDTH + 2 * SLOTS;  // a slope, followed by the margins and the levels of the switches
 
 // Maximum and minimum that propagate NaN, as in PyTorch.
 INLINE real larger(real a, real b) { return a != a || a > b ? a : b; }
@@ -24,12 +27,12 @@ struct Clock { real high, low; };
 template <int FRAMES> struct StepMemory {
   static constexpr int FRAME_COUNT = FRAMES;
   real frames[FRAMES][FRAME];  // each stage's state, its time, and the residuals that its vjp needs
-  real y[WIDTH], slopes[STAGES][WIDTH], own[OWN], scratch[SCRATCH];
+  real y[WIDTH], slopes[STAGES][RESULT], levels[SLOT_ROOM], own[OWN], scratch[SCRATCH];
 };
 
 // Memory of a kernel that takes consecutive steps.
 struct MarchMemory : StepMemory<1> {
-  real next[WIDTH], terms[WIDTH];
+  real next[WIDTH], spare[RESULT], terms[WIDTH];
   real low[WIDTH], next_low[WIDTH];  // the rounding errors of `y` and `next`
 };
 
@@ -81,6 +84,7 @@ template <class Memory> INLINE void load_own(Memory& m, const Arguments& a, cons
 INLINE void load_start(MarchMemory& m, const Arguments& a, const Rows& rows) {
   load_own(m, a, rows), load_state(m.y, a.y0, a, rows);
   EACH_ENTRY(i) m.low[i] = number(0);
+  EACH(k, SLOTS) m.levels[k] = number(0 * infinite());
 }
 
 // The sum of `terms`, returned to every thread of the team.
@@ -93,12 +97,23 @@ INLINE real total(const real* terms) {
 }
 
 template <class Memory>
-INLINE void slope_at(Memory& m, const Arguments& a, const SegmentBounds& bounds, real time, real* frame, real* slope) {
-  const real t = rounded(bounds.origin + bounds.direction * time);
-  if (MEMBER == 0) frame[WIDTH] = smaller(larger(t, bounds.earliest), bounds.latest);
+INLINE void evaluate_at(Memory& m, const Arguments& a, real t, real* frame, real* slope) {
+  if (MEMBER == 0) frame[WIDTH] = t;
+  EACH(k, SLOTS) frame[WIDTH + 1 + k] = m.levels[k];
   barrier();
   evaluate(frame, slope, m.own, m.scratch, a.shared);
   barrier();
+}
+
+INLINE real within(const SegmentBounds& bounds, real t) { return smaller(larger(t, bounds.earliest), bounds.latest); }
+
+INLINE real field_time(const SegmentBounds& bounds, real time) {
+  return within(bounds, rounded(bounds.origin + bounds.direction * time));
+}
+
+template <class Memory>
+INLINE void slope_at(Memory& m, const Arguments& a, const SegmentBounds& bounds, real time, real* frame, real* slope) {
+  evaluate_at(m, a, field_time(bounds, time), frame, slope);
 }
 
 template <class Memory> INLINE real weighted(const Memory& m, const scalar* weights, int count, int i) {

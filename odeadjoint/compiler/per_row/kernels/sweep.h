@@ -4,21 +4,22 @@
 struct SweepMemory : StepMemory<STAGES> {
   real after[WIDTH], carried[WIDTH];  // the cotangents of a step's final state and of its FSAL slope
   real change[WIDTH], after_low[WIDTH];  // a step's increment to `after`, and the rounding error of `after`
-  real seeds[STAGES][WIDTH], state_vjp[WIDTH], seed_size[WIDTH], vjp_size[WIDTH];
+  real next_slope[SLOTS ? WIDTH : 1], margin_seeds[SLOT_ROOM];  // as in `CrossingSweep`
+  real seeds[STAGES][RESULT], state_vjp[WIDTH], seed_size[WIDTH], vjp_size[WIDTH];
   real own_totals[OWN_TOTALS], shared_totals[SHARED_TOTALS];
 };
 
 struct Step {
   SegmentBounds bounds;
   Clock clock;
-  real size, segment = number(-1);
+  real size, released, delay, segment = number(-1);
 };
 
 // The step size times the rate at which the cotangent changes, and the cotangent's size, summed over a row's steps.
 struct HLambda { real powers, weight; };
 
 // Read step `index` from the tape. A lane with fewer steps gets a step of size zero.
-INLINE void read_step(Step& step, real* y, const Arguments& a, const Rows& rows, const int* counts, int index) {
+INLINE void read_step(SweepMemory& m, Step& step, const Arguments& a, const Rows& rows, const int* counts, int index) {
   step.size = number(0);
   for (int lane = 0; lane < LANES; ++lane) {
     const scalar* record = record_at(a.tape, a, index, rows.row[lane]);
@@ -27,7 +28,9 @@ INLINE void read_step(Step& step, real* y, const Arguments& a, const Rows& rows,
       load_segment(step.bounds, lane, a, Index(record[SEGMENT]), rows.row[lane]);
     put(step.clock.high, lane, record[HIGH]), put(step.clock.low, lane, record[LOW]);
     put(step.size, lane, record[SIZE]), put(step.segment, lane, record[SEGMENT]);
-    if (y) EACH_ENTRY(i) put(y[i], lane, record[CLOCK_ENTRIES + i]);
+    EACH_ENTRY(i) put(m.y[i], lane, record[CLOCK_ENTRIES + i]);
+    if (SLOTS) put(step.released, lane, record[RELEASED]), put(step.delay, lane, record[DELAY]);
+    EACH(k, SLOTS) put(m.levels[k], lane, record[LEVELS + k]);
   }
 }
 
@@ -63,17 +66,30 @@ INLINE void seed(
   }
 }
 
+// Seed the margins of the last stage with the terms of the crossings after it, as in sensitivity/crossing_terms.py.
+INLINE void add_crossing_term(SweepMemory& m, const Step& step) {
+  const real* last = m.slopes[REUSES_SLOPE * SOLUTION_STAGE];
+  EACH_ENTRY(i) {
+    m.state_vjp[i] = m.next_slope[i] == m.next_slope[i] ? (last[i] - m.next_slope[i]) * m.after[i] : number(0);
+    m.next_slope[i] = step.size > 0 ? m.slopes[0][i] : m.next_slope[i];
+  }
+  const real term = total(m.state_vjp) * step.delay;
+  EACH(k, SLOTS) {
+    m.margin_seeds[k] += step.size > 0 && step.released == number(k) && step.delay != 0 ? term : number(0);
+    m.seeds[REUSES_SLOPE * SOLUTION_STAGE][WIDTH + k] = step.size > HOP ? m.margin_seeds[k] : number(0);
+    m.margin_seeds[k] = step.size > HOP ? number(0) : m.margin_seeds[k];
+  }
+}
+
 INLINE void reverse_step(SweepMemory& m, Products& products, const Arguments& a, const Step& step) {
   const real dt = step.size * step.bounds.direction;
   const mask active = step.size > 0;
   const mask opens_segment = step.clock.high == step.bounds.start && step.clock.low == 0;
-  // The vjp of an FSAL slope is taken in the previous step, which computed the slope.
-  const mask first_needs_vjp = REUSES_SLOPE ? active && opens_segment : active;
+  // The vjp of an FSAL slope is taken in the previous step, which computed the slope, unless f may switch between.
+  const mask first_needs_vjp = REUSES_SLOPE && !SLOTS ? active && opens_segment : active;
   EACH_ENTRY(i) {
     m.seed_size[i] = m.vjp_size[i] = number(0);
     EACH_STAGE for (int j = 0; j < STAGES; ++j) {
-      // The embedded method has no interpolant, but the outputs within the step also count towards its gradient.
-      if (a.embedded) m.seeds[j][i] -= ESTIMATES[0][j] * (dt * (m.after[i] + m.change[i]));
       if (j == SOLUTION_STAGE) m.seeds[j][i] += m.carried[i];
       if (!REUSES_SLOPE) m.seeds[j][i] += B[j] * dt * m.after[i];
     }
@@ -100,17 +116,12 @@ INLINE void reverse_step(SweepMemory& m, Products& products, const Arguments& a,
 }
 
 // Add one step's contribution to `h_lambda`.
-INLINE void measure(
-    SweepMemory& m, const Arguments& a, const Rows& rows, const Step& step, int index, HLambda& h_lambda) {
+INLINE void measure(SweepMemory& m, const Step& step, HLambda& h_lambda) {
   const real seed_norm = total(m.seed_size), vjp_norm = step.size * total(m.vjp_size);
   const real ratio = seed_norm > 0 ? vjp_norm / seed_norm : number(0);
   real power = ratio;
   UNROLL for (int k = 1; k < ERROR_POWER; ++k) power *= ratio;
   h_lambda.powers += power, h_lambda.weight += seed_norm;
-  for (int lane = 0; a.h_lambdas && MEMBER == 0 && lane < LANES; ++lane) {
-    scalar* pair = a.h_lambdas + (index * a.row_count + (rows.row[lane] - a.first_row)) * 2;
-    if (get(step.size, lane) > 0) pair[0] = get(seed_norm, lane), pair[1] = get(vjp_norm, lane);
-  }
 }
 
 INLINE scalar over_lanes(real x) {
@@ -158,7 +169,7 @@ INLINE void store_h_lambda(scalar* sums, bool is_first, HLambda h_lambda, real s
 INLINE void undo_step(
     SweepMemory& m, Products& products, const Arguments& a, const Rows& rows, const int* counts, int index, Step& step,
     Inside* left) {
-  read_step(step, m.y, a, rows, counts, index);
+  read_step(m, step, a, rows, counts, index);
   take_step(m, a, step.bounds, step.clock, step.size, 0);
   EACH_ENTRY(i) {
     m.change[i] = number(0);
@@ -167,6 +178,7 @@ INLINE void undo_step(
   for (int lane = 0; lane < LANES; ++lane) {
     if (index < counts[lane]) seed(m, a, rows.row[lane], lane, step, left[lane], index == 0);
   }
+  if constexpr (HAS_TERMS) add_crossing_term(m, step);
   reverse_step(m, products, a, step);
 }
 
@@ -181,6 +193,12 @@ INLINE void work(const Arguments& a, SweepMemory& m, Products& products, Index w
     real steps = {};
     load_own(m, a, rows), load_state(m.y, a.y0, a, rows);
     EACH_ENTRY(i) m.after[i] = m.after_low[i] = m.carried[i] = number(0);
+    if constexpr (SLOTS > 0) {
+      EACH_ENTRY(i) m.next_slope[i] = number(0 * infinite());
+      EACH(k, SLOTS) m.margin_seeds[k] = number(0), m.levels[k] = number(0 * infinite());
+      EACH(k, 2 * SLOTS) EACH_STAGE for (int j = 0; j < STAGES; ++j) m.seeds[j][WIDTH + k] = number(0);
+      barrier();
+    }
     EACH(i, OWN_TOTALS) m.own_totals[i] = number(0);
     EACH(i, SHARED_TOTALS) m.shared_totals[i] = number(0);
     products.each([](scalar& entry, Index) { entry = 0; });
@@ -193,7 +211,7 @@ INLINE void work(const Arguments& a, SweepMemory& m, Products& products, Index w
     for (int done = 0; done == 0 || done < most; done += STEPS_IN_A_TOTAL) {
       for (int index = most - done - 1; index >= 0 && index >= most - done - STEPS_IN_A_TOTAL; --index) {
         undo_step(m, products, a, rows, counts, index, step, left);
-        if (ADAPTIVE) measure(m, a, rows, step, index, h_lambda);
+        if (ADAPTIVE) measure(m, step, h_lambda);
       }
       barrier();
       store_own_sums(m, a, rows, done == 0), store_shared_sums(m, products, sums, is_first && done == 0);
@@ -208,30 +226,3 @@ INLINE void work(const Arguments& a, SweepMemory& m, Products& products, Index w
 }
 
 KERNEL(sweep, SweepMemory)
-
-// Step refinement: replay each recorded step as substeps, and record the substeps on a finer tape.
-struct DivideMemory : MarchMemory {};
-
-INLINE void work(const Arguments& a, DivideMemory& m, Products&, Index worker) {
-  EACH_GROUP(first) {
-    const Rows rows = rows_from(a, first);
-    int counts[LANES];
-    Step step = {};
-    load_start(m, a, rows);
-    for (int index = 0, most = read_counts(counts, a, rows); index < most; ++index) {
-      read_step(step, nullptr, a, rows, counts, index);
-      for (Index piece = a.first_pieces[index]; piece < a.first_pieces[index + 1]; ++piece) {
-        const Clock clock = after(step.clock, a.pieces[2 * piece] * step.size);
-        const real size = a.pieces[2 * piece + 1] * step.size;
-        for (int lane = 0; lane < LANES; ++lane) {
-          scalar* record = record_at(a.finer_tape, a, piece, rows.row[lane]);
-          if (index < counts[lane]) write_record(record, lane, m.y, clock, size, get(step.segment, lane));
-        }
-        take_step(m, a, step.bounds, clock, size, 0);
-        EACH_ENTRY(i) m.y[i] = m.next[i], m.low[i] = m.next_low[i];
-      }
-    }
-  }
-}
-
-KERNEL(divide, DivideMemory)

@@ -47,6 +47,7 @@ class _Lowering:
 
     def __init__(self, program: Program, layout: Layout, geometry: Geometry, may_guess: bool) -> None:
         self._program, self._layout, self._geometry, self._may_guess = program, layout, geometry, may_guess
+        self._slots = program.metas[program.inputs[0]].shape[1] - 1
         self._producers = {ref: op for op in program.ops for ref in op.results}
         self._axis = None if geometry.rows == 1 else 0 if layout.per_sample else 1  # in the state matrix
         self._slope, *self._state_vjp = [self._parts(ref) for ref in program.outputs[:2]]
@@ -78,8 +79,9 @@ class _Lowering:
 
     def _bind_inputs(self) -> None:
         (t, y, cotangent), widths, values = self._program.inputs[:3], self._geometry.widths, self._tensors.values
-        values[t] = Value(self._builder.allocate((1, 1)), 0 if self._axis == 0 else None)
-        state, _, seed, _ = (self._builder.allocate((1, sum(widths))) for _ in range(4))
+        width, readings = sum(widths), 2 * self._slots
+        values[t] = Value(self._builder.allocate((1, 1 + self._slots)), 0 if self._axis == 0 else None)
+        state, _, seed, _ = (self._builder.allocate((1, width + x)) for x in (0, readings, readings, 0))
         for ref, places in ((y, state), (cotangent, seed)):
             if len(widths) == 1:
                 values[ref] = Value(places, self._axis)
@@ -190,6 +192,7 @@ class _Lowering:
         needed = needed_for(self._roles.constant_ops, [*bases, *epilogue_constants])
         return RowProgram(
             geometry=self._geometry,
+            slots=self._slots,
             blocks=self._builder.blocks,
             forward=forward,
             backward=backward,

@@ -48,16 +48,16 @@ class ImplicitRungeKutta(Stepper):
         return Phase(y.new_zeros(len(y), 1), y.new_zeros(len(y), 1, dtype=torch.bool)) if in_phase else None
 
     def step_vjp(self, step: BackwardStep) -> Cotangents:
-        tableau, after, is_embedded = self.tableau, step.after, bool(step.error_weights)
-        # With one more, the sweep that estimates errors also shows those of rounding. A Krylov solve refines itself.
-        refinements = 1 + is_embedded if linear.is_dense(after.y) else 0
+        tableau, after = self.tableau, step.after
+        refinements = 1 if linear.is_dense(after.y) else 0  # a Krylov solve refines itself
 
         def vjp_at(stage: int, of_slope: Tensor, of_value: Tensor | None) -> Tensor:
             f, scaled = Extrapolated(step.field, tableau.c[stage]), step.dt * tableau.diagonal
             system = linear.transposed_system(f, step.activations[stage], scaled, of_slope)
             vjp = partial(f.vjp, step.activations[stage], parameters=True)
             result, parts = _stage_transpose(vjp, system.solve, scaled, of_slope, of_value, refinements)
-            if is_embedded and stage == tableau.solution_stage and isinstance(system, linear.TransposedDenseSystem):
+            is_measured = step.measures_rounding and stage == tableau.solution_stage
+            if is_measured and isinstance(system, linear.TransposedDenseSystem):
                 step.cancellation = system.cancellation()
             for gradients in parts:
                 accumulate(step.totals, gradients)

@@ -1,0 +1,144 @@
+"""Calling `f` with its switches held at given levels, which makes it smooth."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from odeadjoint.core.discovery import tensors_in
+from odeadjoint.core.host import requires_grad
+from odeadjoint.core.layout import Layout
+from odeadjoint.core.switches import rules
+from odeadjoint.core.switches.sites import Site, user_site
+from odeadjoint.core.switches.table import NO_ROWS, STOPS, Switches
+
+
+class MovingStops(NamedTuple):
+    """Stops that require grad. Each is a switch whose level says on which side of the stop `f` is called."""
+
+    times: Tensor  # (count,), or (count, rows)
+    eps: float  # the precision with which `f` can tell the two sides apart
+
+
+def moving_stops(stops: Any, layout: Layout) -> MovingStops | None:
+    """Those of the caller's `stops` that require grad, if any do."""
+    if not requires_grad(stops):
+        return None
+    given = [x for x in tensors_in([stops]) if requires_grad(x)]
+    eps = max(torch.finfo(x).eps for x in (layout.time_dtype, *(x.dtype for x in given)))
+    times = stops if isinstance(stops, Tensor) and stops.ndim else torch.stack(given)
+    return MovingStops(times.to(layout.dtype).to(layout.device), eps)
+
+
+class HeldCall(NamedTuple):
+    slopes: list[Tensor]
+    readings: Tensor  # (rows, 2 * slots): each slot's margin, and then the level that it had
+    unknown: set[Site]  # which may be new switches, and were not held
+
+
+class Holding(TorchFunctionMode):
+    """One call of `f`. `levels` has shape (rows, slots). A level of NaN is *free*, and takes its natural value."""
+
+    def __init__(self, switches: Switches, levels: Tensor, layout: Layout) -> None:
+        super().__init__()
+        self._switches, self._levels, self._layout = switches, levels, layout
+        self._site: Site | str = STOPS
+        self._calls, self.unknown = Counter[Site | str](), set[Site]()
+        self._parts: list[tuple[slice, Tensor, Tensor]] = []
+
+    def call(self, f: Callable[[Tensor], Any], t: Tensor, stops: MovingStops | None) -> Any:
+        """Return `f(t)`. Afterwards `readings` and `unknown` tell what it met."""
+        t = self._beside(stops, t) if stops else t
+        # Compiled code would hide its functions from this mode.
+        with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext(), self:
+            return f(t)
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", "") in rules.NAMES and (rule := rules.rule_for(func, args, kwargs)):
+            site = user_site()
+            if site and site in self._switches.found:
+                self._site = site
+                return rule(self)
+            if site and site not in self._switches.ignored:
+                self.unknown.add(site)
+        return func(*args, **kwargs)
+
+    def compare(self, natural: Tensor, gap: Tensor) -> Tensor:
+        if (place := self._place(gap, 1)) is None:
+            return natural
+        level = self._level(place, natural, gap)
+        self._parts.append(
+            (place[0], self._as_rows(torch.where(level > 0, gap, -gap), place), self._as_rows(level, place))
+        )
+        return level > 0
+
+    def staircase(self, natural: Tensor, x: Tensor, edges: rules.Edges) -> Tensor:
+        if (place := self._place(x, 2)) is None:
+            return natural
+        level = self._level(place, natural.detach(), x)
+        lower, upper = edges(level)
+        # Edges take the two slots in turn, so that an edge has the same one from both sides.
+        is_even, above, below = (level / 2).floor() * 2 == level, x - lower, upper - x
+        margins = torch.where(is_even, above, below), torch.where(is_even, below, above)
+        rows = [self._as_rows(part, place) for part in (*margins, level)]
+        self._parts.append((place[0], torch.cat(rows[:2], dim=1), torch.cat([rows[2], rows[2]], dim=1)))
+        return level.to(natural.dtype)
+
+    def _place(self, operand: Tensor, slots_each: int) -> tuple[slice, int] | None:
+        """The slots of the present switch and the dimension of the rows in its `operand`, if it is held."""
+        rows, site = self._layout.rows, self._site
+        self._calls[site] += 1
+        if not operand.numel():
+            return None
+        if rows > 1 and rows not in operand.shape:
+            self._switches.refuse(site, NO_ROWS)
+            return None
+        key = site, self._calls[site], operand.shape, slots_each
+        slots = self._switches.slots(site, key, slots_each * operand.numel() // rows)
+        if slots is None or slots.stop > self._levels.shape[1]:
+            return None
+        return slots, operand.shape.index(rows) if rows > 1 else 0
+
+    def _level(self, place: tuple[slice, int], natural: Tensor, operand: Tensor) -> Tensor:
+        """A staircase is held while both of its slots are."""
+        (slots, axis), levels = place, self._levels
+        width = operand.numel() // len(levels)
+        held = levels[:, slots.start : slots.start + width]
+        if slots.stop > slots.start + width:
+            held = (held + levels[:, slots.start + width : slots.stop]) / 2
+        held = held.reshape(operand.movedim(axis, 0).shape).movedim(0, axis) if axis else held.reshape(operand.shape)
+        held = held.to(operand.device)
+        return torch.where(held == held, held, natural.to(held.dtype))
+
+    def _as_rows(self, x: Tensor, place: tuple[slice, int]) -> Tensor:
+        return (x.movedim(place[1], 0) if place[1] else x).reshape(len(self._levels), -1).to(self._levels)
+
+    def readings(self) -> Tensor:
+        """A slot that this call has not used is free, and far from a crossing."""
+        margins, levels, done, given = list[Tensor](), list[Tensor](), 0, self._levels
+        parts: list[Any] = [*sorted(self._parts, key=lambda x: x[0].start), (slice(given.shape[1], None), None, None)]
+        for slots, margin, level in parts:
+            if slots.start > done:
+                margins.append(torch.ones_like(given[:, done : slots.start]))
+                levels.append(torch.full_like(given[:, done : slots.start], torch.nan))
+            if margin is not None:
+                margins.append(margin)
+                levels.append(level)
+            done = slots.stop
+        return torch.cat([*margins, *levels], dim=1) if margins else given
+
+    def _beside(self, stops: MovingStops, t: Tensor) -> Tensor:
+        """`t`, or the nearest time on the held side of a stop that it has just passed."""
+        times, now = stops.times.movedim(0, -1), t.detach()[..., None]
+        natural = now > times
+        is_after = self.compare(natural, t[..., None] - times)
+        gap = 2 * stops.eps * times.detach().abs() + torch.finfo(times.dtype).tiny
+        beside, differs = times.detach() + torch.where(is_after, gap, -gap), (is_after != natural).to(times.dtype)
+        count = differs.sum(dim=-1)
+        return torch.where(count > 0, ((beside * differs).sum(dim=-1) / count.clamp(min=1)).to(t.dtype), t)

@@ -1,0 +1,97 @@
+"""The switches of one `f`, and the slots in which a solve holds them.
+
+A switch has a *level* for each entry of its result: zero or one for a comparison, and an integer for `floor` and its
+kind. A *slot* holds one level, and has a *margin* that turns negative where the level stops being right. A comparison
+takes one slot for each entry, and a staircase two, one for each edge.
+"""
+
+import copy
+from collections.abc import Hashable
+
+from odeadjoint.core.errors import warn_accuracy
+from odeadjoint.core.switches.finding import Findings
+from odeadjoint.core.switches.sites import Site
+from odeadjoint.core.vector_field import Mispredicted
+
+MOST_SLOTS = 4096  # in a row. Each crossing takes a few steps, which all of the row's entries share.
+STOPS = "stops"  # stands for the site of stops that require grad
+
+UNSEEN = "the solver cannot hold this kind of switch. Write it with comparisons and torch.where, in plain Python"
+TOO_WIDE = f"it has over {MOST_SLOTS:,} entries that share their steps. Use per_sample=True, or smooth it"
+NO_ROWS = "its operands have no batch dimension. Give them the batch as dimension 0"
+
+
+class Switches:
+    """What is known of the switches of `f`. It grows as Python branches bring new ones to light.
+
+    Args:
+        refusal: Why none can be held, with the remedy, if so.
+    """
+
+    def __init__(self, refusal: str) -> None:
+        self.count = 0  # of slots in a row. Those that a call leaves unused stay free.
+        self.needs_terms = False  # whether any crossing can move, so that the gradient needs a term for it
+        self.found: dict[Site, bool] = {}  # whether each switch needs terms
+        self.ignored: set[Site | None] = {None}  # at which `f` is continuous, or nothing varies
+        self._refusal = refusal
+        self._slots: dict[Hashable, tuple[Site | str, slice]] = {}
+        self._refusals: dict[Site, str] = {}
+        self._used = 0
+        self.is_frozen = False
+
+    def copy(self) -> "Switches":
+        twin = copy.copy(self)
+        vars(twin).update({name: copy.copy(x) for name, x in vars(self).items()}, is_frozen=False)
+        return twin
+
+    def learn(self, findings: Findings, seen: set[Site]) -> None:
+        """Take in the `findings` of one call. The other sites that it has `seen` need no holding."""
+        for switch in findings.switches:
+            if switch.site not in self.ignored:
+                self.found[switch.site] = self.found.get(switch.site, False) or switch.needs_term
+                if switch.operator != "int":  # which may be any read of a value
+                    self._refusals.setdefault(switch.site, self._refusal or UNSEEN)
+        self.ignored |= (seen | findings.continuous) - set(self.found)
+
+    def slots(self, site: Site | str, key: Hashable, width: int) -> slice | None:
+        """Where the call `key` at `site` is held, if it is. New slots are good only after `settle`."""
+        if (known := self._slots.get(key)) is None and not self.is_frozen:
+            if self._used + width > MOST_SLOTS:
+                self.refuse(site, TOO_WIDE)
+                return None
+            known = self._slots[key] = site, slice(self._used, self._used + width)
+            self._used += width
+            if self._refusals.get(site) == UNSEEN:  # type: ignore[arg-type]
+                del self._refusals[site]  # type: ignore[arg-type]
+        return known[1] if known else None
+
+    def refuse(self, site: Site | str, reason: str) -> None:
+        if isinstance(site, str):
+            raise ValueError(f"stops that require grad cannot be used here: {reason}.")
+        self._refusals[site] = reason
+
+    def settle(self, is_solving: bool) -> None:
+        """Make room for all slots. If steps have been taken with less, the solve must start again."""
+        needs_terms = any(self.found.get(site, True) for site, _ in self._slots.values())  # type: ignore[arg-type]
+        if self._used > self.count or needs_terms > self.needs_terms:
+            self.count, self.needs_terms = max(self.count, self._used * (1 + is_solving)), needs_terms
+            if is_solving:
+                raise Mispredicted
+
+    def site_of(self, slot: int) -> Site | str:
+        return next(site for site, slots in self._slots.values() if slots.start <= slot < slots.stop)
+
+    def held(self) -> list[Site]:
+        return [site for site in self.found if any(site == x for x, _ in self._slots.values())]
+
+    def refusals(self) -> dict[Site, str]:
+        """The switches whose crossings need a term that the gradient lacks, each with the reason and the remedy."""
+        return {site: reason for site, reason in self._refusals.items() if self.found[site]}
+
+    def warn(self, is_differentiable: bool) -> None:
+        for site, reason in self.refusals().items() if is_differentiable else ():
+            warn_accuracy(
+                f"f switches at {site}, and the gradient leaves out that the moment of a switch can move, because "
+                f"{reason}. switches=False accepts autograd's view.",
+                "switch",
+            )

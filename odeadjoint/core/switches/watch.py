@@ -1,0 +1,82 @@
+"""Finding the switches of one solve's `f`, and calling it with them held."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from odeadjoint.core.discovery import Watcher
+from odeadjoint.core.switches.finding import find_switches
+from odeadjoint.core.switches.holding import HeldCall, MovingStops
+from odeadjoint.core.switches.table import Switches
+
+
+class SwitchOptions(NamedTuple):
+    """What a solve does about switches."""
+
+    finds: bool = True  # whether to look for them in `f`
+    refusal: str = ""  # why they cannot be held, with the remedy, if so
+    stops: MovingStops | None = None
+
+
+NO_SWITCHES = SwitchOptions(finds=False)
+
+
+class SwitchWatch:
+    """`table` is None until a switch has been found. Its slots are further columns of the time that a solver passes."""
+
+    def __init__(self, options: SwitchOptions) -> None:
+        self.options = options
+        self.is_surveying = False  # whether calls only assign slots
+        self.forget()
+
+    def forget(self) -> None:
+        self.table: Switches | None = None
+        self.has_kinks = self.has_looked = False
+
+    @property
+    def slots(self) -> int:
+        return self.table.count if self.table else 0
+
+    def recall(self, table: Switches | None, has_kinks: bool) -> None:
+        """Take what an earlier solve found. Unless switches are held, a trace can afford to look again."""
+        self.table, self.has_kinks = table and table.copy(), has_kinks
+        self.has_looked = self.slots > 0
+
+    def widened(self, t: Tensor) -> Tensor:
+        """`t` with every level free."""
+        return torch.cat([t, t.new_full((len(t), self.slots), torch.nan)], dim=1) if self.slots else t
+
+    def look(self, watcher: Watcher, t: Tensor, y: Tensor, slope: Tensor, call: Callable[[], object]) -> None:
+        """Learn from the first watched call. If it has switches to hold, one more `call` assigns their slots."""
+        if self.has_looked:
+            return
+        self.has_looked, self.has_kinks, (finds, refusal, stops) = True, watcher.has_kinks, self.options
+        findings = find_switches(watcher, t, [y], [slope]) if finds else None
+        self.has_kinks |= findings.has_kinks if findings else watcher.may_switch
+        if not (stops or (findings and findings.switches)):
+            self.table = None
+            return
+        self.table = Switches(refusal)
+        if findings:
+            self.table.learn(findings, set())
+        if not refusal:
+            self.is_surveying = True
+            try:
+                call()
+            finally:
+                self.is_surveying = False
+
+    def held(self, call: Callable[[Switches], HeldCall], t: Tensor, leaves: Sequence[Tensor]) -> HeldCall:
+        """The result of `call`, which is made again if a branch of `f` has brought new sites to light."""
+        assert self.table is not None
+        found = call(self.table)
+        if found.unknown and self.options.finds and not self.table.is_frozen:
+            with Watcher() as watcher:
+                found = call(self.table)
+            self.table.learn(find_switches(watcher, t, leaves, found.slopes), found.unknown)
+            self.has_kinks |= watcher.has_kinks
+            found = call(self.table)
+        self.table.settle(is_solving=not self.is_surveying)
+        return found

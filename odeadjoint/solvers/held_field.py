@@ -1,0 +1,98 @@
+"""A vector field whose switches are held, and what a step's report says of them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from odeadjoint.solvers.tape import Residuals, StepReport
+
+HOP = 1e-30  # the reported size of a step that only lets go of a switch
+
+
+class Holds(NamedTuple):
+    """The entries that follow a `StepReport` if switches are held. Each has shape (rows, 1), or (rows, slots)."""
+
+    released: Any  # the slot that is let go after the step, or -1
+    delay: Any  # of its crossing, for each unit that its margin grows. Zero if no term is needed.
+    levels: Any  # during the step
+
+    @staticmethod
+    def of(report: Tensor) -> "Holds":
+        own = report[len(StepReport._fields) :]
+        return Holds(own[0], own[1], own[2:, :, 0].transpose(0, 1))
+
+    def stacked(self) -> Tensor:
+        return torch.cat([self.released[None], self.delay[None], self.levels.transpose(0, 1)[:, :, None]])
+
+
+class Reading(NamedTuple):
+    """One evaluation of a field with held switches."""
+
+    slope: Tensor
+    margins: Tensor
+    levels: Tensor  # those that it used, so none is free unless its slot is unused
+    activations: Any
+
+
+class HeldResiduals(NamedTuple):
+    """What the transpose of a step needs for the switches."""
+
+    size: Tensor  # as reported
+    released: Tensor
+    delay: Tensor
+    first_slope: Tensor
+    last_slope: Tensor
+    first_activations: Any
+    last_activations: Any  # None if they are those of the FSAL stage
+
+
+def held_residuals(
+    residuals: Residuals, size: Tensor, holds: Holds, start: Reading, end: Reading, ends_with_a_stage: bool
+) -> Residuals:
+    last = None if ends_with_a_stage else end.activations
+    return residuals._replace(held=HeldResiduals(size, *holds[:2], start.slope, end.slope, start.activations, last))
+
+
+class HeldField:
+    """`field` with its switches at `levels`, for any stepper. The field takes them as further columns of the time."""
+
+    def __init__(self, field: Any, levels: Tensor) -> None:
+        self._field, self.levels = field, levels
+        self._latest: tuple[Tensor, Reading] | None = None
+
+    def read(self, t: Tensor, y: Tensor, keeps_activations: bool = False) -> Reading:
+        wide, slots = torch.cat([t, self.levels], dim=1), self.levels.shape[1]
+        result, activations = self._field.linearize(wide, y) if keeps_activations else (self._field(wide, y), None)
+        slope, margins, levels = result.split([y.shape[1], slots, slots], dim=1)
+        reading = Reading(slope, margins, levels, activations)
+        self._latest = y, reading
+        return reading
+
+    def latest_at(self, y: Tensor) -> Reading | None:
+        """The last evaluation, if it was of this very tensor."""
+        return self._latest[1] if self._latest and self._latest[0] is y else None
+
+    def __call__(self, t: Tensor, y: Tensor) -> Tensor:
+        return self.read(t, y).slope
+
+    def linearize(self, t: Tensor, y: Tensor) -> tuple[Tensor, Any]:
+        reading = self.read(t, y, keeps_activations=True)
+        return reading.slope, reading.activations
+
+    def vjp(self, activations: Any, cotangent: Tensor, parameters: bool) -> tuple[Tensor, Sequence[Tensor | None]]:
+        return self._field.vjp(activations, cotangent, parameters)
+
+    def jacobian(self, activations: Any, like: Tensor) -> Tensor:
+        return self._field.jacobian(activations, like)
+
+    def jvp(self, activations: Any, like: Tensor) -> Callable[[Tensor], Tensor] | None:
+        return self._field.jvp(activations, like)
+
+    def skips(self, finished: Tensor) -> bool:
+        return hasattr(self._field, "skips") and self._field.skips(finished)
+
+    @property
+    def may_read_time(self) -> bool:
+        return self._field.may_read_time

@@ -1,0 +1,216 @@
+"""Trying a step while the switches of `f` are held, so that it ends just past their next crossing.
+
+A step that runs on beyond a crossing is rejected, and the next aims at it. Levels that are then let go take their
+natural values. The gradient needs the jump of each crossing on its own, so slots that cross together are let go one at
+a time, in *hops*: steps that do not move.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from odeadjoint.core.errors import Status
+from odeadjoint.core.host import constant
+from odeadjoint.core.vector_field import VectorField
+from odeadjoint.solvers import crossings, dense
+from odeadjoint.solvers.bodies import Aim, State, TryStep
+from odeadjoint.solvers.control import Scheme
+from odeadjoint.solvers.crossings import (
+    CLEARANCE,
+    FAR,
+    GOLDEN,
+    MOST_RETURNS,
+    SHORTEST_SHARE,
+    SLACK_GROWTH,
+    TRUSTED_ERROR,
+)
+from odeadjoint.solvers.held_field import HOP, HeldField, Holds, Reading, held_residuals
+from odeadjoint.solvers.segment import Forward, SegmentInputs, Switching, moments
+from odeadjoint.solvers.steppers.base import Step, TrialStep
+from odeadjoint.solvers.tape import RUNNING, Record
+
+
+def try_step(scheme: Scheme, system: Forward, gives_stages: bool) -> TryStep:
+    """The body of a forward loop."""
+    return (TrySwitchedStep if scheme.slots else TryStep)(scheme, system, gives_stages=gives_stages)
+
+
+class _Trial(NamedTuple):
+    """What an attempt has shown of the margins."""
+
+    margins: Tensor  # (nodes, rows, slots)
+    forecast: crossings.Forecast
+    crossed: Tensor  # (rows, slots), at the end of the step
+    noise: Tensor  # what the state's rounding does to each margin
+
+
+class TrySwitchedStep(TryStep):
+    """Its report is followed by the step's `Holds`."""
+
+    def __call__(self, field: VectorField, inputs: SegmentInputs, state: State) -> tuple[State, Tensor, Record]:
+        assert state.switching is not None and isinstance(self.system, Forward)
+        before, aim, keeps = state.switching, self.aim(inputs, state), self.system.keep_activations
+        held = HeldField(field, before.levels)
+        start = held.read(inputs.bounds.field_time(*state.clock), state.y, keeps)
+        held.levels = start.levels.detach()
+        is_fresh = _any(before.levels != before.levels)  # a stiff method's own slope is otherwise the better one
+        state = state._replace(slope=torch.where(is_fresh, start.slope, state.slope))
+        step, trial, error = self._attempt(held, inputs, state, aim)
+        shared = held.latest_at(trial.y)
+        end = shared or held.read(_end_time(step), trial.y, keeps)
+        with torch.no_grad():
+            found, overshoot = self._examine(held, step, trial, start, end), _overshoot(inputs, state)
+            error = torch.maximum(error, _roughness(step, aim, found))
+            first = _least(found.forecast.fraction)
+            is_late = (1 - first) * step.size > overshoot
+        after, report, record = self._conclude(state, aim, step, trial, error, is_late)
+        with torch.no_grad():
+            has_moved, hops = after.steps > state.steps, (state.status == RUNNING) & _any(before.pending > 0)
+            delays = self._delays(held, state, step, trial, end, found, has_moved)
+            switching = _observe(before, found, step.size, overshoot, has_moved, aim.is_cut)
+            switching = switching._replace(delays=torch.where(has_moved, delays, before.delays))
+            switching = switching._replace(limit=switching.limit.where(error <= TRUSTED_ERROR, FAR))
+            switching, holds = self._release(switching, held.levels, has_moved | hops)
+        slides = (switching.returns >= MOST_RETURNS) & (after.status == RUNNING)
+        after = after._replace(switching=switching, steps=after.steps + hops)
+        after = after._replace(status=after.status.masked_fill(slides, int(Status.SLIDING)))
+        report = report._replace(size=report.size.masked_fill(hops, HOP), status=after.status, steps=after.steps)
+        residuals = held_residuals(record.residuals, report.size, holds, start, end, shared is not None)
+        return after, torch.cat([torch.stack(report), holds.stacked()]), record._replace(residuals=residuals)
+
+    def aim(self, inputs: SegmentInputs, state: State) -> Aim:
+        assert state.switching is not None
+        aim, switching = super().aim(inputs, state), state.switching
+        limit = switching.limit.masked_fill(_any(switching.pending > 0), 0.0)
+        is_cut = limit < aim.size
+        return aim._replace(size=torch.where(is_cut, limit, aim.size), lands=aim.lands & ~is_cut, is_cut=is_cut)
+
+    def _examine(self, held: HeldField, step: Step, trial: TrialStep, start: Reading, end: Reading) -> _Trial:
+        stages, inner = torch.stack([step.y, *trial.slopes], dim=1), crossings.NODES[1:-1]
+        fractions = constant(inner, stages)[:, None, None].expand(-1, len(stages), 1).flatten(0, 1)
+        weights = dense.weights(self.scheme.tableau, fractions, step.dt.repeat(len(inner), 1))
+        states = dense.interpolate(stages.repeat(len(inner), 1, 1), weights).chunk(len(inner))
+        times = moments(step.inputs.bounds, step.clock, step.size, inner)
+        between = [held.read(moment.t, y).margins for moment, y in zip(times, states, strict=True)]
+        margins = torch.stack([start.margins, *between, end.margins])
+        margins = _finite(margins, 1.0)  # as that of an infinite threshold
+        forecast, crossed = crossings.forecast(margins), margins[-1] < 0
+        if held.skips((forecast.tail <= crossings.ROUGHNESS * forecast.size) & ~crossed):
+            return _Trial(margins, forecast, crossed, torch.zeros_like(margins[0]))
+        eps, index = (
+            torch.finfo(stages.dtype).eps,
+            torch.arange(step.y.shape[1], dtype=stages.dtype, device=stages.device),
+        )
+        pattern = 1 + (index * GOLDEN - (index * GOLDEN).floor())  # of about unit size, and unlike its neighbours
+        nudged = held.read(_end_time(step), torch.addcmul(trial.y, trial.y, pattern, value=eps**0.5)).margins
+        return _Trial(margins, forecast, crossed, _finite((nudged - end.margins).abs() * eps**0.5, 0.0))
+
+    def _delays(
+        self,
+        held: HeldField,
+        state: State,
+        step: Step,
+        trial: TrialStep,
+        end: Reading,
+        found: _Trial,
+        has_moved: Tensor,
+    ) -> Tensor:
+        """Minus one over each margin's rate at the end of the step, by a central difference along the slope."""
+        if not self.scheme.has_terms or held.skips(~(found.crossed & has_moved)):
+            return torch.zeros_like(end.margins)
+        bounds, t, eps = step.inputs.bounds, _end_time(step), torch.finfo(end.slope.dtype).eps
+
+        def difference(reach: Tensor) -> tuple[Tensor, Tensor]:
+            earlier, later = ((t + x).clamp(bounds.earliest, bounds.latest) for x in (-reach, reach))
+            low, high = (held.read(x, torch.addcmul(trial.y, x - t, end.slope)).margins for x in (earlier, later))
+            return high - low, later - earlier
+
+        reach = torch.maximum(_time_scale(step.inputs, state) * eps**0.25, t.abs() * (8 * eps))
+        change, length = difference(reach)
+        # A slow margin needs longer to move clear of its rounding.
+        shortfall = torch.where(found.crossed & (found.noise > 0), CLEARANCE * found.noise / change.abs(), 0.0)
+        if not held.skips(shortfall <= 1):
+            change, length = difference(reach * _largest(shortfall).clamp(1.0, CLEARANCE))
+        delays = -length / change
+        for other in (-step.dt / found.forecast.slope, torch.zeros_like(delays)):
+            delays = delays.where((delays * bounds.direction > 0) & (delays - delays == 0), other)
+        return delays
+
+    def _release(self, switching: Switching, levels: Tensor, is_step: Tensor) -> tuple[Switching, Holds]:
+        """Let go of the first pending slot, or of all if no term is needed, and of every level that has not crossed."""
+        numbers = constant(tuple(range(levels.shape[1])), levels)
+        is_pending = (switching.pending > 0) & is_step
+        first = _least(torch.where(is_pending, numbers, FAR))
+        lets_go, is_first = first < FAR, numbers == first
+        waits = is_pending & (~is_first if self.scheme.has_terms else torch.zeros_like(is_first))
+        after = switching._replace(
+            levels=levels.masked_fill(lets_go & ~waits, torch.nan),
+            pending=switching.pending.masked_fill(lets_go & ~waits, 0.0),
+        )
+        delay = switching.delays.where(is_first, 0.0).sum(dim=1, keepdim=True)
+        return after, Holds(first.where(lets_go, -1.0), delay, levels)
+
+
+def _observe(
+    before: Switching, found: _Trial, size: Tensor, overshoot: Tensor, has_moved: Tensor, is_cut: Any
+) -> Switching:
+    """Note what has crossed, and aim the next step at the next crossing."""
+    crossed, fraction = found.crossed & has_moved, found.forecast.fraction
+    ahead = torch.where(has_moved, (fraction.masked_fill(found.crossed, FAR) - 1).clamp(min=0.0), fraction)
+    ahead, has_crossed = _least(ahead), _any(crossed)
+    limit = torch.where(ahead < FAR / 2, torch.addcmul(overshoot / 2, ahead, size), FAR)
+    # Where rounding hides a margin's progress, aimed steps get no nearer. They are then allowed to overshoot more.
+    has_stalled = has_moved & is_cut & ~has_crossed & (limit > size / 2)
+    slack = torch.where(has_stalled, before.slack * SLACK_GROWTH, before.slack)
+    # A margin that never grows beyond what it overshot by has turned straight back.
+    stays = (before.depths > 0) & (found.margins.amax(dim=0) <= 2 * before.depths)
+    depths = torch.where(crossed, -found.margins[-1], before.depths.masked_fill(has_moved & ~stays, 0.0))
+    is_ordinary = has_moved & ~is_cut
+    return before._replace(
+        pending=before.pending.masked_fill(crossed, 1.0),
+        depths=depths,
+        limit=torch.where(size > 0, limit, before.limit),
+        slack=slack.masked_fill(has_crossed | is_ordinary, 1.0),
+        returns=(before.returns + _any(crossed & stays)).masked_fill(is_ordinary, 0.0),
+    )
+
+
+def _roughness(step: Step, aim: Aim, found: _Trial) -> Tensor:
+    """A squared error that keeps steps short enough for the polynomials to show every crossing."""
+    assert aim.is_cut is not None
+    ratios = found.forecast.tail / (crossings.ROUGHNESS * found.forecast.size + 8 * found.noise)
+    rounding = _end_time(step).abs() * (4 * CLEARANCE * torch.finfo(ratios.dtype).eps)
+    is_long = step.size > torch.maximum(step.inputs.bounds.longest_step * SHORTEST_SHARE, rounding)
+    return _finite(_largest(ratios).square(), 0.0).where(is_long & ~aim.is_cut, 0.0)
+
+
+def _finite(x: Tensor, other: float) -> Tensor:
+    return x.where(x - x == 0, other)
+
+
+def _time_scale(inputs: SegmentInputs, state: State) -> Tensor:
+    return torch.minimum(state.proposal.size, inputs.bounds.longest_step)
+
+
+def _overshoot(inputs: SegmentInputs, state: State) -> Tensor:
+    """How far a step may run past a crossing: a few roundings of the time."""
+    assert state.switching is not None
+    scale = _time_scale(inputs, state)
+    return torch.maximum(scale, state.clock.high.abs()) * (4 * torch.finfo(scale.dtype).eps) * state.switching.slack
+
+
+def _end_time(step: Step) -> Tensor:
+    return step.inputs.bounds.field_time(step.clock.high, step.clock.low + step.size)
+
+
+def _any(flags: Tensor) -> Tensor:
+    return flags.float().sum(dim=1, keepdim=True) > 0  # a sum joins a generated kernel
+
+
+def _least(x: Tensor) -> Tensor:
+    return x if x.shape[1] == 1 else x.amin(dim=1, keepdim=True)
+
+
+def _largest(x: Tensor) -> Tensor:
+    return x if x.shape[1] == 1 else x.amax(dim=1, keepdim=True)
