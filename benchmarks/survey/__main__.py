@@ -52,7 +52,8 @@ def survey(entries: list[Entry], libraries: dict[str, Contestant], arguments: ar
         problem, truth = entry.draw(arguments.seed)
         for name, contestant in libraries.items():
             outcome = results[name][entry] = contestants.judge(contestant, problem, truth.gradient)
-            if arguments.problem or (arguments.verbose and (outcome.verdict != "right" or outcome.seconds > SLOW)):
+            slow = outcome.seconds > SLOW and name != "diffrax"  # which takes about that long to compile
+            if arguments.problem or (arguments.verbose and (outcome.verdict != "right" or slow)):
                 about = f"{entry.name} ({entry.family}, {truth.crossings} crossings), {name}"
                 found = f"{outcome.verdict}, error {outcome.error:.2g}, {outcome.seconds:.1f} s. {outcome.alarm}"
                 print(f"- {about}: {found.strip()}", flush=True)
@@ -88,6 +89,8 @@ def main(argv: list[str] | None = None) -> None:
     print()
     print_table(results, list(dict.fromkeys(entry.family for entry in entries)))
     print(f"\nA false alarm is within {RIGHT:.0%} but warns. Loud is an exception, or a warning and a larger error.")
+    if "diffrax" in results:
+        print("The seconds of diffrax include compiling.")
 
 
 if __name__ == "__main__":
