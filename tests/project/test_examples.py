@@ -151,3 +151,14 @@ def test_the_gradient_of_the_controllers_penalty_matches_a_finite_difference():
     gradient = parameters_to_vector(torch.autograd.grad(penalty(0), list(controller.parameters())))
     expected = (penalty(1e-6) - penalty(-1e-6)).item() / 2e-6
     assert abs(expected) > 1e-3 and (gradient @ direction).item() == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.slow
+def test_the_thermostat_example_finds_the_least_squares_threshold_and_onset(tmp_path):
+    example = definitions_of("thermostat")
+    hours, readings = example["take_readings"]()
+    true_settings = [example["TRUE_THRESHOLD"], example["TRUE_ONSET"]]
+    best = least_squares(lambda x: example["simulate"](*x, hours) - readings, true_settings, diff_step=1e-6).x
+    output = run_example("thermostat", tmp_path, "--short")
+    assert [number_after("threshold", output), number_after("onset", output)] == pytest.approx(best, abs=3e-3)
+    assert best == pytest.approx(true_settings, abs=0.1)
