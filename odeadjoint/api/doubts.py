@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from odeadjoint.api.request import time_resolution
-from odeadjoint.api.small_state import SMALL
+from odeadjoint.api.scale import component_sizes, has_small_parts, small_size
 from odeadjoint.core.host import largest_of
-from odeadjoint.core.tolerances import default_atol
 from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.sensitivity.tape import Tape
 from odeadjoint.solvers.tape import Counters
 
-SMALL_STATE = "the state stays too small for the default atol to control it. Set atol, or rescale the state"
+SMALL_STATE = "a part of the state stays too small for the default atol to control it. Set atol, or rescale the state"
 COARSE_TIME = "f reads t, which its dtype resolves too coarsely here. Shift time so that it stays near zero"
 
 
@@ -22,16 +21,22 @@ class Doubts:
 
     def __init__(self, example: Problem, has_default_atol: bool) -> None:
         field, is_controlled = example.field, has_default_atol and not example.forward.is_fixed
-        self.small = SMALL * default_atol(field.function, example.rtol) if is_controlled else None
+        self.small: Tensor | float | None = small_size(example) if is_controlled else None
         self._resolution = time_resolution(example) if field.reads_time else None
         self._messages = [SMALL_STATE] * is_controlled + [COARSE_TIME] * field.reads_time
+
+    def fit(self, example: Tape, units: Tensor | None) -> None:
+        """Doubt only components that are far smaller than in an `example` that the host has looked at."""
+        if self.small is not None:
+            small = self.small if units is None else self.small * units
+            self.small = 0.0 if has_small_parts(component_sizes(example), small) else small
 
     def appended(self, counters: Tensor, tape: Tape) -> Tensor:
         """A vector of `Counters`, followed by a flag for each check."""
         assert tape.problem.no_wait is not None
         flags = []
         if self.small is not None:
-            flags.append((largest_of(tape.values) < self.small) & (largest_of(tape.problem.y0) > 0))
+            flags.append(has_small_parts(component_sizes(tape), self.small))
         if self._resolution:
             (eps, unit, limit), (segments, _, spans) = self._resolution, tape.problem.no_wait.tables
             largest = torch.linalg.vector_norm(segments[:, 4:], torch.inf, dim=(0, 1))

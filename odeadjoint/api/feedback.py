@@ -18,6 +18,9 @@ TOO_COARSE = (
 )
 
 
+_AT_REST = "the gradient may be inaccurate, because the state is at rest and its error was not estimated"
+
+
 class Feedback:
     """The largest summary so far, and the latest estimate of a gradient's error.
 
@@ -32,7 +35,7 @@ class Feedback:
         self._copies = [x.pin_memory() if like.is_cuda else x for x in self._copies]
         self._awaited: tuple[float, bool] | None = None  # an estimate's target, and whether `f` has kinks
         self._checked = (0, 0)  # the most steps and the rest that had been seen by the last estimate
-        self._warned = set[str]()
+        self._warned, self._has_gradients, self._has_rested = set[str](), False, False
 
     def note_forward(self, summary: Tensor) -> None:
         if not is_capturing(self._device):  # whose replays make no later call
@@ -44,6 +47,7 @@ class Feedback:
         return self._schedule.is_due(None, []) or self._signs() != self._checked
 
     def note_backward(self, estimate: tuple[Tensor, float] | None, field: EagerField) -> None:
+        self._has_gradients = True
         if estimate is None or self._awaited:
             return self._schedule.skip()
         self._awaited, self._checked = (estimate[1], field.watch.has_kinks), self._signs()
@@ -51,22 +55,26 @@ class Feedback:
 
     def review(self) -> None:
         """Act on whatever has reached the host."""
-        estimate = None
+        estimate, is_covered = None, self._awaited is not None or not self._has_gradients
         if self._awaited and (error := self._copies[1].item()) != -1:
             (target, has_kinks), self._awaited = self._awaited, None
             estimate = self._copies[1], target
             # A gradient that has been warned of gains nothing by further estimates.
             self._schedule.space_out(target / max(error, 1e-30) if error <= target else math.inf, has_kinks)
-        most, doubts = self.read(self._copies[0], estimate)
+        most, doubts = self.read(self._copies[0], estimate, not is_covered and not self._has_rested)
+        self._has_rested |= bool(most.at_rest)
         self._launcher.expect(most.recorded, most.steps)
         for doubt in doubts:
             if doubt not in self._warned:
                 self._warned.add(doubt)
                 warn_accuracy(f"in an earlier call of this plan, {doubt}.")
 
-    def read(self, summary: Tensor, estimate: tuple[Tensor, float] | None) -> tuple[Counters, list[str]]:
+    def read(
+        self, summary: Tensor, estimate: tuple[Tensor, float] | None = None, is_unchecked: bool = False
+    ) -> tuple[Counters, list[str]]:
         """The counters, and the reasons why the solution, or its gradient if there is one, may be inaccurate."""
         most, doubts = self._launcher.passes.doubts.read(summary.tolist())
+        doubts += [_AT_REST] * bool(is_unchecked and most.at_rest and self._launcher.passes.is_checked)
         return most, doubts + [TOO_COARSE] * (estimate is not None and not float(estimate[0]) <= estimate[1])
 
     def _signs(self) -> tuple[int, int]:

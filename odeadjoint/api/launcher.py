@@ -87,6 +87,7 @@ class Launcher:
             )
         # The tape must let go of the values, whose autograd node is going to hold the tape.
         del launch.tape.values
+        launch.tape.problem.field.state_requires_grad = y0.requires_grad
         return launch, partial(self.passes.backward, launch._replace(values=None))  # type: ignore[arg-type]
 
     def lease(self, y0: Tensor, times: Times, constants: list[Tensor], has_tape: bool) -> Lease | None:

@@ -38,7 +38,10 @@ class LazyStats(_ReadOnDemand, Stats):
 
     @property
     def gradient_note(self) -> str:  # type: ignore[override]
-        return "; ".join(filter(None, [self._note, *self._feedback.read(self._summary, self._estimate)[1]]))
+        is_unchecked = bool(self._backward) and self._estimate is None
+        return "; ".join(
+            filter(None, [self._note, *self._feedback.read(self._summary, self._estimate, is_unchecked)[1]])
+        )
 
     @property
     def gradient_error(self) -> float | None:  # type: ignore[override]
@@ -52,7 +55,7 @@ class LazyStats(_ReadOnDemand, Stats):
         if name in Counters._fields:
             row = self._rows[Counters._fields.index(name)]
             return row if self._per_sample else int(row)
-        most = self._feedback.read(self._summary, None)[0]
+        most = self._feedback.read(self._summary)[0]
         if name == "f_evals":
             return self._forward[0] + self._forward[1] * most.attempts
         return sum(fixed + per_step * most.steps for fixed, per_step in self._backward)

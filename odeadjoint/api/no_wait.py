@@ -13,13 +13,13 @@ from odeadjoint.api.launcher import Launcher, Sweep
 from odeadjoint.api.lazy import LazySolution, LazyStats
 from odeadjoint.api.passes import Launch, Passes
 from odeadjoint.api.request import Request, without_continuous_adjoint
+from odeadjoint.api.run import ForwardResult
 from odeadjoint.api.solution import Solution
 from odeadjoint.core.capture import is_capturing
 from odeadjoint.core.errors import warn_accuracy
 from odeadjoint.core.field import EagerField
 from odeadjoint.core.host import fixed_noise
 from odeadjoint.sensitivity.function import AdjointFunction, Derivative
-from odeadjoint.sensitivity.tape import Tape
 
 
 def why_waiting(request: Request) -> str:
@@ -46,13 +46,13 @@ class NoWaitSolver:
         )
         self._feedback = Feedback(self._launcher)
 
-    def warm_up(self, request: Request, inputs: AutogradInputs, checked: Tape | None) -> None:
-        """Run the example. `checked` is its tape from a solve that waited, unless that failed."""
+    def warm_up(self, request: Request, inputs: AutogradInputs, checked: ForwardResult | None) -> None:
+        """Run the example. `checked` is from a solve of it that waited, unless that failed."""
         assert request.trusted is not None
         launcher, has_tape = self._launcher, self._launcher.needs_tape(inputs)
         if checked is not None:
-            launcher.expect(checked.step_count)
-            launcher.passes.use_tolerances(checked.problem.tolerances)  # which suit its scale
+            launcher.expect(checked.tape.step_count)
+            launcher.passes.fit(checked.tape, checked.units)
         arguments = inputs.y0, launcher.times(request.t, inputs.y0), request.trusted.constants, has_tape
         launch, sweep = launcher.launch(*arguments)
         launcher.expect(0, tape=launch.tape)
@@ -61,7 +61,11 @@ class NoWaitSolver:
                 found = sweep(cotangent := fixed_noise(launch.values)).gradients
                 if launcher.passes.is_checked:  # which compiles what later estimates need
                     error, target = launcher.passes.estimate(launch, cotangent, found, launcher.expected_steps)
-                    if checked is not None and not checked.rests(np.zeros(1, dtype=bool)) and float(error) > target:
+                    if (
+                        checked is not None
+                        and not checked.tape.rests(np.zeros(1, dtype=bool))
+                        and float(error) > target
+                    ):
                         warn_accuracy(f"in the example, {TOO_COARSE}.")
         del launch, sweep
         launcher.lease(*arguments)
@@ -86,6 +90,7 @@ class NoWaitSolver:
         stats = LazyStats(launch, request.per_sample, launcher.passes.engine, self._reason, self._note, self._feedback)
         if has_tape:
             estimated = launch._replace(values=None) if is_estimated else None  # type: ignore[arg-type]
+
             derivative = Derivative(partial(self._backward, sweep, estimated, field, stats), _refuse_nesting)
             ys = AdjointFunction.apply(lambda: launch.values, derivative, y0, *field.parameters)
         return LazySolution.of(

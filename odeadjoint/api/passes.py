@@ -15,12 +15,11 @@ from odeadjoint.core.errors import Status
 from odeadjoint.core.field import EagerField
 from odeadjoint.core.flat_function import autocast_off
 from odeadjoint.core.timeline import TimeTables, make_timeline, read_stops
-from odeadjoint.core.tolerances import Tolerances
 from odeadjoint.core.totals import as_gradient_of
 from odeadjoint.sensitivity import memory
 from odeadjoint.sensitivity.error_indicators import Readings, measure
 from odeadjoint.sensitivity.gradient_error import relative_errors, scrambled, target_of
-from odeadjoint.sensitivity.interfaces import Gradients, Measure
+from odeadjoint.sensitivity.interfaces import Gradients
 from odeadjoint.sensitivity.problem import NoWait
 from odeadjoint.sensitivity.refinement import Level
 from odeadjoint.sensitivity.tape import Tape
@@ -64,16 +63,16 @@ class Passes:
         self.engine, self.doubts = example.plan.name, Doubts(example, has_default_atol=request.atol is None)
         self.example = replace(example, field=None, plan=None, y0=example.y0.new_empty(0), forward=request.forward)  # type: ignore[arg-type]
         self.guard, self.compiled, self.may_retry = request.trusted.guard, request.trusted.compiled, may_retry
+
         self.layout, self.is_checked = inputs.layout, example.checks_steps
         stepping, (stops, stop_eps) = request.forward, read_stops(request.stops, inputs.layout)
         self._stepping = stepping._replace(max_steps=min(stepping.max_steps, _RETRY_AFTER)) if may_retry else stepping
         self.stops, self._stop_table = request.stops, stop_table(stops, inputs.y0, stop_eps)
 
-    def use_tolerances(self, tolerances: Tolerances) -> None:
-        """Replace a default `atol` by a smaller one."""
-        if self.doubts.small is not None:
-            self.doubts.small *= float(tolerances.atol.min() / self.example.tolerances.atol.min())
-            self.example = replace(self.example, tolerances=tolerances)
+    def fit(self, example: Tape, units: Tensor | None) -> None:
+        """Use the tolerances of an `example` solve, which suit its scale."""
+        self.doubts.fit(example, units)
+        self.example = replace(self.example, tolerances=example.problem.tolerances)
 
     def forward(self, steps: tuple[int, int | None], has_tape: bool, count: int, inputs: list[Tensor]) -> Launch:
         """`steps` are as in `NoWait`. `inputs` are the state, `count` tensors of `Times`, and the constants."""
@@ -102,8 +101,7 @@ class Passes:
         cotangent = cotangent if self.may_retry else cotangent.where(launch.rows[_ROW.status, :, None] == 0, 0.0)
         before, has_signs = field.usage.vjps, self.is_checked and self.may_retry
         with autocast_off(cotangent.device):
-            how: Measure = "mean" if has_signs else "nothing"
-            found = tape.problem.plan.backward(tape, tape.outputs, cotangent.contiguous(), how)
+            found = tape.problem.plan.backward(tape, tape.outputs, cotangent.contiguous(), has_signs)
         if has_signs and found.h_lambda is not None:
             signs = Readings(measure(field, [found.y0, *found.parameters], found.h_lambda), found.h_lambda)
         gradients = [as_gradient_of(x, total) for total, x in zip(found.parameters, field.parameters, strict=True)]

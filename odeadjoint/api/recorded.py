@@ -20,7 +20,7 @@ from odeadjoint.core.field import EagerField
 from odeadjoint.core.flat_function import autocast_off
 from odeadjoint.core.host import Download
 from odeadjoint.core.timeline import make_timeline
-from odeadjoint.core.torch_private import saved_tensor_hooks_suspended, transforms_suspended
+from odeadjoint.core.torch_private import saved_tensor_hooks_suspended, transforms_suspended, version
 from odeadjoint.plans.recording import Lease
 from odeadjoint.sensitivity import memory
 from odeadjoint.sensitivity.error_indicators import as_signs
@@ -158,6 +158,7 @@ class _Backward:
             with field.reopened():
                 tape = plan.forward(problem)
         assert not tape.outcomes.status.any()
+        tape.values_version = version(tape.values)
         readout = SweptReadout(tape, np.zeros(1, dtype=bool), self._report)
         readout.start(self._y0)
         return readout.derivative(tape.outputs)

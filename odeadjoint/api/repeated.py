@@ -33,7 +33,12 @@ def note_solve(request: Request, inputs: AutogradInputs, result: ForwardResult) 
     if guard is None or not tape.problem.plan.is_asynchronous or (key := _key(request, inputs)) is None:
         return
     # A long solve gains nothing by a recording.
-    if result.status.any() or tape.step_count > memory.LONGEST_BLOCK or not tape.is_worth_recording:
+    if (
+        result.status.any()
+        or tape.step_count > memory.LONGEST_BLOCK
+        or not tape.is_worth_recording
+        or result.units is not None
+    ):
         return
     if (site := table.get(key)) is None:
         table.put(key, site := _Site())
@@ -41,6 +46,7 @@ def note_solve(request: Request, inputs: AutogradInputs, result: ForwardResult) 
     if site.solver is None and (trusted := request.trusted or (_trusted(guard) if is_repeat else None)):
         table.drop(lambda x: x is not site and x.guard and not x.guard.target())  # whose model has gone
         site.solver = RecordedSolver(request.trusting(trusted), inputs, result.engine_reason, site.slots)
+        site.solver.launcher.passes.doubts.fit(tape, None)
     if solver := site.solver:
         solver.launcher.expect(tape.step_count, tape=tape)
 

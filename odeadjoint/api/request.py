@@ -85,6 +85,7 @@ class Request:
         False  # whether to warn and go on where `solve` would raise, as the libraries that it replaces do
     )
     outer_stops: MovingStops | None = None  # those of `stops` that a transform differentiates
+    units: Tensor | None = None  # factors on the default `atol`, for each entry of the state matrix
     is_prepared: bool = False  # whether to compile at once
     trusted: Trusted | None = None
 
@@ -176,6 +177,7 @@ def build_problem(
         drive=request.drive,
         needs_dense_rates=field.needs_jacobian and has_time_gradients,
         note=request.note,
+        watches_rows=not request.is_drop_in,
         hook=_bound(request.hook, inputs, timeline, field.collecting) if request.hook else None,
     )
     return problem, selection

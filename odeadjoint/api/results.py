@@ -18,7 +18,7 @@ from odeadjoint.core.flat_function import autocast_off
 from odeadjoint.core.frame import Frame
 from odeadjoint.core.host import Array, read_grid, read_numbers, requires_grad, upload
 from odeadjoint.core.timeline import read_times
-from odeadjoint.core.torch_private import transform_is_active, transforms_suspended
+from odeadjoint.core.torch_private import transform_is_active, transforms_suspended, version
 from odeadjoint.sensitivity import time_gradients
 from odeadjoint.sensitivity.interfaces import Verdict
 from odeadjoint.sensitivity.readout import PlainReadout, Readout, SweptReadout
@@ -50,7 +50,9 @@ class Results:
             self._plain = PlainReadout(tape.batched(), self._frame, replay=False)
         self._dense_steps, self._crossing, self._outputs = dense_steps(tape), tape.crossing, tape.outputs
         # The tape must let go of the values, whose autograd node is going to hold the tape.
-        self._values: Tensor | None = vars(result.tape).pop("values")
+        self._values: Tensor | None = result.tape.values
+        result.tape.values = result.tape.values.detach()
+        result.tape.values_version = version(result.tape.values)
         self._stop: _Stop | None = None
 
     def solution(self) -> Solution:

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from odeadjoint.api.autograd_inputs import AutogradInputs
 from odeadjoint.api.progress import progress_bar
 from odeadjoint.api.request import Request, build_problem, check_time_resolution
-from odeadjoint.api.small_state import SmallState
+from odeadjoint.api.scale import in_units, smaller_units
 from odeadjoint.api.times import TimeReader
 from odeadjoint.core.errors import NotFinite, Status, warn_accuracy
 from odeadjoint.core.field import EagerField
@@ -22,11 +23,13 @@ from odeadjoint.sensitivity import direct, time_gradients
 from odeadjoint.sensitivity.error_indicators import is_at_rest
 from odeadjoint.sensitivity.interfaces import Verdict
 from odeadjoint.sensitivity.problem import Problem
+from odeadjoint.sensitivity.refinement import check_rows
 from odeadjoint.sensitivity.slopes import field_times
 from odeadjoint.sensitivity.tape import Tape
 from odeadjoint.solvers.bodies import replace_lost_rows
 from odeadjoint.solvers.diagnosis import Diagnosis
 
+_MOST_SCALINGS = 2  # the first solve may not even show how small a component is
 _LEAVES_DOMAIN = "f is not finite just beyond it while it is held. Clamp the input of the branch that ends there"
 _WHY_NOT_HELD = {
     int(Status.MAX_STEPS): "there are too many crossings for max_steps. Use per_sample=True, or smooth the switch",
@@ -43,6 +46,7 @@ class ForwardResult(NamedTuple):
     engine_reason: str
     verdict: Verdict  # on the gradient
     guard: Guard | None = None  # if the plan is compiled
+    units: Tensor | None = None  # factors on the default `atol`, if components were too small for it
 
 
 class Run:
@@ -57,6 +61,9 @@ class Run:
 
     def result(self) -> ForwardResult:
         result = self._integrate_at_its_scale()
+        if result.tape.is_lopsided and not result.status.any():
+            with torch.no_grad(), saved_tensor_hooks_suspended():
+                check_rows(result.tape)
         if (table := self._field.watch.table) and self._field.collecting:
             table.warn(self._field.differentiable or result.tape.values.requires_grad)
         if result.tape.values.requires_grad and is_at_rest(result.tape, result.status != 0):
@@ -71,22 +78,23 @@ class Run:
         return result._replace(steps=resolved, verdict=verdict)
 
     def _integrate_at_its_scale(self) -> ForwardResult:
-        request, y0 = self._request, self._inputs.y0
-        if request.atol is not None or request.forward.is_fixed or not y0.numel():
-            return self._integrate(request)
-        small_state = SmallState(y0.detach().nan_to_num(0, 0, 0) if self._may_lose_rows else y0)
-        first = self._integrate(request)
-        atol = first.tape.step_count and small_state.better_atol(first.tape.problem, first.tape.values)
-        if not atol:
-            return first
-        second = self._integrate(replace(request, atol=atol, throw=False))
-        if np.array_equal(second.status, first.status):
-            return second
-        warn_accuracy(
-            f"the state stays too small for the default atol to control it, and with atol={atol:.0e} the solve fails. "
-            "Set atol, or rescale the state."
-        )
-        return first
+        """Solve again, with a smaller default `atol`, while some components prove too small for the last one."""
+        request, result = self._request, self._integrate(self._request)
+        is_controlled = request.atol is None and not request.forward.is_fixed and self._inputs.y0.numel()
+        for _ in range(_MOST_SCALINGS if is_controlled else 0):
+            with saved_tensor_hooks_suspended():
+                units = smaller_units(result.tape, 1.0 if result.units is None else result.units)
+            if units is None:
+                break
+            scaled = self._integrate(replace(self._request, units=units))._replace(units=units)
+            if ((scaled.status != 0) & (result.status == 0)).any():
+                warn_accuracy(
+                    "a part of the state stays too small for the default atol to control it, and with an atol in "
+                    "proportion to it the solve fails. Set atol, or rescale the state."
+                )
+                break
+            result = scaled
+        return result._replace(status=self._final_status(result.tape, request.throw))
 
     def _integrate(self, request: Request) -> ForwardResult:
         """Holding switches can fail where the plain solve does not, as when a held branch leaves its domain."""
@@ -99,9 +107,9 @@ class Run:
             self._restart_field(self._request)
             plain = self._integrate_until_sure(replace(request, why_not_held=cause, trusted=None, engine="eager"))
             if (excused & (plain.status == 0)).any():
-                return self._checked(plain, request.throw)
+                return plain
             self._request, self._field = saved
-        return self._checked(held, request.throw)
+        return held
 
     def _restart_field(self, request: Request) -> None:
         self._field.guard.closure.rewind()
@@ -116,6 +124,10 @@ class Run:
         # An outer `checkpoint` would run the whole solve again for every vector-Jacobian product.
         with torch.no_grad(), saved_tensor_hooks_suspended():
             problem, (_, reason, guard, _) = build_problem(request, self._field, self._times.timeline, self._inputs)
+        if request.units is not None:
+            problem = replace(problem, tolerances=in_units(problem, request.units))
+            is_own = request.adjoint.rtol is not None or request.adjoint.atol is not None
+            problem = problem if is_own else replace(problem, backward_tolerances=problem.tolerances)
         is_plain, has_terms = problem.adjoint.is_one_pass, problem.forward.scheme.has_terms
         if is_plain and has_terms:  # which only a replay can add
             self._restart_field(request)
@@ -140,9 +152,6 @@ class Run:
         if problem.plan.fallback_reason:
             reason = f"{reason}. The host repeats each step, because {problem.plan.fallback_reason}"
         return ForwardResult(tape, tape, tape.outcomes.status, reason, Verdict(problem.note), guard)
-
-    def _checked(self, result: ForwardResult, throw: bool) -> ForwardResult:
-        return result._replace(status=self._final_status(result.tape, throw))
 
     def _without_lost_rows(self, problem: Problem) -> Problem:
         replace_rows, t0 = problem.plan.bind(replace_lost_rows), problem.timeline.probe_times(problem.y0)[0]

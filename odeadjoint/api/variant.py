@@ -118,7 +118,7 @@ class Variant:
         result = self._solve_example(request, inputs)
         if not self._why_waiting:
             self._no_wait = NoWaitSolver(request, inputs, self._reason)
-            self._no_wait.warm_up(request, inputs, result.tape if result and not result.status.any() else None)
+            self._no_wait.warm_up(request, inputs, result if result and not result.status.any() else None)
         elif result:
             note_solve(request, inputs, result)
             del result
@@ -131,8 +131,7 @@ class Variant:
             tape, problem = (result := run.result()).tape, result.tape.problem
             if self._why_waiting and self._differentiates and not problem.adjoint.is_continuous:
                 with torch.no_grad():
-                    measure: Any = "mean" if problem.checks_steps else "nothing"
-                    problem.plan.backward(tape, tape.outputs, fixed_noise(tape.values), measure)
+                    problem.plan.backward(tape, tape.outputs, fixed_noise(tape.values), problem.checks_steps)
             return result
         return None
 

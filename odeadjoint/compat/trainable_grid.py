@@ -38,7 +38,8 @@ class _ByIndex:
             now, middle = t.detach(), (start + end).detach() / 2
             # Subnormal numbers may flush to zero, and on MPS `nextafter` does not leave zero at all.
             gap = (torch.nextafter(now, middle) - now).abs().clamp(min=torch.finfo(now.dtype).tiny)
-            inward = gap * (middle - now).sign()
+            with torch.no_grad():  # which is no switch of the model
+                inward = gap * (middle - now).sign()
             t = t + inward.where((node == 0) | (node == 1), 0.0)
         return map_tensors(lambda slope: slope * (end - start), self.func(t, y))
 

@@ -15,7 +15,7 @@ from odeadjoint.plans.forward import ForwardPass
 from odeadjoint.sensitivity.batched_tape import BatchedTape
 from odeadjoint.sensitivity.discrete import InitSweep, ReverseStep, Sweep, opening_activations, reverse_opening
 from odeadjoint.sensitivity.hook import Transition
-from odeadjoint.sensitivity.interfaces import Gradients, Measure, OnStep, Plan
+from odeadjoint.sensitivity.interfaces import Gradients, OnStep, Plan
 from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.solvers.bodies import ReplayStep
 from odeadjoint.solvers.outputs import Outputs
@@ -43,13 +43,13 @@ class BatchedPlan(Plan, ABC):
         tape: BatchedTape,
         outputs: Outputs,
         cotangent: Tensor,
-        measure: Measure = "nothing",
+        measures: bool = False,
         in_phase: bool = False,
     ) -> Gradients:
         scheme, (first, last) = tape.problem.forward.scheme, outputs.end_cotangents(cotangent)
-        largest = None if measure == "nothing" else largest_of(cotangent)
+        largest = largest_of(cotangent) if measures else None
         (sweep,) = self.bind(InitSweep(scheme, in_phase))(last, largest)
-        body, seeds = ReverseStep(scheme, measure == "rounding"), self.seeds(tape, outputs, cotangent)
+        body, seeds = ReverseStep(scheme), self.seeds(tape, outputs, cotangent)
         settled, pending = list[Tensor](), 0
         transitions, of_hook = [x for step, x in tape.transitions.items() if step < tape.step_count], list[Any]()
         with nullcontext() if tape.has_all_activations else self.reevaluating():

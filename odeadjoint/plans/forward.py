@@ -12,6 +12,7 @@ from odeadjoint.core.host import Array, upload
 from odeadjoint.sensitivity.batched_tape import BatchedTape
 from odeadjoint.sensitivity.interfaces import OnStep
 from odeadjoint.sensitivity.problem import Problem
+from odeadjoint.sensitivity.rows import ErrorTally, batch_size
 from odeadjoint.sensitivity.stiffness_watch import StiffnessWatch
 from odeadjoint.sensitivity.tape import Outcomes
 from odeadjoint.solvers.diagnosis import FailureState
@@ -32,7 +33,11 @@ class ForwardPass:
         self._values = tape.outputs.blank()
         self._needs_stages = problem.keeps_stages or problem.event is not None or tape.wanted.stages
         gives_stages = self._needs_stages or tape.outputs.has_interior
-        body = try_step(stepping.scheme, Forward(tape.wanted.residuals), gives_stages)
+        scheme, self._tally = stepping.scheme, None
+        if problem.plan.name == "eager" and scheme.control and batch_size(problem):
+            self._tally = ErrorTally(problem.y0)
+            scheme = scheme._replace(control=scheme.control._replace(squared_norm=self._tally))
+        body = try_step(scheme, Forward(tape.wanted.residuals), gives_stages)
         self._loop = StepLoop(
             problem.plan, body, stepping.limits(problem.timeline.span * problem.step_share), stepping.observer
         )
@@ -60,6 +65,8 @@ class ForwardPass:
         tape.outputs.finish(tape.values, tape.final_state)
         if search:
             self._stop_at(search.conclude(tape.final_state), reached)
+        if self._tally:
+            tape.is_lopsided = self._tally.is_lopsided(problem.field.function.layout, batch_size(problem))
         if tape.storage.has_landmarks:
             self._find_landmarks()
         steps, attempts = loop.latest.steps.astype(int), loop.latest.attempts.astype(int)

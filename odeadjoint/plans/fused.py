@@ -19,7 +19,7 @@ from odeadjoint.core.host import Array
 from odeadjoint.plans.eager import HostLoops
 from odeadjoint.plans.fused_tape import FusedTape
 from odeadjoint.sensitivity import memory
-from odeadjoint.sensitivity.interfaces import Gradients, Measure, OnStep
+from odeadjoint.sensitivity.interfaces import Gradients, OnStep
 from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.sensitivity.tape import Outcomes
 from odeadjoint.solvers.diagnosis import FailureState
@@ -133,7 +133,7 @@ class FusedPlan(_TracedPlan):
         return steps if tape.fitting_rows(steps) >= rows else 0
 
     def backward(
-        self, tape: Any, outputs: Outputs, cotangent: Tensor, measure: Measure = "nothing", in_phase: bool = False
+        self, tape: Any, outputs: Outputs, cotangent: Tensor, measures: bool = False, in_phase: bool = False
     ) -> Gradients:
         problem, y0_gradient = tape.problem, torch.empty_like(tape.problem.y0)
         launches = (x._replace(cotangent=cotangent, y0_gradient=y0_gradient) for x in tape.launches())

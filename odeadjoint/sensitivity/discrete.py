@@ -53,10 +53,9 @@ class InitSweep:
 
 @dataclass(frozen=True)
 class ReverseStep:
-    """Pulls a sweep back through one step. With `measures_rounding`, it sums cancellation in place of `h_lambda`."""
+    """Pulls a sweep back through one step."""
 
     scheme: Scheme
-    measures_rounding: bool
 
     def __call__(
         self, field: VectorField, sweep: Sweep, seeds: Tensor | None, residuals: Residuals | None, *start: Any
@@ -67,7 +66,7 @@ class ReverseStep:
 
         (dt, activations, own, held), totals, crossings = residuals, list(sweep.totals), sweep.crossings
         step = BackwardStep(
-            field, dt, activations, own, sweep.cotangents, seeds, self.measures_rounding, totals, sweep.memory
+            field, dt, activations, own, sweep.cotangents, seeds, sweep.h_lambda is not None, totals, sweep.memory
         )
         if crossings:
             crossings = add_crossing_term(step, held, crossings, stepper.tableau._solution_stage)

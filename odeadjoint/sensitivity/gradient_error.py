@@ -19,7 +19,7 @@ def target_of(tape: Tape, steps: int) -> float:
     problem = tape.problem
     if problem.adjoint.gradient_rtol is not None:
         return problem.adjoint.gradient_rtol
-    with_kinks = min(3 * problem.rtol**0.5, _LARGEST_TARGET)
+    with_kinks = min(3 * problem.rtol**0.5, max(1e-2, 30 * problem.rtol), _LARGEST_TARGET)
     return with_kinks if problem.field.watch.has_kinks else min(max(300, 16 * steps) * problem.rtol, with_kinks)
 
 

@@ -17,8 +17,7 @@ if TYPE_CHECKING:
     from odeadjoint.sensitivity.problem import Problem
     from odeadjoint.sensitivity.tape import Tape
 
-# What a sweep sums over its steps: the terms of the mean `h_lambda`, or how much a stiff method magnifies rounding.
-Measure = Literal["nothing", "mean", "rounding"]
+
 OnStep = Callable[[Array], None] | None  # told each row's local time
 
 
@@ -60,9 +59,12 @@ class Plan(Engine, Protocol):
         """Integrate. It waits for the device, unless the problem is `no_wait`."""
 
     def backward(
-        self, tape: Any, outputs: Outputs, cotangent: Tensor, measure: Measure = "nothing", in_phase: bool = False
+        self, tape: Any, outputs: Outputs, cotangent: Tensor, measures: bool = False, in_phase: bool = False
     ) -> Gradients:
-        """The discrete adjoint of one of this plan's tapes, for the `cotangent` of the states at `outputs`."""
+        """The discrete adjoint of one of this plan's tapes, for the `cotangent` of the states at `outputs`.
+
+        If it `measures`, it sums the terms of the mean `h_lambda`, or how much a stiff method magnifies rounding.
+        """
 
     def replay(self, tape: Any, pieces: Array, failed: Array) -> Tape:
         """A `BatchedTape` with each step taken in this many equal `pieces`. The `failed` rows stay at the start."""

@@ -15,15 +15,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from odeadjoint.core.errors import warn_accuracy
+from odeadjoint.core.errors import FieldChanged, warn_accuracy
 from odeadjoint.core.host import Array
 from odeadjoint.core.tolerances import Tolerances
+from odeadjoint.core.torch_private import version
 from odeadjoint.sensitivity import memory
 from odeadjoint.sensitivity.adjoints import DEFAULT_CHECKPOINTS
 from odeadjoint.sensitivity.error_indicators import Signs, read_signs
 from odeadjoint.sensitivity.gradient_error import relative_errors, scrambled, target_of
-from odeadjoint.sensitivity.interfaces import Gradients, Measure, Storage, Verdict
+from odeadjoint.sensitivity.interfaces import Gradients, Storage, Verdict
 from odeadjoint.sensitivity.problem import Problem
+from odeadjoint.sensitivity.rows import batch_size, compare_rows
 from odeadjoint.sensitivity.schedule import schedule_of
 from odeadjoint.sensitivity.tape import Tape
 from odeadjoint.solvers.methods import STIFF_METHOD
@@ -94,19 +96,31 @@ class Refinement:
     def run(self) -> Gradients:
         problem, original = self._problem, self._original
         found, schedule = self._sweep(), schedule_of(problem, problem.field.function.site)
-        signs = self._signs(found)
+        self._first_signs = signs = self._signs(found)
         if original.is_checked is None:  # further cotangents of one solve are treated as its first
             original.is_checked = schedule.is_due(signs, problem.field.parameters)
             schedule.skip()
         if not original.is_checked and signs.is_finite and (not schedule.level or self._take(schedule.level)):
             self.verdict = Verdict(self._effort())
             return self._sweep() if schedule.level else found
+        if not self._can_evaluate():
+            schedule.note(signs, problem, math.inf)
+            return found
         found, estimate = self._check(found, signs)
         is_sound = self._conclude(found, estimate)
         level = None if self.tape is original else self._level
         margin = self._target / max(estimate.error, 1e-30) if is_sound and self._can_repeat(level) else 0.0
         schedule.note(signs, problem, margin, level if margin >= 1 else None)
         return found
+
+    def _can_evaluate(self) -> bool:
+        """Kept activations give a gradient even if `f` no longer does what it did."""
+        try:
+            with self._replaying():
+                return True
+        except FieldChanged:
+            self.verdict = Verdict("the gradient's error was not estimated, because f has changed since the solve")
+            return False
 
     def _check(self, found: Gradients, signs: Signs) -> tuple[Gradients, Estimate]:
         """The gradient itself if it is accurate. Otherwise, the finest that was taken."""
@@ -163,7 +177,16 @@ class Refinement:
         return signs.pace > 3 or (math.isnan(signs.pace) and self.tape.step_count < self._room / _MOST_SHORTER)
 
     def _compare_solutions(self) -> None:
-        """The finer solve shows the first one's true error too."""
+        """The finer solve shows the first one's true error too, which a compiled forward pass has not looked into."""
+        original, is_compiled = self._original, self._problem.plan.name != "eager"
+        if (
+            is_compiled
+            and batch_size(self._problem)
+            and self._level.tightening > 1
+            and not original.crossing
+            and version(original.values) == original.values_version
+        ):
+            compare_rows(self._problem, original.values, self.tape.values)
 
     @property
     def _room(self) -> int:
@@ -173,10 +196,10 @@ class Refinement:
         spans = np.where(self._failed | (self._problem.timeline.span == 0), np.inf, self._problem.timeline.span)
         return max(float((sizes / spans[rows]).max(initial=1e-30)) for rows, sizes in self.tape.sizes())
 
-    def _sweep(self, cotangent: Tensor | None = None, measure: Measure = "mean") -> Gradients:
+    def _sweep(self, cotangent: Tensor | None = None) -> Gradients:
         field, cotangent = self._problem.field, self._cotangent if cotangent is None else cotangent
         field.retain_activations |= self.tape is not self._original and not field.is_compiled
-        return self._problem.plan.backward(self.tape, self._outputs, cotangent, measure, self._in_phase)
+        return self._problem.plan.backward(self.tape, self._outputs, cotangent, True, self._in_phase)
 
     def _signs(self, found: Gradients) -> Signs:
         assert found.h_lambda is not None
@@ -202,7 +225,18 @@ class Refinement:
 
     def _effort(self) -> str:
         steps, before = self.tape.step_count, self._original.step_count
-        return "" if self.tape is self._original else f"the gradient took {steps} steps in place of {before}"
+        return (
+            ""
+            if self.tape is self._original
+            else f"the gradient took {steps} steps in place of {before}{self._cause()}"
+        )
+
+    def _cause(self) -> str:
+        """What may have made the solution's steps too coarse."""
+        signs = self._first_signs
+        if signs.is_at_rest:
+            return ", as the state is at rest"
+        return ", as f has kinks" if self._problem.field.watch.has_kinks else ""
 
     def _conclude(self, found: Gradients, estimate: Estimate) -> bool:
         """Set the verdict, and warn unless the gradient is accurate. Returns whether it is."""
@@ -218,27 +252,38 @@ class Refinement:
             note, advice = f"the gradient of {name} is inaccurate, {off}: it needs far smaller ones", self._remedy
         elif self.tape is self._original:
             note, advice = (
-                "the gradient may be inaccurate: the solve fails on the finer steps that would check it",
+                "the gradient may be inaccurate: the finer steps that would check it are too many, or fail",
                 self._remedy,
             )
         else:
             note, advice = (
-                f"the gradient of {name} is inaccurate: it overflows, as f is stiff or very fast",
+                f"the gradient of {name} is inaccurate: f is stiff or very fast, and it overflows on these steps",
                 self._remedy,
             )
-        self.verdict = Verdict(note, error)
+        self.verdict = Verdict(note := note + self._cause() * (not math.isnan(error)), error)
         if torch.isfinite(self._cotangent).all():
             warn_accuracy(f"{note}. {advice}")
         return False
 
 
-def retake(tape: Tape, level: Level, failed: Array, max_steps: int) -> Tape:
+def check_rows(tape: Tape) -> None:
+    """Warn if a row of the batch is far from what a tighter tolerance gives."""
+    problem, level = tape.problem, Level(tape.problem.tableau.order**3)
+    problem.field.guard.closure.rewind()
+    with problem.field.guard.writes_undone():
+        finer = retake(tape, level, np.zeros(1, dtype=bool), 4 * problem.forward.max_steps, keeps_steps=False)
+    if not (finer.outcomes.status.any() or tape.crossing):
+        compare_rows(problem, tape.values, finer.values)
+
+
+def retake(tape: Tape, level: Level, failed: Array, max_steps: int, keeps_steps: bool = True) -> Tape:
     """The solve of `tape` at another `level`, as far as it went. The `failed` rows stay at the start."""
     problem, timeline = tape.problem, tape.problem.timeline
     if failed.any() or tape.crossing:
         timeline = timeline.cut(np.where(failed, timeline.segments[0].start, timeline.end))
     stepping = problem.forward._replace(observer=None, patience=None, max_steps=max_steps)
-    own = {"event": None, "dense": False, "needs_dense_rates": False, "own_storage": _storage(tape, level)}
+    own = {"event": None, "dense": False, "needs_dense_rates": False, "watches_rows": False}
+    own["own_storage"] = _storage(tape, level) if keeps_steps else Storage("nothing")  # type: ignore[assignment]
     finer = problem.plan.forward(replace(level.applied(problem), timeline=timeline, forward=stepping, **own))  # type: ignore[arg-type]
     finer.stand_in_for(tape)
     return finer

@@ -15,7 +15,7 @@ from odeadjoint.sensitivity.problem import Problem
 _MOST_PROBLEMS = 256
 # Solves that pass unchecked after each check in a row. With kinks, the error varies much from solve to solve.
 _WAITS, _WAITS_WITH_KINKS = (0, 64, 512), (0, 1, 4, 16, 32)
-_USUAL_PACE = 1.8  # ordinary networks reach 1.3
+USUAL_PACE = 1.8  # ordinary networks reach 1.3
 _SLACK = 1.3  # by which steps and pace may leave the range that has been checked
 _SHRINKAGE, _SLACK_FOR_NEW_TENSORS = 2.0, 1.1  # the same for parameters
 
@@ -58,7 +58,7 @@ class Schedule:
         steps, paces, magnitudes, _, _ = zip(*alike, strict=True)
         if not min(steps) / _SLACK - 1 <= signs.steps <= max(steps) * _SLACK + 1:
             return False
-        if signs.pace > max(_USUAL_PACE, max(paces) * _SLACK):
+        if signs.pace > max(USUAL_PACE, max(paces) * _SLACK):
             return False
         now, least = np.array(signs.magnitudes), np.min(magnitudes, axis=0)
         if not (unseen := self._unseen([x for x in parameters if x.is_leaf])):

@@ -12,6 +12,7 @@ from odeadjoint.sensitivity.error_indicators import Signs, has_fast_transition
 from odeadjoint.sensitivity.interfaces import Gradients, Verdict
 from odeadjoint.sensitivity.perturbed_solve import perturbation, perturbed_pieces
 from odeadjoint.sensitivity.refinement import SAFETY, Estimate, Level, Refinement
+from odeadjoint.sensitivity.schedule import USUAL_PACE
 from odeadjoint.sensitivity.tape import Tape
 
 _MOST_ROUNDING = 0.5  # Beyond it, errors pass half a percent, and all steps and estimates share them.
@@ -31,10 +32,14 @@ class StiffRefinement(Refinement):
     def _check(self, found: Gradients, signs: Signs) -> tuple[Gradients, Estimate]:
         if has_fast_transition(self.tape) and not self._problem.field.reads_time:
             found = self._check_phase(found)
-        sums = self._sweep(measure="rounding").h_lambda
-        assert sums is not None
-        self._rounding = float(sums[0]) * torch.finfo(sums.dtype).eps
+        self._rounding = signs.pace / USUAL_PACE * _MOST_ROUNDING
         return (found, Estimate(math.inf, 0)) if self._rounding > _MOST_ROUNDING else super()._check(found, signs)
+
+    def _signs(self, found: Gradients) -> Signs:
+        """The sweep has summed each step's cancellation in place of `h_lambda`."""
+        assert found.h_lambda is not None
+        rounding = float(found.h_lambda[0]) * torch.finfo(found.h_lambda.dtype).eps
+        return super()._signs(found)._replace(pace=rounding / _MOST_ROUNDING * USUAL_PACE)
 
     def _check_phase(self, found: Gradients) -> Gradients:
         """The gradient with its phase restored after each fast transition, if that matters."""

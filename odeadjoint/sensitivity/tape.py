@@ -35,6 +35,8 @@ class Tape(ABC):
     step_bytes: int  # of all that it may keep of one step
     crossing: Crossing | None = None
     is_checked: bool | None = None  # whether the error of its gradients is estimated, once that is decided
+    is_lopsided = False  # whether one row of a batch with shared steps has had much of their error
+    values_version = -1  # when the caller got them, who may go on to write to them
     h_lambda_power = 1  # of the terms in a sweep's sum
 
     def __init__(self, problem: Problem) -> None:

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -169,7 +168,7 @@ class TryStep:
         proposal, stuck = self._control(state, size, error, is_accurate, running, is_accurate & aim.lands)
         if aim.is_cut is not None:  # such a step, which may have no length, says nothing of the next one's
             is_kept, kept = is_accurate & aim.is_cut, [x for x in state.proposal if x is not None]
-            proposal = Proposal(*map(partial(torch.where, is_kept), kept, proposal))
+            proposal = Proposal(*(old.where(is_kept, new) for old, new in zip(kept, proposal, strict=False)))  # type: ignore[arg-type]
             stuck = stuck & ~is_kept
         stuck = stuck & running
         status = state.status.masked_fill(stuck, int(Status.STEP_UNDERFLOW))

@@ -50,17 +50,20 @@ class TrySwitchedStep(TryStep):
 
     def __call__(self, field: VectorField, inputs: SegmentInputs, state: State) -> tuple[State, Tensor, Record]:
         assert state.switching is not None and isinstance(self.system, Forward)
-        before, aim, keeps = state.switching, self.aim(inputs, state), self.system.keep_activations
+        before, keeps, overshoot = state.switching, self.system.keep_activations, _overshoot(inputs, state)
         held = HeldField(field, before.levels)
         start = held.read(inputs.bounds.field_time(*state.clock), state.y, keeps)
         held.levels = start.levels.detach()
         is_fresh = _any(before.levels != before.levels)  # a stiff method's own slope is otherwise the better one
-        state = state._replace(slope=torch.where(is_fresh, start.slope, state.slope))
+        # After a stop, a held level may be wrong from the start.
+        before = before._replace(limit=torch.where(_any(start.margins < 0), overshoot / CLEARANCE, before.limit))
+        state = state._replace(slope=torch.where(is_fresh, start.slope, state.slope), switching=before)
+        aim = self.aim(inputs, state)
         step, trial, error = self._attempt(held, inputs, state, aim)
         shared = held.latest_at(trial.y)
         end = shared or held.read(_end_time(step), trial.y, keeps)
         with torch.no_grad():
-            found, overshoot = self._examine(held, step, trial, start, end), _overshoot(inputs, state)
+            found = self._examine(held, step, trial, start, end)
             error = torch.maximum(error, _roughness(step, aim, found))
             first = _least(found.forecast.fraction)
             is_late = (1 - first) * step.size > overshoot

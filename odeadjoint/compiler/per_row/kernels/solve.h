@@ -84,12 +84,12 @@ INLINE void attempt(SolveMemory& m, const Arguments& a, const Rows& rows, Book* 
   mask lands;
   real size = fit(now.bounds, now.proposal.size, now.longest, remaining, lands);
   Attempt tried = {now.bounds, now.clock, smaller(now.proposal.size, now.longest), now.longest};
+  if constexpr (SLOTS > 0) hold_levels(m, a, tried);
   if constexpr (SLOTS > 0) size = aim_at_switch(m, now.switching, tried, size), lands = lands && !tried.is_cut;
   tried.size = size = running ? size : number(0);
-  if constexpr (SLOTS > 0) hold_levels(m, a, tried);
   take_step(m, a, now.bounds, now.clock, size, REUSES_SLOPE);
   real error = squared_error(m, size * now.bounds.direction);
-  if constexpr (SLOTS > 0) error = examine(m, a, now.switching, tried, error);
+  if constexpr (SLOTS > 0) error = examine(m, a, tried, error);
   const mask is_accurate = running && error <= 1, accepted = is_accurate && !tried.is_late, landed = accepted && lands;
   if constexpr (SLOTS > 0) observe(m, a, now.switching, tried, accepted && size > 0, running, error);
   const Clock moved = after(now.clock, accepted ? size : number(0));

@@ -31,9 +31,11 @@ INLINE Switching start_switching(SolveMemory& m) {
   return {number(FAR), number(1), number(0), number(-1)};
 }
 
-INLINE real aim_at_switch(SolveMemory& m, const Switching& switching, Attempt& tried, real size) {
+INLINE real aim_at_switch(SolveMemory& m, Switching& switching, Attempt& tried, real size) {
   tried.hops = any_slot(m, [&](int k) { return m.pending[k] > 0; });
   tried.overshoot = larger(tried.time_scale, fabs(tried.clock.high)) * (4 * EPSILON) * switching.slack;
+  const mask is_past = any_slot(m, [&](int k) { return m.slopes[0][WIDTH + k] < 0; });  // as after a stop
+  switching.limit = is_past ? tried.overshoot / CLEARANCE : switching.limit;
   const real limit = tried.hops ? number(0) : switching.limit;
   tried.is_cut = limit < size;
   return tried.is_cut ? limit : size;
@@ -106,7 +108,7 @@ INLINE real forecast(SolveMemory& m, int k, real& size) {
 }
 
 // Returns the squared error, raised to the margins' roughness.
-INLINE real examine(SolveMemory& m, const Arguments& a, const Switching&, Attempt& tried, real error) {
+INLINE real examine(SolveMemory& m, const Arguments& a, Attempt& tried, real error) {
   read_margins(m, a, tried), read_noise(m, a, tried);
   const real ratio = -least(m, [&](int k) {
     real size;

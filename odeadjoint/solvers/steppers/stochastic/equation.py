@@ -105,7 +105,9 @@ def with_log_ratio(equation: Equation) -> Equation:
         f, g = equation.both(t, y)
         gap = f - equation.functions["h"](t, y)
         if equation.noise_type == "diagonal":
-            u = gap / g.where(g.abs() > _LEAST_DIFFUSION, _LEAST_DIFFUSION * g.detach().sign())
+            with torch.no_grad():  # a guard against dividing by zero is no switch of the model
+                is_large, least = g.abs() > _LEAST_DIFFUSION, _LEAST_DIFFUSION * g.sign()
+            u = gap / g.where(is_large, least)
         else:
             u = equation.times(torch.linalg.pinv(g, rtol=1e-15), gap)
         return torch.cat([f, 0.5 * (u * u).sum(dim=1, keepdim=True)], dim=1), widened(g)

@@ -1,0 +1,69 @@
+"""The default `atol` suits components of about unit size. Those that prove far smaller get one in proportion."""
+
+import torch
+from torch import Tensor
+
+from odeadjoint.core.host import fixed_noise, upload
+from odeadjoint.core.tolerances import Tolerances, default_atol, smallest_atol
+from odeadjoint.sensitivity.problem import Problem
+from odeadjoint.sensitivity.slopes import slopes_at
+from odeadjoint.sensitivity.tape import Tape
+
+_SMALL = 1e3  # absolute tolerances
+_LARGEST_SMALL = 1e-4  # where half precision makes those far larger
+_MOST_WEIGHT, _CHANCE = 100.0, 1e-2
+_RANGE = 1e-15  # below the row's largest component, under which none is resolved
+
+
+def small_size(problem: Problem) -> float:
+    """The size below which the default `atol` hardly controls a component."""
+    atol = default_atol(problem.field.function, problem.rtol)
+    return max(min(_SMALL * atol, _LARGEST_SMALL), 50 * atol)
+
+
+def has_small_parts(sizes: Tensor, small: Tensor | float) -> Tensor:
+    """Whether more components are small than chance explains in a large state of ordinary numbers."""
+    weights = (small / sizes).clamp(max=_MOST_WEIGHT)
+    return weights.where((weights > 1) & (sizes > 0), 0.0).sum() > _CHANCE * sizes.numel()
+
+
+def component_sizes(tape: Tape, first_change: Tensor | None = None) -> Tensor:
+    """How large each component is before it grows by itself. `first_change` is its first slope times the interval."""
+    start, peak = tape.problem.y0.detach().abs(), torch.linalg.vector_norm(tape.values.detach(), torch.inf, dim=0)
+    start = start if first_change is None else start.maximum(first_change.abs().fmin(peak))
+    return start.where(start > 0, peak)
+
+
+@torch.no_grad()
+def smaller_units(tape: Tape, units: Tensor | float) -> Tensor | None:
+    """Factors on the default `atol` for each component, if the `units` of this solve are far too large for some."""
+    problem, slope = tape.problem, tape.problem.field.first_slope
+    small, spans = small_size(problem), upload(problem.timeline.span[:, None], problem.y0)
+    sizes = component_sizes(tape, None if slope is None else slope * spans)
+    if not has_small_parts(sizes, small * units):
+        return None
+    sizes = sizes.nan_to_num(0, 0, 0)
+    if tape.outcomes.status.any():  # so a component that starts from zero has shown nothing of its size
+        sizes = sizes.where(problem.y0 != 0, sizes.minimum(problem.y0.abs().amax(dim=1, keepdim=True)))
+    # No step can resolve a component below what rounding in `f` adds up to.
+    floors = (_rounding(tape) * spans / default_atol(problem.field.function, problem.rtol)).nan_to_num(0, 0, 0)
+    wanted = sizes.maximum(floors).maximum(sizes.amax(dim=1, keepdim=True) * _RANGE).where(sizes > 0, units)
+    wanted = wanted.clamp(max=1.0).minimum(units + torch.zeros_like(wanted))
+    return wanted if has_small_parts(wanted, small * units * 100) else None
+
+
+def in_units(problem: Problem, units: Tensor) -> Tolerances:
+    rtol, atol = problem.tolerances
+    floor = smallest_atol(atol.dtype, problem.timeline.columns.span)
+    return Tolerances(rtol.expand_as(units).contiguous(), (atol * units).clamp(min=floor))
+
+
+def _rounding(tape: Tape) -> Tensor:
+    """A tenth of what a few roundings of the state do to the slope, at the two ends."""
+    problem = tape.problem
+    last = problem.y0 if tape.outcomes.status.any() else tape.final_state
+    ends = torch.stack([problem.y0, last]).detach()
+    nudged = ends * (1 + 4 * problem.field.function.eps * fixed_noise(ends))
+    times = problem.timeline.outputs[[0, -1, 0, -1]]
+    before, after = slopes_at(problem, times, torch.cat([ends, nudged]), None).chunk(2)
+    return (after - before).abs().amax(dim=0) / 10
