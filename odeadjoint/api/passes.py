@@ -61,11 +61,12 @@ class Passes:
         with torch.no_grad():
             example = build_problem(request, field, timeline, inputs)[0]
         self.engine, self.doubts = example.plan.name, Doubts(example, has_default_atol=request.atol is None)
-        self.example = replace(example, field=None, plan=None, y0=example.y0.new_empty(0), forward=request.forward)  # type: ignore[arg-type]
+        stepping = example.forward._replace(max_steps=request.forward.max_steps)
+        self.example = replace(example, field=None, plan=None, y0=example.y0.new_empty(0), forward=stepping)  # type: ignore[arg-type]
         self.guard, self.compiled, self.may_retry = request.trusted.guard, request.trusted.compiled, may_retry
 
         self.layout, self.is_checked = inputs.layout, example.checks_steps
-        stepping, (stops, stop_eps) = request.forward, read_stops(request.stops, inputs.layout)
+        stops, stop_eps = read_stops(request.stops, inputs.layout)
         self._stepping = stepping._replace(max_steps=min(stepping.max_steps, _RETRY_AFTER)) if may_retry else stepping
         self.stops, self._stop_table = request.stops, stop_table(stops, inputs.y0, stop_eps)
 

@@ -59,11 +59,11 @@ def in_units(problem: Problem, units: Tensor) -> Tolerances:
 
 
 def _rounding(tape: Tape) -> Tensor:
-    """A tenth of what a few roundings of the state do to the slope, at the two ends."""
+    """A tenth of what a few roundings of the state do to the slope, at the ends where a component is small."""
     problem = tape.problem
     last = problem.y0 if tape.outcomes.status.any() else tape.final_state
     ends = torch.stack([problem.y0, last]).detach()
     nudged = ends * (1 + 4 * problem.field.function.eps * fixed_noise(ends))
     times = problem.timeline.outputs[[0, -1, 0, -1]]
     before, after = slopes_at(problem, times, torch.cat([ends, nudged]), None).chunk(2)
-    return (after - before).abs().amax(dim=0) / 10
+    return (after - before).abs().where(ends.abs() < small_size(problem), 0.0).amax(dim=0) / 10

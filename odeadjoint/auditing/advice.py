@@ -6,7 +6,7 @@ from odeadjoint.auditing.report import AdjointResult, Finding
 _GOOD_ENOUGH = 1e-3  # a gradient error below which no other adjoint is worth a change
 _BEYOND_AUTOGRAD = (
     "The gradient is wrong, and no adjoint or tolerance will correct it. The likely cause is a dependence in f or the "
-    "loss that autograd cannot see: a comparison of the state or of a trainable time, rounding, detach() or .item()."
+    "loss that autograd cannot see: a switch that the solve does not locate, detach() or .item()."
 )
 
 

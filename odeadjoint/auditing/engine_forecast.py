@@ -18,6 +18,7 @@ from odeadjoint.compiler.per_row.instructions import RowProgram
 from odeadjoint.compiler.tracing.fallback_reasons import MOVES_A_TENSOR
 from odeadjoint.compiler.tracing.field_trace import CannotCompile, FieldTrace
 from odeadjoint.core.field import EagerField
+from odeadjoint.core.layout import Layout
 from odeadjoint.core.timeline import make_timeline
 from odeadjoint.plans import selection
 from odeadjoint.plans.fused_compiler import NEEDS_CPU_OR_NVIDIA, find_target
@@ -54,9 +55,10 @@ def forecast_engine(library: Library, problem: AuditedProblem, target: str, down
 
 
 def _ode_solve(problem: AuditedProblem) -> _Solve:
-    (field, times, y0), given = problem.start(), problem.options
-    request = make_request(problem.f, problem.y0, problem.t, **given)
-    timeline = make_timeline(problem.t, request.stops, field.function.layout)
+    (_, times, y0), request = problem.start(), make_request(problem.f, problem.y0, problem.t, **problem.options)
+    layout = Layout(problem.y0, request.per_sample)
+    field = EagerField(problem.f, problem.args, layout, True, switches=request.switch_options(layout))
+    timeline = make_timeline(problem.t, request.stops, layout)
     return _Solve(field, times, y0, make_spec(request, timeline, y0.shape[1], needs_gradient=True))
 
 
@@ -100,7 +102,7 @@ class _Trial:
     def row_program(self) -> RowProgram:
         selection.require_compiling_allowed("fused", self._fallback_reason, self._size)
         eligibility.require_plain(self._job, self._field)
-        return eligibility.plan(self._job, self._trace, self._field, self._times[1].clone())[0]
+        return eligibility.plan(self._job.holding(self._trace), self._trace, self._field, self._times[1].clone())[0]
 
     @functools.cached_property
     def _trace(self) -> FieldTrace:

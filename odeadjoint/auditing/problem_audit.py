@@ -24,6 +24,7 @@ from odeadjoint.auditing.recorder import AuditRecorder, describe
 from odeadjoint.auditing.reference import Reference, find_reference, reference_from
 from odeadjoint.auditing.report import AdjointResult, Report
 from odeadjoint.auditing.sites import Place, Site
+from odeadjoint.auditing.switches import list_switches
 from odeadjoint.auditing.trial import TrialRun, attempt, timed
 from odeadjoint.auditing.untouched import state_kept
 from odeadjoint.compat.sde_checks import is_sde, read_equation
@@ -157,9 +158,9 @@ class ProblemAudit:
         if self._given.uses_torchscript():
             parts.append("TorchScript hides its lines and devices from the audit, so audit the original too.")
         device = leaves_of(self._given.y0)[0].device.type
-        return Report(
-            self._target, self._library.name, findings, " ".join(filter(None, parts)), rows, device, *forecast
-        )
+        switches = list_switches(self._problem) if ours and not is_sde(self._given.f) else []
+        advised = " ".join(filter(None, parts))
+        return Report(self._target, self._library.name, findings, advised, rows, device, *forecast, switches)
 
     def _inspect_after(self, ours: bool) -> None:
         inspections.check_times(self._given, self._findings, has_exact_clock=ours and not is_sde(self._given.f))

@@ -49,6 +49,21 @@ class AdjointResult:
 
 
 @dataclass(frozen=True)
+class Switch:
+    """A line at which `f` may jump.
+
+    Attributes:
+        located: Whether steps end at its crossings, and the gradient has their terms.
+        reason: Why not, with the remedy.
+    """
+
+    file: str
+    line: int
+    located: bool
+    reason: str
+
+
+@dataclass(frozen=True)
 class Report:
     """The result of `audit`. Printing it gives the same text as the command.
 
@@ -57,6 +72,7 @@ class Report:
         ran_on: The device on which the audit computed.
         engine, engine_reason: The engine that a training loop would get on the target, and why.
         fuses, not_fused_reason: Whether `engine="fused"` can run the problem on a CPU or an NVIDIA GPU, or why not.
+        switches: The lines at which `f` may jump, each with `file`, `line`, `located` and `reason`.
     """
 
     target: str
@@ -69,6 +85,7 @@ class Report:
     engine_reason: str | None = None
     fuses: bool | None = None
     not_fused_reason: str | None = None
+    switches: list[Switch] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:

@@ -31,6 +31,9 @@ def show(report: Report, console: Console) -> None:
         for note in _notes(report.adjoints):
             _paragraph(console, note, indent=2)
     console.print()
+    for switch in report.switches:
+        fate = "its crossings are located" if switch.located else f"not located, because {switch.reason}"
+        _paragraph(console, f"Switch at {_shortened(switch.file)}:{switch.line}: {fate}.")
     if report.engine:
         _paragraph(console, f"Engine: {report.engine}, because {report.engine_reason}.")
     if report.fuses is not None:

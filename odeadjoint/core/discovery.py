@@ -174,7 +174,7 @@ def walk_graph(results: Sequence[Tensor], inside: range, known: set[Edge]) -> tu
         node = edge[0]
         if node is None or node in nodes or edge in known:
             continue
-        if node_number(node) in inside:
+        if node_number(node) in inside or node.name() == "torch::autograd::NotImplemented":  # which has no number
             nodes.add(node)
             pending += node.next_functions
         else:

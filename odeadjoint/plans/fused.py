@@ -81,6 +81,7 @@ class FusedPlan(_TracedPlan):
             check()
 
     def forward(self, problem: Problem, on_step: OnStep = None) -> Any:
+        assert problem.forward.scheme.slots == self._compiled.field.program.slots  # or records would be too short
         tape = FusedTape(problem, self._kernels, _TracedPlan(self._compiled, self._constants, self._field))
         rows, y0 = self._kernels.rows, problem.y0
         if problem.needs_tape and self.differentiable and (steps := self._capacity(tape)):

@@ -32,7 +32,7 @@ class FusedCompiler:
         return eligibility.pays_at_once(self._job, trace, self._field)
 
     def compile(self, trace: FieldTrace, other_time: Tensor) -> FusedKernels:
-        job = self._job._replace(scheme=self._job.scheme._replace(slots=trace.slots, has_terms=trace.has_terms))
+        job = self._job.holding(trace)
         program, literals = eligibility.plan(job, trace, self._field, other_time)
         if self._is_optional:
             eligibility.require_worthwhile(program, job, other_time.device.type)

@@ -10,6 +10,7 @@ from odeadjoint.sensitivity.interfaces import Gradients
 from odeadjoint.sensitivity.tape import Tape
 
 _LARGEST_TARGET = 0.1
+_SMOOTH = 300  # tolerances
 _SHARE_OF_TERMS = 0.25  # below which a sum counts as having cancelled
 _FLOOR = 4.0  # tolerances of the loss
 
@@ -20,7 +21,7 @@ def target_of(tape: Tape, steps: int) -> float:
     if problem.adjoint.gradient_rtol is not None:
         return problem.adjoint.gradient_rtol
     with_kinks = min(3 * problem.rtol**0.5, max(1e-2, 30 * problem.rtol), _LARGEST_TARGET)
-    return with_kinks if problem.field.watch.has_kinks else min(max(300, 16 * steps) * problem.rtol, with_kinks)
+    return with_kinks if problem.field.watch.has_kinks else min(max(_SMOOTH, 16 * steps) * problem.rtol, with_kinks)
 
 
 def scrambled(cotangent: Tensor) -> Tensor:
@@ -49,7 +50,8 @@ def relative_errors(
     eps = problem.field.gradient_eps
     noise = min(100 * eps, 1e-3)
     of_y0, of_others = (
-        _norms([cotangent, cotangent * _state_size(tape)], [1.0, 1.0], unit) * max(problem.rtol, noise)
+        _norms([cotangent, cotangent * _state_size(tape)], [1.0, 1.0], unit)
+        * max(min(problem.rtol, target / _SMOOTH), noise)
     ).split(1)
     elasticities = sizes[1:] * torch.stack([_smallness(x).to(unit) for x in problem.parameters] or [unit])
     floors = torch.cat([of_y0, (of_others + noise * largest_of(elasticities)).expand(len(sizes) - 1)])

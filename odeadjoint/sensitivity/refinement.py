@@ -44,19 +44,28 @@ class Level(NamedTuple):
 
     tightening: float = 1.0
     step_share: float = 1.0  # of the interval
+    holds_kinks: bool = False  # whether steps end at them, as they do at switches
 
     def finer(self, problem: Problem, longest_share: float, shorter: float = _SHORTER, excess: float = 1.0) -> "Level":
         """The next level, after one whose longest step was this share of the interval."""
         tableau = problem.tableau
         gap = np.diff(np.clip(sorted([*tableau.c, 1.0]), 0, 1)).max()
-        gain = max(2.0**tableau._error_power, min(excess**2, 1e3) * problem.field.watch.has_kinks)
+        gain = max(
+            2.0**tableau._error_power, min(excess**2, 1e3) * (problem.field.watch.has_kinks and not self.holds_kinks)
+        )
         most = max(30 * problem.rtol / problem.field.function.eps, 1.0)  # beyond which step control sees rounding
-        return Level(min(self.tightening * gain, most), min(longest_share / shorter, _WIDEST_GAP / gap))
+        return Level(
+            min(self.tightening * gain, most), min(longest_share / shorter, _WIDEST_GAP / gap), self.holds_kinks
+        )
 
     def applied(self, problem: Problem) -> Problem:
         rtol, atol = (x / self.tightening for x in problem.tolerances)
         tolerances = Tolerances(rtol, atol.clamp(min=torch.finfo(atol.dtype).tiny))
-        return replace(problem, tolerances=tolerances, step_share=self.step_share)
+        scheme = problem.forward.scheme
+        stepping = problem.forward._replace(
+            scheme=scheme._replace(slots=problem.field.watch.slots) if self.holds_kinks else scheme
+        )
+        return replace(problem, tolerances=tolerances, step_share=self.step_share, forward=stepping)
 
 
 class Estimate(NamedTuple):
@@ -136,6 +145,8 @@ class Refinement:
             if count == 0 and estimate.error <= self._target / SAFETY:
                 self.tape, self._level = coarser, level
                 break
+            if count == 0 and self._level.holds_kinks and (held := self._estimate_with_kinks_held(better)):
+                return better, held
             found, stalls = better, stalls + (estimate.error > before / 3)
             # Unless wild steps have overflowed, this is f's own derivative or an overflowed loss.
             if not (signs.is_finite or last.is_finite) and not self._are_wild(signs):
@@ -143,6 +154,16 @@ class Refinement:
             if estimate.error <= self._target / SAFETY or stalls == self._most_stalls:
                 break
         return found, estimate
+
+    def _estimate_with_kinks_held(self, better: Gradients) -> Estimate | None:
+        """The error on the solve's own tolerances once steps end at its kinks, if that is all that it needs."""
+        tape, level = self.tape, self._level
+        if self._take(Level(holds_kinks=True)):
+            found, self.tape = self._sweep(), tape
+            if (estimate := self._estimate(found, better)).error <= self._target / SAFETY:
+                return estimate
+        self.tape, self._level = tape, level
+        return None
 
     def _refine(self, signs: Signs, estimate: Estimate) -> bool:
         """Go on to finer steps. Returns whether there are any to be had."""
@@ -154,12 +175,16 @@ class Refinement:
             return False
         excess = estimate.error * SAFETY / self._target if math.isfinite(estimate.error) else 1.0
         level = self._level.finer(self._problem, share, min(shorter, max(0.9 * self._room * share, _SHORTER)), excess)
+        if is_first and self._problem.field.watch.has_kinks and self._take(level._replace(holds_kinks=True)):
+            return True
         # A jump that no operator shows can defeat a tighter tolerance.
         return self._take(level) or self._take(level._replace(tightening=self._level.tightening))
 
     def _take(self, level: Level) -> bool:
         """Solve again at `level`. Returns whether all rows that have a gradient got through."""
         with self._replaying():
+            if level.holds_kinks and not _hold_kinks(self._problem):
+                return False
             tape = retake(self._original, level, self._failed, 4 * self._room)
         if (tape.outcomes.status.astype(bool) & ~self._failed).any():
             return False
@@ -266,6 +291,12 @@ class Refinement:
         return False
 
 
+def _hold_kinks(problem: Problem) -> bool:
+    """A compiled plan has no trace with them held, and finds shorter steps cheap."""
+    field, t = problem.field, problem.timeline.probe_times(problem.y0)[0]
+    return problem.plan.name == "eager" and field.watch.hold_kinks(lambda: field(t, problem.y0))
+
+
 def check_rows(tape: Tape) -> None:
     """Warn if a row of the batch is far from what a tighter tolerance gives."""
     problem, level = tape.problem, Level(tape.problem.tableau.order**3)
@@ -278,13 +309,13 @@ def check_rows(tape: Tape) -> None:
 
 def retake(tape: Tape, level: Level, failed: Array, max_steps: int, keeps_steps: bool = True) -> Tape:
     """The solve of `tape` at another `level`, as far as it went. The `failed` rows stay at the start."""
-    problem, timeline = tape.problem, tape.problem.timeline
+    problem, timeline = level.applied(tape.problem), tape.problem.timeline
     if failed.any() or tape.crossing:
         timeline = timeline.cut(np.where(failed, timeline.segments[0].start, timeline.end))
     stepping = problem.forward._replace(observer=None, patience=None, max_steps=max_steps)
     own = {"event": None, "dense": False, "needs_dense_rates": False, "watches_rows": False}
     own["own_storage"] = _storage(tape, level) if keeps_steps else Storage("nothing")  # type: ignore[assignment]
-    finer = problem.plan.forward(replace(level.applied(problem), timeline=timeline, forward=stepping, **own))  # type: ignore[arg-type]
+    finer = problem.plan.forward(replace(problem, timeline=timeline, forward=stepping, **own))  # type: ignore[arg-type]
     finer.stand_in_for(tape)
     return finer
 

@@ -9,7 +9,7 @@ from odeadjoint.sensitivity.problem import Problem
 
 _FEWEST_ROWS = 16  # in a smaller batch, no row's error can be many times the mean
 _LOPSIDED = 25.0  # a row's squared error over the mean
-_FAR_WORSE, _THAN_MOST = 300.0, 30.0  # a row's error, in tolerances and over the median
+_FAR_WORSE, _THAN_MOST = 1000.0, 30.0  # a row's error, in tolerances and over the median
 
 
 def batch_size(problem: Problem) -> int:

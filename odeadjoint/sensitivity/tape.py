@@ -62,7 +62,8 @@ class Tape(ABC):
 
     def stand_in_for(self, original: "Tape") -> None:
         """Make these finer steps those of the `original` solve."""
-        self.problem = replace(original.problem, own_storage=self.problem.own_storage)
+        stepping = original.problem.forward._replace(scheme=self.problem.forward.scheme)
+        self.problem = replace(original.problem, forward=stepping, own_storage=self.problem.own_storage)
         self.outputs, self.crossing = original.outputs, original.crossing
 
     @property

@@ -18,6 +18,7 @@ POINTS = 9  # evenly spaced, around each of which a parabola stands for the poly
 REACH = 0.6 / (POINTS - 1)  # of a parabola, to either side
 ROUGHNESS = 2e-3  # the largest last coefficient, relative to the margin, of a polynomial that can be trusted
 FAR = 1e30  # stands for no crossing
+FARTHEST = 32.0  # steps ahead, beyond which a forecast is mostly rounding
 MOST_RETURNS = 6  # straight back through a switch, with no ordinary step between, before a row counts as sliding
 SLACK_GROWTH = 8.0
 SHORTEST_SHARE = 1e-4  # of the interval. A rough margin shortens no step below it.
@@ -25,7 +26,7 @@ CLEARANCE = 1e3  # roundings over which a difference is taken
 GOLDEN = 0.618034  # whose multiples make a pattern that never repeats
 TRUSTED_ERROR = 1e4  # above it, a step says nothing of where a crossing lies
 SHARED_WITH_KERNELS = (
-    *("REACH", "ROUGHNESS", "FAR", "MOST_RETURNS", "SLACK_GROWTH"),
+    *("REACH", "ROUGHNESS", "FAR", "FARTHEST", "MOST_RETURNS", "SLACK_GROWTH"),
     *("SHORTEST_SHARE", "CLEARANCE", "GOLDEN", "TRUSTED_ERROR"),
 )
 

@@ -19,6 +19,7 @@ from odeadjoint.solvers.control import Scheme
 from odeadjoint.solvers.crossings import (
     CLEARANCE,
     FAR,
+    FARTHEST,
     GOLDEN,
     MOST_RETURNS,
     SHORTEST_SHARE,
@@ -162,9 +163,9 @@ def _observe(
     crossed, fraction = found.crossed & has_moved, found.forecast.fraction
     ahead = torch.where(has_moved, (fraction.masked_fill(found.crossed, FAR) - 1).clamp(min=0.0), fraction)
     ahead, has_crossed = _least(ahead), _any(crossed)
-    limit = torch.where(ahead < FAR / 2, torch.addcmul(overshoot / 2, ahead, size), FAR)
-    # Where rounding hides a margin's progress, aimed steps get no nearer. They are then allowed to overshoot more.
-    has_stalled = has_moved & is_cut & ~has_crossed & (limit > size / 2)
+    limit = torch.where(ahead < FARTHEST, torch.addcmul(overshoot / 2, ahead, size), FAR)
+    # Where rounding hides a margin's progress, even the shortest steps do not cross. They may then overshoot more.
+    has_stalled = has_moved & (size < 4 * overshoot)
     slack = torch.where(has_stalled, before.slack * SLACK_GROWTH, before.slack)
     # A margin that never grows beyond what it overshot by has turned straight back.
     stays = (before.depths > 0) & (found.margins.amax(dim=0) <= 2 * before.depths)

@@ -160,7 +160,7 @@ def test_f_must_not_write_to_its_input():
         ({"dt": 0}, ValueError, "positive"),
         ({"dt": torch.tensor(0.1, requires_grad=True)}, ValueError, "require grad"),
         ({"stops": [math.nan]}, ValueError, "finite"),
-        ({"stops": torch.ones(1, requires_grad=True)}, ValueError, "require grad"),
+        ({"stops": torch.ones(1, requires_grad=True), "dt": 0.1}, ValueError, "require grad"),
         ({"max_steps": 0}, ValueError, "positive integer"),
         ({"max_steps": math.inf}, ValueError, "positive integer"),
         ({"args": torch.ones(2)}, TypeError, r"args=\(x,\)"),

@@ -107,9 +107,20 @@ def test_a_gradient_that_would_need_finer_steps_is_reported(asynchronous):
     f, y0 = Decay().to(asynchronous.device), asynchronous.leaf([0.0])
     plan = prepare(asynchronous, f, y0 + 1, [0, 20], throw=False)
     (solution := plan(y0, [0, 20])).ys.sum().backward()
-    assert "at rest" in solution.stats.gradient_note
-    with pytest.warns(oa.AccuracyWarning, match="earlier call.*at rest"):
+    assert "too coarse" in solution.stats.gradient_note and solution.stats.gradient_error > 0.01
+    with pytest.warns(oa.AccuracyWarning, match="earlier call.*too coarse"):
         plan(y0 + 1, [0, 20])
+
+
+def test_a_plan_estimates_its_first_gradients_and_doubts_a_later_one_at_rest(asynchronous):
+    f, y0, errors = Decay().to(asynchronous.device), asynchronous.leaf([1.0]), []
+    plan = prepare(asynchronous, f, y0, [0, 2], throw=False)
+    for start in (y0, y0, y0, y0, y0 * 0):
+        (solution := plan(start, [0, 2])).ys.sum().backward()
+        errors.append(solution.stats.gradient_error)
+    assert max(errors[:2]) < 1e-4 and errors[2:] == [None] * 3 and "at rest" in solution.stats.gradient_note
+    with pytest.warns(oa.AccuracyWarning, match="earlier call.*at rest"):
+        plan(y0, [0, 2])
 
 
 def test_a_state_that_is_too_small_and_late_times_are_reported(asynchronous):

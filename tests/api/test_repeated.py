@@ -132,15 +132,16 @@ def test_steps_are_refined_for_a_state_at_rest(asynchronous, decaying, replays):
     assert replays and "at rest" in solution.stats.gradient_note
 
 
-@pytest.mark.parametrize("rate", [0.0, 1.0], ids=["exact steps", "controlled steps"])
-def test_a_weight_at_zero_is_doubted_only_if_the_steps_are_exact(asynchronous, repeated, replays, rate):
+def test_a_weight_that_falls_to_zero_brings_an_estimate_forward(asynchronous, repeated, replays):
     k, y0, t = asynchronous.leaf([1.0, 1.0]), asynchronous.tensor([1.0]), [0, 1]
-    solve = repeated(lambda t, y: k[0] + k[1] * y.sin() - rate * 2 * y, y0, t)
+    solve = repeated(lambda t, y: k[0] + k[1] * (8 * y).sin().square(), y0, t)
+    for _ in range(3):
+        torch.autograd.grad((solution := solve(y0, t)).ys[-1], k)
+    assert solution.stats.gradient_error is None
     k.data[1] = 0
     (solution := solve(y0, t)).ys[-1].backward()
-    assert replays and ("near zero" in solution.stats.gradient_note) == (rate == 0)
-    if rate == 0:
-        assert_near(k.grad, [1, math.cos(1) - math.cos(2)])
+    assert replays and "in place of" in solution.stats.gradient_note
+    assert_near(k.grad, [1, 0.5 - (math.sin(32) - math.sin(16)) / 32])
 
 
 def test_nested_and_batched_gradients(asynchronous, decaying, replays):

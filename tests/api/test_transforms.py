@@ -188,8 +188,8 @@ def test_the_fallback_records_its_reason(adjoint):
     [
         (func.vmap, lambda x: {"rtol": x}, NotImplementedError, "vmap cannot map over rtol"),
         (func.jacfwd, lambda x: {"dt": x[0]}, ValueError, "dt cannot require grad"),
-        (func.jacfwd, lambda x: {"stops": x}, ValueError, "stops cannot require grad"),
-        (func.jacrev, lambda x: {"stops": x}, ValueError, "stops cannot require grad"),
+        (func.jacfwd, lambda x: {"stops": x, "dt": 0.1}, ValueError, "stops cannot require grad"),
+        (func.jacrev, lambda x: {"stops": x, "dt": 0.1}, ValueError, "stops cannot require grad"),
         (func.vmap, lambda x: {"engine": "graph"}, ValueError, "torch.func"),
         (func.functionalize, lambda x: {}, NotImplementedError, "functionalize"),
     ],

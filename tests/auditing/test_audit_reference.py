@@ -81,7 +81,9 @@ SWITCHES = {
 def true_error(f, end, values, expected):
     """That of the solver's own gradient. A part whose gradient vanishes counts as a ten-thousandth of the other."""
     y0, *args = leaves([[0.0], *values])
-    found = torch.autograd.grad(last(oa.solve(f, y0, [0, end], args=tuple(args)).ys), [y0, *args], allow_unused=True)
+    found = torch.autograd.grad(
+        last(oa.solve(f, y0, [0, end], args=tuple(args), switches=False).ys), [y0, *args], allow_unused=True
+    )
     errors = np.array([0 if x is None else x.item() for x in found]) - expected
     by_y0, by_args = abs(expected[0]), np.linalg.norm(expected[1:])
     return max(abs(errors[0]) / by_y0, np.linalg.norm(errors[1:]) / max(by_args, 1e-4 * by_y0))
@@ -90,15 +92,23 @@ def true_error(f, end, values, expected):
 @pytest.mark.parametrize(
     "name", [name if name == "state switch" else pytest.param(name, marks=slow) for name in SWITCHES]
 )
-def test_a_moving_switch_is_reported_with_its_true_error_at_its_line(name):
+def test_a_switch_that_is_not_located_is_reported_with_its_true_error_at_its_line(name):
     f, end, values, expected = SWITCHES[name]
-    report, line = audit(f, [0.0], end, values), f.__code__.co_firstlineno + 1
+    report, line = audit(f, [0.0], end, values, switches=False), f.__code__.co_firstlineno + 1
     assert report.adjoints[0].gradient_error == pytest.approx(true_error(f, end, values, expected), rel=1e-2)
     finding = accuracy_finding(report)
     assert (finding.file, finding.line) == (__file__, line) and "a comparison" in finding.message
     shown = finding.message.partition(f"`args.{len(values) - 1}` (")[2].partition(",")[0]
     assert float(shown) == pytest.approx(expected[-1], rel=1e-2)
     assert "gradient is wrong" in report.recommendation and "accurate" not in report.recommendation
+
+
+def test_switches_are_listed_with_whether_they_are_located():
+    report, line = audit(relay, [0.0], 2, [1.0]), relay.__code__.co_firstlineno + 1
+    assert report.to_dict()["switches"] == [{"file": __file__, "line": line, "located": True, "reason": ""}]
+    assert all(row.gradient_error < 1e-4 for row in report.adjoints) and f":{line}: its crossings" in str(report)
+    (switch,) = audit(relay, [0.0], 2, [1.0], dt=0.25).switches
+    assert not switch.located and "fixed size" in switch.reason
 
 
 @pytest.mark.parametrize(
@@ -123,7 +133,7 @@ def test_a_step_function_is_named_and_a_comparison_of_time_is_not():
         on = t < 5
         return on * (0.625 - 0.375 * (y - 1).sign())
 
-    finding = accuracy_finding(audit(f, [0.0], 2))
+    finding = accuracy_finding(audit(f, [0.0], 2, switches=False))
     assert finding.line == f.__code__.co_firstlineno + 2
     assert "a step function" in finding.message and "comparison" not in finding.message
 
@@ -131,7 +141,7 @@ def test_a_step_function_is_named_and_a_comparison_of_time_is_not():
 @slow
 def test_one_switch_time_is_found_among_the_weights_of_a_network():
     net, (stop,) = nn.Sequential(nn.Linear(1, 16), nn.Tanh(), nn.Linear(16, 1)), leaves([1.0])
-    message = accuracy_finding(audit(lambda t, y: net(y) + (t < stop), [0.0], 2)).message
+    message = accuracy_finding(audit(lambda t, y: net(y) + (t < stop), [0.0], 2, switches=False)).message
     assert "`stop`" in message and "net" not in message
 
 

@@ -687,8 +687,10 @@ def test_a_branch_that_the_forward_steps_miss_is_found_or_named():
         return p * y * (1 - (10 * t - 5) ** 2) ** 4 if 0.4 < t < 0.6 else 0 * y
 
     with pytest.raises(oa.FieldChanged, match="`p`"):
-        oa.odeint_adjoint(f, y0, t, rtol=1e-5, atol=1e-7)[1].backward()
-    assert_near(torch.autograd.grad(oa.odeint(f, y0, t, rtol=1e-5, atol=1e-7)[1], p)[0], 25.6 / 315, 1e-3)
+        oa.odeint_adjoint(f, y0, t, rtol=1e-5, atol=1e-7, options={"switches": False})[1].backward()
+    for odeint, options in [(oa.odeint, {"switches": False}), (oa.odeint, {}), (oa.odeint_adjoint, {})]:
+        y = odeint(f, y0, t, rtol=1e-5, atol=1e-7, options=options)[1]
+        assert_near(torch.autograd.grad(y, p)[0], 25.6 / 315, 1e-3)
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)

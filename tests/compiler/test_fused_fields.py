@@ -151,7 +151,7 @@ def test_updates_in_place_masks_and_a_linear_backward_of_the_users(fused):
         slope[:, 0] -= y[:, 2] * ((y[:, 0] > 0) * (y[:, 1] < 0.5) + (t > 0.6))
         return slope
 
-    assert_like_eager(f, y0, [0, 1], [weight], dt=0.5, per_sample=True)
+    assert_like_eager(f, y0, [0, 1], [weight], dt=0.5, per_sample=True, switches=False)
 
 
 class Clipped(torch.autograd.Function):
@@ -195,7 +195,7 @@ class Clipped(torch.autograd.Function):
 )
 def test_what_cannot_be_fused_is_declined_by_name(fused, f, reason):
     with pytest.raises(ValueError, match=f'engine="fused" cannot run this solve: .*{reason}'):
-        fused.solve(f, fused.leaf(torch.ones(4, 4)), [0, 1], per_sample=True)
+        fused.solve(f, fused.leaf(torch.ones(4, 4)), [0, 1], per_sample=True, switches=False)
 
 
 @pytest.mark.parametrize("headers", [("cpu.h", "cpu_math.h"), ("cuda.h",)])

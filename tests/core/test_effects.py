@@ -25,7 +25,7 @@ def test_dropout_keeps_one_mask_for_a_solve_and_its_backward_pass(eager, adjoint
     solution.ys[-1].sum().backward()
     assert_near(solution.ys[-1], torch.exp(-mask))
     assert_near(k.grad, -(mask * torch.exp(-mask)).sum())
-    assert solution.stats.f_evals < 150
+    assert torch.as_tensor(solution.stats.steps + solution.stats.rejected).max() < 12
 
 
 def test_each_solve_draws_a_new_mask_and_backward_draws_none(eager, adjoint):

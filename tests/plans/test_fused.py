@@ -17,6 +17,8 @@ from odeadjoint.core import openmp
 from odeadjoint.sensitivity import memory
 from odeadjoint.solvers import methods
 
+UNCHECKED = oa.Checkpoint(refine=False)
+
 
 def spring(t, y, frequency):
     return frequency[:, None] * torch.stack([y[:, 1], -y[:, 0]], dim=1)
@@ -52,15 +54,15 @@ def launches(monkeypatch):
 def test_a_tape_that_fills_is_recorded_again_and_longer_next_time(any_target, launches):
     oa.clear_graph_cache()
     frequency = any_target.leaf([1.0, 90.0, 3.0])
-    assert solve_springs(any_target, frequency).stats.steps[1] > 200
-    solve_springs(any_target, frequency)
+    assert solve_springs(any_target, frequency, adjoint=UNCHECKED).stats.steps[1] > 200
+    solve_springs(any_target, frequency, adjoint=UNCHECKED)
     assert [x[0] for x in launches] == ["solve", "solve", "sweep", "solve", "sweep"]
 
 
 def test_a_tape_beyond_the_budget_is_recorded_for_a_few_rows_at_a_time(any_target, launches, monkeypatch):
     monkeypatch.setattr(memory, "allowance", lambda device: 0)
     monkeypatch.setattr(memory, "tape_budget", lambda device: 5000)
-    solve_springs(any_target, any_target.leaf(np.linspace(1, 9, 37)))
+    solve_springs(any_target, any_target.leaf(np.linspace(1, 9, 37)), adjoint=UNCHECKED)
     assert max(x[2] for x in launches) <= 5000
     assert sum(rows for name, rows, _ in launches if name == "sweep") == 37 < 10 * len(launches)
 

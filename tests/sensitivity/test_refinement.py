@@ -129,20 +129,28 @@ def test_the_stats_say_what_was_done(rig):
 
 
 @pytest.mark.unfused
-def test_an_ordinary_network_pays_for_one_sweep(rig):
-    f = Network().to(rig.device)
-    solution = rig.solve(f, rig.tensor(torch.randn(32, 3)), [0, 1, 2])
-    loss_of(solution.ys).backward()
-    assert solution.stats.gradient_note == ""
-    assert solution.stats.backward_f_evals == 6 * solution.stats.steps + 1
+@pytest.mark.parametrize("bias", ["usual", "zero", "of a norm layer"])
+def test_an_ordinary_network_pays_for_one_sweep_after_its_first_solves(rig, bias):
+    f, y0 = Network(), rig.tensor(torch.randn(32, 3))
+    if bias == "zero":
+        nn.init.zeros_(f.net[0].bias), nn.init.zeros_(f.net[2].bias)
+    elif bias == "of a norm layer":
+        f.net.insert(1, nn.LayerNorm(24))
+    f.to(rig.device)
+    for count in range(4):
+        loss_of((solution := rig.solve(f, y0, [0, 1, 2])).ys).backward()
+        stats = solution.stats
+        assert stats.gradient_note == "" and (stats.gradient_error is None) == (count >= 2)
+    assert stats.backward_f_evals == 6 * stats.steps + 1
 
 
-def test_a_false_alarm_takes_no_more_steps(rig):
-    """Unequal units make the cotangent seem fast."""
+def test_a_cotangent_that_only_seems_fast_takes_no_more_steps(rig):
+    """Unequal units make it seem so."""
+    oa.clear_graph_cache()
     y0 = rig.leaf([1.0, 0.0])
     solution = rig.solve(lambda t, y: torch.stack([y[1], -100 * y[0]]), y0, [0, 2])
     solution.ys[-1, 0].backward()
-    assert "it is small" in solution.stats.gradient_note
+    assert solution.stats.gradient_note == "" and solution.stats.gradient_error < 3e-4
     assert_near(y0.grad, [math.cos(20), math.sin(20) / 10], 3e-4)
 
 
@@ -159,7 +167,7 @@ def test_an_infinite_derivative_is_passed_on_as_autograd_would():
     with pytest.warns(oa.AccuracyWarning, match="y0 is not finite.*sqrt"):
         solution.ys[-1].backward()
     assert not y0.grad.isfinite().any()
-    assert solution.stats.backward_f_evals < 3 * solution.stats.f_evals
+    assert solution.stats.backward_f_evals < 200  # one check, and no refinement
 
 
 @pytest.mark.parametrize("adjoint", ["checkpoint", "direct"])

@@ -34,6 +34,10 @@ class Job(NamedTuple):
     fixed_steps: float | None
     fallback_reason: str  # an option that rules it out, if any
 
+    def holding(self, trace: FieldTrace) -> "Job":
+        """With the switches that the `trace` holds."""
+        return self._replace(scheme=self.scheme._replace(slots=trace.slots, has_terms=trace.has_terms))
+
 
 def is_candidate(job: Job, layout: Layout) -> bool:
     """Whether "auto" considers it. Adaptive steps that a batch shares would make one long trajectory of it."""

@@ -60,12 +60,13 @@ class Holding(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if getattr(func, "__name__", "") in rules.NAMES and (rule := rules.rule_for(func, args, kwargs)):
-            site = user_site()
-            if site and site in self._switches.found:
+        name, table = getattr(func, "__name__", ""), self._switches
+        is_candidate = name in rules.NAMES and (table.holds_kinks or name not in rules.KINKS)
+        if is_candidate and (rule := rules.rule_for(func, args, kwargs)) and (site := user_site()):
+            if table.holds(site, is_kink=name in rules.KINKS):
                 self._site = site
                 return rule(self)
-            if site and site not in self._switches.ignored:
+            if site not in table.ignored:
                 self.unknown.add(site)
         return func(*args, **kwargs)
 
@@ -139,6 +140,9 @@ class Holding(TorchFunctionMode):
         natural = now > times
         is_after = self.compare(natural, t[..., None] - times)
         gap = 2 * stops.eps * times.detach().abs() + torch.finfo(times.dtype).tiny
-        beside, differs = times.detach() + torch.where(is_after, gap, -gap), (is_after != natural).to(times.dtype)
+        beside, differs = (
+            times.detach() + torch.where(is_after, gap, -gap),
+            (is_after.to(times.dtype) - natural.to(times.dtype)).abs(),
+        )
         count = differs.sum(dim=-1)
         return torch.where(count > 0, ((beside * differs).sum(dim=-1) / count.clamp(min=1)).to(t.dtype), t)

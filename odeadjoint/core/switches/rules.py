@@ -96,6 +96,16 @@ def _bucketize(holder: Holder, input: Tensor, boundaries: Tensor, **options: Any
     return _searchsorted(holder, boundaries, input, **options)
 
 
+def _leaky_relu(holder: Holder, input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    result = torch.where(_above(holder, input, 0), input, input * negative_slope)
+    return input.copy_(result) if inplace else result
+
+
+def _clamp(holder: Holder, input: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    raised = input if min is None else torch.where(_below(holder, input, min), min, input)
+    return raised if max is None else torch.where(_above(holder, raised, max), max, raised)
+
+
 def _swapped(rule: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda holder, input, other: rule(holder, other, input)
 
@@ -125,6 +135,18 @@ _RULES: dict[str, Callable[..., Tensor]] = {
     "searchsorted": _searchsorted,
     "bucketize": _bucketize,
 }
+# Continuous functions, which are held only to refine a gradient.
+_KINKS: dict[str, Callable[..., Tensor]] = {
+    **dict.fromkeys(("abs", "absolute"), lambda holder, input: _leaky_relu(holder, input, -1.0)),
+    **dict.fromkeys(("clamp", "clip", "clamp_min"), _clamp),
+    **dict.fromkeys(("max", "maximum"), lambda holder, input, other: _clamp(holder, input, min=other)),
+    **dict.fromkeys(("min", "minimum"), lambda holder, input, other: _clamp(holder, input, max=other)),
+    "clamp_max": lambda holder, input, max: _clamp(holder, input, max=max),
+    "relu": lambda holder, input, inplace=False: _leaky_relu(holder, input, 0.0, inplace),
+    "leaky_relu": _leaky_relu,
+}
+_RULES |= _KINKS
+KINKS = frozenset(x for name in _KINKS for x in (name, f"{name}_", f"__{name}__"))
 _CASTS = ("long", "int", "short", "char", "byte", "to", "type", "type_as", "__int__")
 _IN_PLACE = {**{f"{name}_": name for name in _RULES}, "__imod__": "mod", "__ifloordiv__": "floordiv"}
 NAMES = frozenset([*_RULES, *(f"__{name}__" for name in _RULES), *_IN_PLACE, *_CASTS])
@@ -141,6 +163,8 @@ def rule_for(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ca
             return None
         return lambda holder: function(_trunc(holder, args[0]), *args[1:], **kwargs)
     if name.strip("_") in ("div", "divide") and kwargs.get("rounding_mode") is None:
+        return None
+    if name in ("max", "min") and len(operands) != 2:  # a reduction
         return None
     if name in _IN_PLACE:
         return lambda holder: args[0].copy_(_RULES[_IN_PLACE[name]](holder, args[0].clone(), *args[1:], **kwargs))

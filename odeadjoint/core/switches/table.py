@@ -35,9 +35,9 @@ class Switches:
         self.ignored: set[Site | None] = {None}  # at which `f` is continuous, or nothing varies
         self._refusal = refusal
         self._slots: dict[Hashable, tuple[Site | str, slice]] = {}
-        self._refusals: dict[Site, str] = {}
+        self.refusals: dict[Site, str] = {}  # why a switch is not held, with the remedy
         self._used = 0
-        self.is_frozen = False
+        self.is_frozen = self.holds_kinks = False
 
     def copy(self) -> "Switches":
         twin = copy.copy(self)
@@ -50,8 +50,12 @@ class Switches:
             if switch.site not in self.ignored:
                 self.found[switch.site] = self.found.get(switch.site, False) or switch.needs_term
                 if switch.operator != "int":  # which may be any read of a value
-                    self._refusals.setdefault(switch.site, self._refusal or UNSEEN)
+                    self.refusals.setdefault(switch.site, self._refusal or UNSEEN)
         self.ignored |= (seen | findings.continuous) - set(self.found)
+
+    def holds(self, site: Site, is_kink: bool) -> bool:
+        """A surrogate gradient is among the ignored sites, and must not get a crossing's term as well."""
+        return site in self.found or (self.holds_kinks and (is_kink or not self.needs_terms))
 
     def slots(self, site: Site | str, key: Hashable, width: int) -> slice | None:
         """Where the call `key` at `site` is held, if it is. New slots are good only after `settle`."""
@@ -61,18 +65,18 @@ class Switches:
                 return None
             known = self._slots[key] = site, slice(self._used, self._used + width)
             self._used += width
-            if self._refusals.get(site) == UNSEEN:  # type: ignore[arg-type]
-                del self._refusals[site]  # type: ignore[arg-type]
+            if self.refusals.get(site) == UNSEEN:  # type: ignore[arg-type]
+                del self.refusals[site]  # type: ignore[arg-type]
         return known[1] if known else None
 
     def refuse(self, site: Site | str, reason: str) -> None:
         if isinstance(site, str):
             raise ValueError(f"stops that require grad cannot be used here: {reason}.")
-        self._refusals[site] = reason
+        self.refusals[site] = reason
 
     def settle(self, is_solving: bool) -> None:
         """Make room for all slots. If steps have been taken with less, the solve must start again."""
-        needs_terms = any(self.found.get(site, True) for site, _ in self._slots.values())  # type: ignore[arg-type]
+        needs_terms = any(self.found.get(site, site == STOPS) for site, _ in self._slots.values())  # type: ignore[arg-type]
         if self._used > self.count or needs_terms > self.needs_terms:
             self.count, self.needs_terms = max(self.count, self._used * (1 + is_solving)), needs_terms
             if is_solving:
@@ -84,14 +88,11 @@ class Switches:
     def held(self) -> list[Site]:
         return [site for site in self.found if any(site == x for x, _ in self._slots.values())]
 
-    def refusals(self) -> dict[Site, str]:
-        """The switches whose crossings need a term that the gradient lacks, each with the reason and the remedy."""
-        return {site: reason for site, reason in self._refusals.items() if self.found[site]}
-
     def warn(self, is_differentiable: bool) -> None:
-        for site, reason in self.refusals().items() if is_differentiable else ():
-            warn_accuracy(
-                f"f switches at {site}, and the gradient leaves out that the moment of a switch can move, because "
-                f"{reason}. switches=False accepts autograd's view.",
-                "switch",
-            )
+        """Of each switch that needs a term, and is not held."""
+        for site, reason in self.refusals.items() if is_differentiable else ():
+            if self.found.get(site):
+                warn_accuracy(
+                    f"the gradient leaves out that the switch at {site} can move, because {reason}. "
+                    "switches=False accepts autograd's view."
+                )

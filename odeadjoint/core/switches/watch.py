@@ -11,6 +11,8 @@ from odeadjoint.core.switches.finding import find_switches
 from odeadjoint.core.switches.holding import HeldCall, MovingStops
 from odeadjoint.core.switches.table import Switches
 
+_MOST_KINKS = 16  # in a row. More cross so often that shorter steps cost less than holding them.
+
 
 class SwitchOptions(NamedTuple):
     """What a solve does about switches."""
@@ -62,17 +64,33 @@ class SwitchWatch:
         if findings:
             self.table.learn(findings, set())
         if not refusal:
-            self.is_surveying = True
-            try:
-                call()
-            finally:
-                self.is_surveying = False
+            self._survey(call)
+
+    def hold_kinks(self, call: Callable[[], object]) -> bool:
+        """Give slots to the kinks of `f` too, if there are only a few. Steps that were taken without stay valid."""
+        before = self.table
+        if not self.options.finds or self.options.refusal or (before and before.holds_kinks):
+            return before is not None and before.holds_kinks
+        self.table, slots = before.copy() if before else Switches(""), self.slots
+        self.table.holds_kinks = True
+        self._survey(call)
+        self.table.is_frozen = True
+        if not 0 < self.slots - slots <= _MOST_KINKS:
+            self.table = before
+        return self.table is not before
+
+    def _survey(self, call: Callable[[], object]) -> None:
+        self.is_surveying = True
+        try:
+            call()
+        finally:
+            self.is_surveying = False
 
     def held(self, call: Callable[[Switches], HeldCall], t: Tensor, leaves: Sequence[Tensor]) -> HeldCall:
         """The result of `call`, which is made again if a branch of `f` has brought new sites to light."""
         assert self.table is not None
         found = call(self.table)
-        if found.unknown and self.options.finds and not self.table.is_frozen:
+        if found.unknown and self.options.finds and not (self.table.is_frozen or self.table.holds_kinks):
             with Watcher() as watcher:
                 found = call(self.table)
             self.table.learn(find_switches(watcher, t, leaves, found.slopes), found.unknown)

@@ -157,8 +157,8 @@ INLINE void observe(
   const real ahead = least(m, [&](int k) {
     return !has_moved ? m.fractions[k] : has_crossed(m, k) ? number(FAR) : larger(m.fractions[k] - 1, number(0));
   });
-  const real limit = ahead < FAR / 2 ? tried.overshoot / 2 + ahead * tried.size : number(FAR);
-  const mask is_ordinary = has_moved && !tried.is_cut, has_stalled = has_moved && limit > tried.size / 2;
+  const real limit = ahead < FARTHEST ? tried.overshoot / 2 + ahead * tried.size : number(FAR);
+  const mask is_ordinary = has_moved && !tried.is_cut, has_stalled = has_moved && tried.size < 4 * tried.overshoot;
   const mask returns = any_slot(m, [&](int k) {
     mask stays = m.depths[k] > 0;
     UNROLL for (int n = 0; n < NODE_COUNT; ++n) stays = stays && m.margins[n][k] <= 2 * m.depths[k];

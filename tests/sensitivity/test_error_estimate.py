@@ -1,0 +1,135 @@
+"""The estimate of a gradient's error, and when it is made."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from scipy.integrate import solve_ivp
+from support.helpers import Decay, assert_near
+
+import odeadjoint as oa
+
+
+@pytest.fixture(autouse=True)
+def no_history():
+    oa.clear_graph_cache()
+
+
+def test_a_term_that_is_hidden_by_a_difference(rig, adjoint):
+    k = rig.leaf(0.002)
+    ys = rig.solve(lambda t, y: (k - 0.002) * torch.sin(40 * t) - y, rig.tensor(1.0), [0, 2], adjoint=adjoint).ys
+    ys[-1].backward()
+    assert_near(k.grad, (math.sin(80) - 40 * math.cos(80) + 40 * math.exp(-2)) / 1601, 3e-3)
+
+
+def bounce_height(k, end=3.0):
+    """Of a ball dropped from one metre onto a spring, for an `end` at which it is in the air."""
+    speed, rate = math.sqrt(2 * 9.81), math.sqrt(k)
+    fall, contact = speed / 9.81, 2 * (math.pi - math.atan(speed * rate / 9.81)) / rate
+    phase = (end + fall) % (2 * fall + contact) - fall
+    return 1 - 9.81 * phase**2 / 2
+
+
+def test_a_contact_force(rig):
+    k = rig.leaf(400.0)
+    solution = rig.solve(lambda t, y: torch.stack([y[1], k * (-y[0]).relu() - 9.81]), rig.tensor([1.0, 0.0]), [0, 3])
+    solution.ys[-1, 0].backward()
+    stats = solution.stats
+    assert_near(k.grad, (bounce_height(400.01) - bounce_height(399.99)) / 0.02, 1e-2)
+    assert "kinks" in stats.gradient_note and stats.gradient_error < 1e-2
+    assert rig.engine != "eager" or stats.backward_f_evals < 4 * stats.f_evals
+
+
+@pytest.mark.parametrize("target", [None, 1e-6])
+def test_the_estimate_bounds_the_error_and_meets_the_target(rig, target):
+    k, adjoint = rig.leaf(1.0, torch.float64), oa.Checkpoint(gradient_rtol=target)
+    solution = rig.solve(lambda t, y: k * y.cos(), rig.tensor(0.0, torch.float64), [0, 3], rtol=1e-4, adjoint=adjoint)
+    solution.ys[-1].backward()
+    error, estimate = abs(k.grad.item() * math.cosh(3) / 3 - 1), solution.stats.gradient_error
+    assert error <= 2 * (target or estimate) and estimate <= (target or 1e-2)
+
+
+@pytest.mark.parametrize("value", [0, 1, -1e-3, math.nan, "small"])
+def test_a_bad_target(value):
+    with pytest.raises(ValueError, match="gradient_rtol"):
+        oa.Checkpoint(gradient_rtol=value)
+
+
+def test_estimates_grow_rare_and_change_no_gradient(eager):
+    f, y0, checked, gradients = Decay().to(eager.device), eager.tensor([1.0]), [], set()
+    for count in range(70):
+        gradients.add(torch.autograd.grad((solution := eager.solve(f, y0, [0, 0.5])).ys[-1], f.k)[0].item())
+        checked += [count] * (solution.stats.gradient_error is not None)
+    assert checked == [0, 1, 66] and len(gradients) == 1
+
+
+def test_finer_steps_that_were_needed_are_kept_between_estimates(rig):
+    k, y0 = rig.leaf(0.0), rig.tensor(1.0)
+    for _ in range(4):
+        solution = rig.solve(lambda t, y: k * torch.cos(30 * t) + 0 * y, y0, [0, 1])
+        assert_near(torch.autograd.grad(solution.ys[-1], k)[0], math.sin(30) / 30, 1e-3)
+    assert solution.stats.gradient_error is None and "in place of" in solution.stats.gradient_note
+
+
+def test_every_row_of_a_jacobian_is_checked(eager):
+    k = eager.leaf([1.0, 0.0])
+    final = eager.solve(
+        lambda t, y: torch.stack([-k[0] * y[0], k[1] * (30 * t).cos()]), eager.tensor([1.0, 1.0]), [0, 1]
+    ).ys[-1]
+    rows = [torch.autograd.grad(final[i], k, retain_graph=True)[0] for i in (0, 0, 0, 1)]
+    assert_near(rows[-1], [0, math.sin(30) / 30], 1e-3)
+
+
+@pytest.mark.parametrize("method", ["tsit5", "kvaerno5"])
+def test_least_squares_costs_no_more_at_its_optimum(eager, method):
+    times, y0 = np.linspace(0, 3, 13), eager.tensor(1.0, torch.float64)
+    sensitivity, noise = -times * np.exp(-2 * times), np.cos(7 * times)
+    noise -= sensitivity * (noise @ sensitivity) / (sensitivity @ sensitivity)
+    data, costs = eager.tensor(np.exp(-2 * times) + 0.05 * noise, torch.float64), []
+    for rate in (2.0, 2.5):
+        oa.clear_graph_cache()
+        k = eager.leaf(rate, torch.float64)
+        for _ in range(3):
+            solution = eager.solve(lambda t, y, k: -k * y, y0, times, args=(k,), method=method, rtol=1e-6)
+            (gradient,) = torch.autograd.grad((solution.ys - data).square().sum(), k)
+            assert solution.stats.gradient_note == ""
+        assert (abs(gradient) < 1e-6) == (rate == 2)
+        costs.append(solution.stats.backward_f_evals / solution.stats.steps)
+    assert_near(costs[0], costs[1], 0.1)
+
+
+def van_der_pol(t, y, mu):
+    return torch.stack([y[:, 1], mu * (1 - y[:, 0] ** 2) * y[:, 1] - y[:, 0]], dim=1)
+
+
+@pytest.mark.unfused
+def test_the_gradient_of_one_hard_row(rig):
+    def position(mu):
+        return solve_ivp(
+            lambda t, y: [y[1], mu * (1 - y[0] ** 2) * y[1] - y[0]], (0, 6), [1, 1], rtol=1e-11, atol=1e-12
+        ).y[0, -1]
+
+    mu = rig.leaf([15.0] + [1.0] * 255)
+    rig.solve(van_der_pol, rig.tensor(np.ones((256, 2))), [0, 6], args=(mu,)).ys[-1, 0, 0].backward()
+    assert_near(mu.grad[0], (position(15.001) - position(14.999)) / 0.002, 5e-3)
+
+
+def springs(rig, fastest):
+    rates = rig.leaf([fastest] + [0.1] * 4095)
+    return rig.solve(
+        lambda t, y: rates[:, None] * torch.stack([y[:, 1], -y[:, 0]], dim=1), rig.tensor(np.ones((4096, 2))), [0, 40]
+    )
+
+
+@pytest.mark.unfused
+def test_a_row_that_shared_steps_solve_badly_is_named(rig):
+    with pytest.warns(oa.AccuracyWarning, match="row 0 of the batch.*per_sample=True"):
+        springs(rig, 10.0).ys[-1, 1].sum().backward()
+
+
+def test_that_warning_needs_no_gradient(eager):
+    with torch.no_grad():
+        assert springs(eager, 0.2).success
+        with pytest.warns(oa.AccuracyWarning, match="per_sample=True"):
+            springs(eager, 10.0)
