@@ -117,9 +117,10 @@ class Results:
         if not (crossing.fired.any() and requires_grad([y, value])):
             return _Stop(crossing, y, None)
         with self._lowering.outside() if self._lowering else autocast_off(y.device):
-            rate = slopes_at(self._problem, times, crossing.y[None], self._dense_steps)[0]
+            levels = None if crossing.levels is None else upload(crossing.levels, crossing.y)
+            rate = slopes_at(self._problem, times, crossing.y[None], self._dense_steps, levels)[0]
             delays = time_gradients.event_delays(self._problem.event, t, crossing.y, rate, crossing.fired)
-        move = self._readout.mover(times, y[None])
+        move = self._readout.mover(times, y[None], levels=levels)
         found = self._lifted(np.asarray(crossing.fired.any(axis=1, keepdims=True)))
 
         def where_found(t: Tensor, y: Tensor) -> Tensor:

@@ -63,7 +63,8 @@ def _rounding(tape: Tape) -> Tensor:
     problem = tape.problem
     last = problem.y0 if tape.outcomes.status.any() else tape.final_state
     ends = torch.stack([problem.y0, last]).detach()
-    nudged = ends * (1 + 4 * problem.field.function.eps * fixed_noise(ends))
+    eps = min(problem.field.function.eps, torch.finfo(torch.float32).eps)  # half precision's defaults allow for its own
+    nudged = ends * (1 + 4 * eps * fixed_noise(ends))
     times = problem.timeline.outputs[[0, -1, 0, -1]]
     before, after = slopes_at(problem, times, torch.cat([ends, nudged]), None).chunk(2)
     return (after - before).abs().where(ends.abs() < small_size(problem), 0.0).amax(dim=0) / 10

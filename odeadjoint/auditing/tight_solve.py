@@ -49,6 +49,9 @@ class TightSolve:
         self._is_sde, self._given = isinstance(library, SdeLibrary), problem
         self._problem = library.for_reference(problem) if isinstance(library, SdeLibrary) else problem
         self._library, self._adjoint = (library, "sdeint") if self._is_sde else (Odeadjoint(), "checkpoint")
+        # If the audited solve leaves switches to autograd, so does this one, and finite differences then name them.
+        is_adaptive = library.name == "odeadjoint" and problem.options.get("dt") is None
+        self._switches = is_adaptive and bool(problem.options.get("switches", True))
         self._parameters, self._states = parameters, len(leaves_of(problem.y0))
         self.inputs = [in_double(x, copy=True) for x in (*leaves_of(problem.y0), *parameters)]
 
@@ -88,7 +91,7 @@ class TightSolve:
         """Return the float64 problem with `inputs` in place of `y0` and the parameters."""
         states = iter(inputs)
         context = partial(double_precision, dict(zip(map(id, self._parameters), inputs[self._states :], strict=True)))
-        problem = self._problem if self._is_sde else _tightened(self._problem, refinement)
+        problem = self._problem if self._is_sde else _tightened(self._problem, refinement, self._switches)
         if event := read_event(problem.options.get("event")):
             event = replace(event, function=context()(event.function))
             problem = replace(problem, options={**problem.options, "event": event})
@@ -111,7 +114,7 @@ def _shifted(x: Tensor, shift: Array) -> Tensor:
     return x + values.view(x.shape)
 
 
-def _tightened(problem: AuditedProblem, refinement: float) -> AuditedProblem:
+def _tightened(problem: AuditedProblem, refinement: float, switches: bool) -> AuditedProblem:
     """Return `problem` at tight tolerances, with only the options that define it and none that say how to solve it."""
     options = {name: x for name, x in problem.options.items() if name in ("stops", "per_sample", "throw", "event")}
     defaults = PRECISION[max((x.dtype.to_real() for x in leaves_of(problem.y0)), key=lambda x: x.itemsize)]
@@ -119,7 +122,7 @@ def _tightened(problem: AuditedProblem, refinement: float) -> AuditedProblem:
     rtol = max(given.get("rtol", defaults.rtol), defaults.smallest_rtol)
     options["rtol"] = max(min(rtol * _MARGIN, 1e-8) * refinement, _SMALLEST_RTOL)
     options["atol"] = min(given.get("atol", defaults.atol) * _MARGIN, 1e-10) * refinement
-    options["max_steps"] = _MOST_STEPS
+    options |= {"max_steps": _MOST_STEPS, "switches": switches}
     if problem.options.get("method") == STIFF_METHOD:  # no explicit method can stand in for it
         options |= {"method": STIFF_METHOD, "rtol": max(rtol * _STIFF_MARGIN * refinement, _SMALLEST_STIFF_RTOL)}
     return replace(problem, options=options)

@@ -10,7 +10,7 @@ from odeadjoint.sensitivity.interfaces import Gradients
 from odeadjoint.sensitivity.tape import Tape
 
 _LARGEST_TARGET = 0.1
-_SMOOTH = 300  # tolerances
+_SMOOTH, _PER_STEP = 100, 8  # tolerances
 _SHARE_OF_TERMS = 0.25  # below which a sum counts as having cancelled
 _FLOOR = 4.0  # tolerances of the loss
 
@@ -21,7 +21,9 @@ def target_of(tape: Tape, steps: int) -> float:
     if problem.adjoint.gradient_rtol is not None:
         return problem.adjoint.gradient_rtol
     with_kinks = min(3 * problem.rtol**0.5, max(1e-2, 30 * problem.rtol), _LARGEST_TARGET)
-    return with_kinks if problem.field.watch.has_kinks else min(max(_SMOOTH, 16 * steps) * problem.rtol, with_kinks)
+    return (
+        with_kinks if problem.field.watch.has_kinks else min(max(_SMOOTH, _PER_STEP * steps) * problem.rtol, with_kinks)
+    )
 
 
 def scrambled(cotangent: Tensor) -> Tensor:

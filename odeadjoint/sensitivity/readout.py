@@ -35,8 +35,8 @@ class Readout(Protocol):
     def states(self, outputs: Outputs, values: Tensor | None) -> Tensor:
         """Those at the times of `outputs`. `values` are the same from the forward pass, if it has them."""
 
-    def mover(self, times: Array, states: Tensor, is_start: bool = False) -> Mover:
-        """What makes `states` depend on their local `times`."""
+    def mover(self, times: Array, states: Tensor, is_start: bool = False, levels: Tensor | None = None) -> Mover:
+        """What makes `states` depend on their local `times`. `levels` hold the switches of `f` meanwhile."""
 
 
 class PlainReadout:
@@ -57,13 +57,19 @@ class PlainReadout:
         direct.watch_half_precision(self._tape, values)
         return values
 
-    def mover(self, times: Array, states: Tensor, is_start: bool = False) -> Mover:
+    def mover(self, times: Array, states: Tensor, is_start: bool = False, levels: Tensor | None = None) -> Mover:
         problem, (f, lift, _) = self._tape.problem, self._frame
 
         def move(shifts: Tensor, part: slice = slice(None)) -> Tensor:
             with problem.field.guard.writes_undone():
                 t = lift(field_times(problem, times[part]))
-                return time_gradients.move(f, t, states[part], shifts[part], is_start)
+                return time_gradients.move(
+                    time_gradients.held(f, None if levels is None else lift(levels)),
+                    t,
+                    states[part],
+                    shifts[part],
+                    is_start,
+                )
 
         if is_start or not (self._steps.stages and problem.is_stiff):
             return move
@@ -98,7 +104,7 @@ class SweptReadout:
     def derivative(self, outputs: Outputs) -> Derivative:
         return Derivative(partial(self._sweep, outputs), partial(self._replay_states, outputs))
 
-    def mover(self, times: Array, states: Tensor, is_start: bool = False) -> Mover:
+    def mover(self, times: Array, states: Tensor, is_start: bool = False, levels: Tensor | None = None) -> Mover:
         # Nothing below may refer to `self`, which holds the tape and the moved initial state.
         problem, report = self._problem, self._on_backward
         field, steps = problem.field, None if is_start else dense_steps(self._tape)
@@ -106,7 +112,7 @@ class SweptReadout:
         @functools.cache
         def rates() -> Tensor:
             before = field.usage.evaluations
-            found = slopes_at(problem, times, states, steps)
+            found = slopes_at(problem, times, states, steps, levels)
             report(field.usage.evaluations - before, None)
             return -found if is_start else found
 
@@ -114,7 +120,8 @@ class SweptReadout:
             return [cotangent, (cotangent * rates()).sum(dim=2, keepdim=True), *[None] * len(problem.parameters)]
 
         def replay(states: Tensor, shifts: Tensor) -> Tensor:
-            return time_gradients.move(field.under_autograd, field_times(problem, times), states, shifts, is_start)
+            f = time_gradients.held(field.under_autograd, levels)
+            return time_gradients.move(f, field_times(problem, times), states, shifts, is_start)
 
         def move(shifts: Tensor) -> Tensor:
             nested = partial(_differentiate, problem, replay, [states, shifts])

@@ -35,6 +35,7 @@ SAFETY = 2.0  # the finer gradient has an error too, so an estimate must be this
 _MOST_STEPS, _MOST_GROWTH = 4096, 16  # refinement ends when it passes both
 _MOST_ROUNDS = 24
 _SHORTER, _MOST_SHORTER = 2.2, 16.0  # from round to round. A whole number would alias a fast forcing alike.
+_TIGHTER = 32.0  # which halves the steps of a fifth-order method
 _WIDEST_GAP = 0.036  # between two stages of finer steps, as a share of the interval. Tsit5 needs 16 steps.
 _HOPELESS = 1000  # `h_lambda` can overstate the steps that are needed, but not by this much
 
@@ -50,9 +51,8 @@ class Level(NamedTuple):
         """The next level, after one whose longest step was this share of the interval."""
         tableau = problem.tableau
         gap = np.diff(np.clip(sorted([*tableau.c, 1.0]), 0, 1)).max()
-        gain = max(
-            2.0**tableau._error_power, min(excess**2, 1e3) * (problem.field.watch.has_kinks and not self.holds_kinks)
-        )
+        is_rough = problem.field.watch.has_kinks and not self.holds_kinks  # so the error falls with the root of this
+        gain = max(min(2.0**tableau._error_power, _TIGHTER), min(excess**2, _TIGHTER**2) * is_rough)
         most = max(30 * problem.rtol / problem.field.function.eps, 1.0)  # beyond which step control sees rounding
         return Level(
             min(self.tightening * gain, most), min(longest_share / shorter, _WIDEST_GAP / gap), self.holds_kinks
@@ -299,7 +299,7 @@ def _hold_kinks(problem: Problem) -> bool:
 
 def check_rows(tape: Tape) -> None:
     """Warn if a row of the batch is far from what a tighter tolerance gives."""
-    problem, level = tape.problem, Level(tape.problem.tableau.order**3)
+    problem, level = tape.problem, Level(_TIGHTER)
     problem.field.guard.closure.rewind()
     with problem.field.guard.writes_undone():
         finer = retake(tape, level, np.zeros(1, dtype=bool), 4 * problem.forward.max_steps, keeps_steps=False)

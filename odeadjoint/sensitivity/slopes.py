@@ -28,14 +28,18 @@ def dense_steps(tape: Tape) -> Steps | None:
     return tape.batched().steps if tape.problem.needs_dense_rates and tape.step_count else None
 
 
-def slopes_at(problem: Problem, times: Array, states: Tensor, steps: Steps | None) -> Tensor:
+def slopes_at(
+    problem: Problem, times: Array, states: Tensor, steps: Steps | None, levels: Tensor | None = None
+) -> Tensor:
     """The solution's rate after the forward pass, without a history."""
     if steps:
         rates = dense_rates(problem.tableau, problem.timeline, steps, times, problem.y0)
         return by_f_at_start(problem, times, rates, lambda i: slopes_at(problem, times[i], states[i], None))
     slope = problem.plan.bind(time_gradients.slope)
     with torch.no_grad(), autocast_off(states.device), problem.plan.reevaluating():
-        return torch.stack([slope(t, y)[0] for t, y in zip(field_times(problem, times), states.detach(), strict=True)])
+        return torch.stack(
+            [slope(t, y, levels)[0] for t, y in zip(field_times(problem, times), states.detach(), strict=True)]
+        )
 
 
 def by_f_at_start(

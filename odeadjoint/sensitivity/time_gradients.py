@@ -14,12 +14,18 @@ from odeadjoint.core.errors import warn_accuracy
 from odeadjoint.core.frame import RIGHT_DERIVATIVES, Function
 from odeadjoint.core.host import Array, upload
 from odeadjoint.core.vector_field import VectorField
+from odeadjoint.solvers.held_field import HeldField
 from odeadjoint.solvers.methods import named_method
 from odeadjoint.solvers.steppers import explicit
 
 
-def slope(field: VectorField, t: Tensor, y: Tensor) -> tuple[Tensor]:
-    return (finite(field(t, y)),)
+def slope(field: VectorField, t: Tensor, y: Tensor, levels: Tensor | None = None) -> tuple[Tensor]:
+    return (finite(held(field, levels)(t, y)),)
+
+
+def held(f: Function, levels: Tensor | None) -> Function:
+    """`f` with its switches at these `levels`, if there are any."""
+    return f if levels is None else HeldField(f, levels)
 
 
 def finite(rate: Tensor) -> Tensor:

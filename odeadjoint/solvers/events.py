@@ -36,6 +36,7 @@ class Crossing(NamedTuple):
     y: Tensor
     fired: Array  # (rows, entries)
     undefined: Array  # the rows whose event function became NaN first
+    levels: Array | None = None  # (rows, slots): of any switches on the way to the event, which may lie on one
 
 
 class _Span(NamedTuple):
@@ -79,7 +80,9 @@ class EventSearch:
         times, (near, far) = self._times(self._span, self._bracket), self._states(self._span, self._bracket)
         y = self._onto_the_zero(times, near.detach(), far.detach()) + (far - far.detach())
         fired = self._fired & (self._after * np.sign(self._before) <= 0)
-        return Crossing(np.where(found, times[1], end), where_rows(found, y, final_state), fired, self._undefined)
+        levels = np.where(found, self._span.report[len(StepReport._fields) :][2:], np.nan).T
+        crossing = Crossing(np.where(found, times[1], end), where_rows(found, y, final_state), fired, self._undefined)
+        return crossing._replace(levels=levels) if levels.size else crossing
 
     def _forgive_the_start(self, span: _Span, rows: Array) -> None:
         """A zero that the clock cannot tell from the start is the one at which an earlier solve stopped."""

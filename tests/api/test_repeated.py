@@ -72,6 +72,8 @@ def test_the_solution_is_that_of_an_ordinary_solve(asynchronous, repeated, repla
     assert replays and type(found) is oa.Solution and found.ys.requires_grad == tracked
     assert_near(found.ys, expected.ys, 1e-6)
     if tracked:
+        for _ in range(2):  # the first gradients' errors are estimated
+            torch.autograd.grad(rig.solve(f, y0, t, per_sample=per_sample).ys.sum(), list(f.parameters()))
         assert_near(
             *(as_vector(torch.autograd.grad(x.ys.sum(), list(f.parameters()))) for x in (found, expected)), 1e-5
         )

@@ -247,7 +247,7 @@ def test_a_field_with_a_latch_is_right_or_refused(eager, adjoint):
 
     result = final(eager, latching, adjoint, stops=[0.5])
     assert_near(result, math.exp(-1.5))
-    if adjoint in ("checkpoint", "direct"):
+    if adjoint in ("checkpoint", "interpolate", "direct"):  # which keep their activations, as f has a switch
         assert_near(torch.autograd.grad(result, f.k)[0], -1.5 * math.exp(-1.5))
     else:
         with pytest.raises(oa.FieldChanged, match="state of its own"):

@@ -328,6 +328,13 @@ def test_an_event(eager, level):
     assert_near(a.grad, -1 - 4 * (level - 1))
 
 
+@pytest.mark.parametrize("adjoint", ["checkpoint", "direct"])
+def test_an_event_where_the_state_would_begin_to_slide(eager, adjoint):
+    friction, y0 = eager.leaf(0.5), eager.tensor(2.0)
+    solution = eager.solve(lambda t, v: -friction * v.sign(), y0, [0, 9], event=lambda t, v: v, adjoint=adjoint)
+    assert_near(torch.autograd.grad(solution.event_t, friction)[0], -8)
+
+
 def test_the_times_of_the_solve(rig):
     t, a = rig.leaf([0.0, 0.5, 2.0]), rig.tensor(1.0)
     rig.solve(relay, rig.tensor(0.0), t, args=(a,)).ys.sum().backward()

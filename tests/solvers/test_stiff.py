@@ -168,7 +168,7 @@ def test_a_fast_transition_under_a_forcing_is_checked_on_finer_steps():
         solve_ivp(slope, (0, 6), y0, "LSODA", args=(x, np), rtol=1e-11, atol=1e-12).y[0, -1] for x in (0.299, 0.301)
     ]
     assert_near(drive.grad, (ends[1] - ends[0]) / 0.002, 1e-2)
-    assert "fast transition" in solution.stats.gradient_note
+    assert solution.stats.gradient_error < 1e-2
 
 
 @pytest.mark.parametrize("adjoint", ["checkpoint", "direct"])
