@@ -18,10 +18,10 @@ from odeadjoint.core.timeline import TimeTables, make_timeline, read_stops
 from odeadjoint.core.totals import as_gradient_of
 from odeadjoint.sensitivity import memory
 from odeadjoint.sensitivity.error_indicators import Readings, measure
+from odeadjoint.sensitivity.finer_steps import Level
 from odeadjoint.sensitivity.gradient_error import relative_errors, scrambled, target_of
 from odeadjoint.sensitivity.interfaces import Gradients
 from odeadjoint.sensitivity.problem import NoWait
-from odeadjoint.sensitivity.refinement import Level
 from odeadjoint.sensitivity.tape import Tape
 from odeadjoint.solvers.tape import Counters
 

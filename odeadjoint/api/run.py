@@ -23,7 +23,7 @@ from odeadjoint.sensitivity import direct, time_gradients
 from odeadjoint.sensitivity.error_indicators import is_at_rest
 from odeadjoint.sensitivity.interfaces import Verdict
 from odeadjoint.sensitivity.problem import Problem
-from odeadjoint.sensitivity.refinement import check_rows
+from odeadjoint.sensitivity.rows import check_rows
 from odeadjoint.sensitivity.slopes import field_times
 from odeadjoint.sensitivity.tape import Tape
 from odeadjoint.solvers.bodies import replace_lost_rows

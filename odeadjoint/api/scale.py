@@ -11,6 +11,7 @@ from odeadjoint.sensitivity.tape import Tape
 
 _SMALL = 1e3  # absolute tolerances
 _LARGEST_SMALL = 1e-4  # where half precision makes those far larger
+_SCALED = 1e-2  # the size, in its unit, below which a component gains by a smaller one
 _MOST_WEIGHT, _CHANCE = 100.0, 1e-2
 _RANGE = 1e-15  # below the row's largest component, under which none is resolved
 
@@ -40,7 +41,9 @@ def smaller_units(tape: Tape, units: Tensor | float) -> Tensor | None:
     problem, slope = tape.problem, tape.problem.field.first_slope
     small, spans = small_size(problem), upload(problem.timeline.span[:, None], problem.y0)
     sizes = component_sizes(tape, None if slope is None else slope * spans)
-    if not has_small_parts(sizes, small * units):
+    # A solve that did not control a component may have overstated it. A second look is stricter.
+    limits = small if isinstance(units, float) else units * torch.where(units < 1, _SCALED, small)
+    if not has_small_parts(sizes, limits):
         return None
     sizes = sizes.nan_to_num(0, 0, 0)
     if tape.outcomes.status.any():  # so a component that starts from zero has shown nothing of its size
@@ -48,8 +51,8 @@ def smaller_units(tape: Tape, units: Tensor | float) -> Tensor | None:
     # No step can resolve a component below what rounding in `f` adds up to.
     floors = (_rounding(tape) * spans / default_atol(problem.field.function, problem.rtol)).nan_to_num(0, 0, 0)
     wanted = sizes.maximum(floors).maximum(sizes.amax(dim=1, keepdim=True) * _RANGE).where(sizes > 0, units)
-    wanted = wanted.clamp(max=1.0).minimum(units + torch.zeros_like(wanted))
-    return wanted if has_small_parts(wanted, small * units * 100) else None
+    wanted = wanted.log2().floor().exp2().minimum(units + torch.zeros_like(wanted))  # which rounding cannot change
+    return wanted if has_small_parts(wanted, units * max(small, _SCALED)) else None
 
 
 def in_units(problem: Problem, units: Tensor) -> Tolerances:

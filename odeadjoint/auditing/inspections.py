@@ -22,7 +22,9 @@ from odeadjoint.core.tolerances import PRECISION
 
 _COARSEST_TIME = 1e-4  # the rounding error of a time, relative to the interval
 _TORCHDIFFEQ_RTOL = 1e-7
-_SPLITTING_FIX = "End the solve at a jump, and start another there with the other branch. Do not detach what matters."
+_SPLITTING_FIX = (
+    "Write a jump with comparisons of tensors, for an adaptive odeadjoint.solve. Do not detach what matters."
+)
 
 
 def place_inputs(problem: AuditedProblem, placement: Placement) -> None:

@@ -11,7 +11,7 @@ from odeadjoint.auditing.report import Switch
 
 def list_switches(problem: AuditedProblem) -> list[Switch]:
     """It takes a whole solve to meet those in later branches of `f`."""
-    options = problem.options | {"args": problem.args, "engine": "eager", "adjoint": "checkpoint"}
+    options = {**problem.options, "args": problem.args, "engine": "eager", "adjoint": "checkpoint"}
     request = make_request(problem.f, problem.y0, problem.t, **options)
     field = request.new_field(inputs := AutogradInputs(request))
     with suppress(Exception):  # the watched pass has reported any

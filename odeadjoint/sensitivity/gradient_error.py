@@ -1,17 +1,23 @@
 """The relative error of a gradient, from a better one for the same cotangent, and how large it may be."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from odeadjoint.core.host import as_real, fixed_noise, largest_of, unit_of
+from odeadjoint.core.host import as_real, constant, fixed_noise, largest_of, unit_of
 from odeadjoint.sensitivity.interfaces import Gradients
 from odeadjoint.sensitivity.tape import Tape
 
 _LARGEST_TARGET = 0.1
 _SMOOTH, _PER_STEP = 100, 8  # tolerances
 _SHARE_OF_TERMS = 0.25  # below which a sum counts as having cancelled
+_SAFETY = 2.0
+_FEWEST_WEIGHTS, _LENIENCE = (
+    16,
+    3.0,
+)  # the layers of a network count as one vector, and one alone may be this much worse
 _FLOOR = 4.0  # tolerances of the loss
 
 
@@ -40,26 +46,27 @@ def relative_errors(
     values, rough = [better.y0, *better.parameters], [found.y0, *found.parameters]
     rough += [torch.zeros_like(x) for x in values[len(rough) :]]  # finer steps may have met a new branch of `f`
     # Rates may span many decades, and the small gradient of a large one matters as much as any.
-    weights = [1.0, *map(_weight, problem.parameters)]
-    sizes = _norms(values, weights, unit)
-    errors = _norms([a - b for a, b in zip(values, rough, strict=True)], weights, unit)
-    scales = (
-        sizes
-        if terms is None
-        else sizes.maximum(_norms([terms.y0, *terms.parameters], weights, unit) * _SHARE_OF_TERMS)
-    )
-    # A gradient that decays or cancels to nothing is held to what the solution's error means for the loss.
-    eps = problem.field.gradient_eps
-    noise = min(100 * eps, 1e-3)
-    of_y0, of_others = (
-        _norms([cotangent, cotangent * _state_size(tape)], [1.0, 1.0], unit)
-        * max(min(problem.rtol, target / _SMOOTH), noise)
-    ).split(1)
+    norms = partial(_norms, weights=[1.0, *map(_weight, problem.parameters)], unit=unit)
+    sizes, errors = norms(values), norms([a - b for a, b in zip(values, rough, strict=True)])
+    scales = sizes if terms is None else sizes.maximum(norms([terms.y0, *terms.parameters]) * _SHARE_OF_TERMS)
+    scales = scales + _floors(sizes, tape, cotangent, unit, target) / target
+    errors = errors if problem.field.state_requires_grad else torch.cat([torch.zeros_like(errors[:1]), errors[1:]])
+    is_weights = constant((0.0, *(float(x.numel() >= _FEWEST_WEIGHTS) for x in problem.parameters)), unit) > 0
+    together = torch.linalg.vector_norm(errors.where(is_weights, 0.0)) / torch.linalg.vector_norm(scales * is_weights)
+    alone = errors / scales
+    # The finer gradient has an error too. Only over many entries can the two not agree by chance.
+    relative = torch.where(is_weights, together.maximum(alone / _LENIENCE), alone * _SAFETY)
+    return relative.where(errors != 0, 0.0)
+
+
+def _floors(sizes: Tensor, tape: Tape, cotangent: Tensor, unit: Tensor, target: float) -> Tensor:
+    """A gradient that decays or cancels to nothing is held to what rounding and the solution's error mean for it."""
+    problem, eps = tape.problem, tape.problem.field.gradient_eps
+    noise, of_loss = min(100 * eps, 1e-3), _norms([cotangent, cotangent * _state_size(tape)], [1.0, 1.0], unit)
+    of_y0, of_others = (of_loss * max(min(problem.rtol, target / _SMOOTH), noise)).split(1)
     elasticities = sizes[1:] * torch.stack([_smallness(x).to(unit) for x in problem.parameters] or [unit])
     floors = torch.cat([of_y0, (of_others + noise * largest_of(elasticities)).expand(len(sizes) - 1)])
-    relative = errors / (scales + (_FLOOR * floors + 4 * eps * sizes) / target)
-    relative = relative.where(errors != 0, 0.0)
-    return relative if problem.field.state_requires_grad else torch.cat([torch.zeros_like(of_y0), relative[1:]])
+    return _FLOOR * (floors + eps * sizes)
 
 
 def _weight(parameter: Tensor) -> Tensor | float:

@@ -8,7 +8,6 @@ error is estimated from the gradient on finer steps, which assumes no smoothness
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,55 +16,21 @@ from torch import Tensor
 
 from odeadjoint.core.errors import FieldChanged, warn_accuracy
 from odeadjoint.core.host import Array
-from odeadjoint.core.tolerances import Tolerances
 from odeadjoint.core.torch_private import version
-from odeadjoint.sensitivity import memory
-from odeadjoint.sensitivity.adjoints import DEFAULT_CHECKPOINTS
 from odeadjoint.sensitivity.error_indicators import Signs, read_signs
+from odeadjoint.sensitivity.finer_steps import SHORTER, Level, hold_kinks, retake
 from odeadjoint.sensitivity.gradient_error import relative_errors, scrambled, target_of
-from odeadjoint.sensitivity.interfaces import Gradients, Storage, Verdict
-from odeadjoint.sensitivity.problem import Problem
+from odeadjoint.sensitivity.interfaces import Gradients, Verdict
 from odeadjoint.sensitivity.rows import batch_size, compare_rows
 from odeadjoint.sensitivity.schedule import schedule_of
 from odeadjoint.sensitivity.tape import Tape
 from odeadjoint.solvers.methods import STIFF_METHOD
 from odeadjoint.solvers.outputs import Outputs
 
-SAFETY = 2.0  # the finer gradient has an error too, so an estimate must be this far inside the target
 _MOST_STEPS, _MOST_GROWTH = 4096, 16  # refinement ends when it passes both
 _MOST_ROUNDS = 24
-_SHORTER, _MOST_SHORTER = 2.2, 16.0  # from round to round. A whole number would alias a fast forcing alike.
-_TIGHTER = 32.0  # which halves the steps of a fifth-order method
-_WIDEST_GAP = 0.036  # between two stages of finer steps, as a share of the interval. Tsit5 needs 16 steps.
+_MOST_SHORTER = 16.0  # in one round
 _HOPELESS = 1000  # `h_lambda` can overstate the steps that are needed, but not by this much
-
-
-class Level(NamedTuple):
-    """Finer steps. Tighter tolerances shorten them where `f` has kinks, and a bound where it hides something."""
-
-    tightening: float = 1.0
-    step_share: float = 1.0  # of the interval
-    holds_kinks: bool = False  # whether steps end at them, as they do at switches
-
-    def finer(self, problem: Problem, longest_share: float, shorter: float = _SHORTER, excess: float = 1.0) -> "Level":
-        """The next level, after one whose longest step was this share of the interval."""
-        tableau = problem.tableau
-        gap = np.diff(np.clip(sorted([*tableau.c, 1.0]), 0, 1)).max()
-        is_rough = problem.field.watch.has_kinks and not self.holds_kinks  # so the error falls with the root of this
-        gain = max(min(2.0**tableau._error_power, _TIGHTER), min(excess**2, _TIGHTER**2) * is_rough)
-        most = max(30 * problem.rtol / problem.field.function.eps, 1.0)  # beyond which step control sees rounding
-        return Level(
-            min(self.tightening * gain, most), min(longest_share / shorter, _WIDEST_GAP / gap), self.holds_kinks
-        )
-
-    def applied(self, problem: Problem) -> Problem:
-        rtol, atol = (x / self.tightening for x in problem.tolerances)
-        tolerances = Tolerances(rtol, atol.clamp(min=torch.finfo(atol.dtype).tiny))
-        scheme = problem.forward.scheme
-        stepping = problem.forward._replace(
-            scheme=scheme._replace(slots=problem.field.watch.slots) if self.holds_kinks else scheme
-        )
-        return replace(problem, tolerances=tolerances, step_share=self.step_share, forward=stepping)
 
 
 class Estimate(NamedTuple):
@@ -142,7 +107,7 @@ class Refinement:
             estimate, last, signs = self._estimate(found, better), signs, self._signs(better)
             if count == 0:
                 self._compare_solutions()
-            if count == 0 and estimate.error <= self._target / SAFETY:
+            if count == 0 and estimate.error <= self._target:
                 self.tape, self._level = coarser, level
                 break
             if count == 0 and self._level.holds_kinks and (held := self._estimate_with_kinks_held(better)):
@@ -151,7 +116,9 @@ class Refinement:
             # Unless wild steps have overflowed, this is f's own derivative or an overflowed loss.
             if not (signs.is_finite or last.is_finite) and not self._are_wild(signs):
                 return found, estimate._replace(error=math.nan)
-            if estimate.error <= self._target / SAFETY or stalls == self._most_stalls:
+            if estimate.error <= self._target and self._level.is_rough(self._problem):
+                self._level = level  # which will do for later solves, at a fraction of the cost
+            if estimate.error <= self._target or stalls == self._most_stalls:
                 break
         return found, estimate
 
@@ -160,7 +127,7 @@ class Refinement:
         tape, level = self.tape, self._level
         if self._take(Level(holds_kinks=True)):
             found, self.tape = self._sweep(), tape
-            if (estimate := self._estimate(found, better)).error <= self._target / SAFETY:
+            if (estimate := self._estimate(found, better)).error <= self._target:
                 return estimate
         self.tape, self._level = tape, level
         return None
@@ -169,12 +136,12 @@ class Refinement:
         """Go on to finer steps. Returns whether there are any to be had."""
         is_first, share = self.tape is self._original, self._longest_share()
         pace = _MOST_SHORTER if math.isnan(signs.pace) else signs.pace
-        shorter = _SHORTER if is_first else min(max(pace, _SHORTER), _MOST_SHORTER)
+        shorter = SHORTER if is_first else min(max(pace, SHORTER), _MOST_SHORTER)
         is_hopeless = math.isfinite(pace) and pace / share > _HOPELESS * self._room
-        if not is_first and (is_hopeless or _SHORTER / share > self._room):
+        if not is_first and (is_hopeless or SHORTER / share > self._room):
             return False
-        excess = estimate.error * SAFETY / self._target if math.isfinite(estimate.error) else 1.0
-        level = self._level.finer(self._problem, share, min(shorter, max(0.9 * self._room * share, _SHORTER)), excess)
+        excess = 2 * estimate.error / self._target if math.isfinite(estimate.error) else 1.0
+        level = self._level.finer(self._problem, share, min(shorter, max(0.9 * self._room * share, SHORTER)), excess)
         if is_first and self._problem.field.watch.has_kinks and self._take(level._replace(holds_kinks=True)):
             return True
         # A jump that no operator shows can defeat a tighter tolerance.
@@ -183,7 +150,7 @@ class Refinement:
     def _take(self, level: Level) -> bool:
         """Solve again at `level`. Returns whether all rows that have a gradient got through."""
         with self._replaying():
-            if level.holds_kinks and not _hold_kinks(self._problem):
+            if level.holds_kinks and not hold_kinks(self._problem):
                 return False
             tape = retake(self._original, level, self._failed, 4 * self._room)
         if (tape.outcomes.status.astype(bool) & ~self._failed).any():
@@ -232,11 +199,7 @@ class Refinement:
 
     def _estimate(self, found: Gradients, better: Gradients) -> Estimate:
         errors = self._errors(found, better)
-        if (
-            self._terms is None
-            and self._target / SAFETY < errors.max() < math.inf
-            and self._cotangent.count_nonzero() > 1
-        ):
+        if self._terms is None and self._target < errors.max() < math.inf and self._cotangent.count_nonzero() > 1:
             terms = self._sweep(scrambled(self._cotangent))
             # On steps that are far too long, the terms are no more right than their sum.
             self._terms, errors = (
@@ -289,41 +252,3 @@ class Refinement:
         if torch.isfinite(self._cotangent).all():
             warn_accuracy(f"{note}. {advice}")
         return False
-
-
-def _hold_kinks(problem: Problem) -> bool:
-    """A compiled plan has no trace with them held, and finds shorter steps cheap."""
-    field, t = problem.field, problem.timeline.probe_times(problem.y0)[0]
-    return problem.plan.name == "eager" and field.watch.hold_kinks(lambda: field(t, problem.y0))
-
-
-def check_rows(tape: Tape) -> None:
-    """Warn if a row of the batch is far from what a tighter tolerance gives."""
-    problem, level = tape.problem, Level(_TIGHTER)
-    problem.field.guard.closure.rewind()
-    with problem.field.guard.writes_undone():
-        finer = retake(tape, level, np.zeros(1, dtype=bool), 4 * problem.forward.max_steps, keeps_steps=False)
-    if not (finer.outcomes.status.any() or tape.crossing):
-        compare_rows(problem, tape.values, finer.values)
-
-
-def retake(tape: Tape, level: Level, failed: Array, max_steps: int, keeps_steps: bool = True) -> Tape:
-    """The solve of `tape` at another `level`, as far as it went. The `failed` rows stay at the start."""
-    problem, timeline = level.applied(tape.problem), tape.problem.timeline
-    if failed.any() or tape.crossing:
-        timeline = timeline.cut(np.where(failed, timeline.segments[0].start, timeline.end))
-    stepping = problem.forward._replace(observer=None, patience=None, max_steps=max_steps)
-    own = {"event": None, "dense": False, "needs_dense_rates": False, "watches_rows": False}
-    own["own_storage"] = _storage(tape, level) if keeps_steps else Storage("nothing")  # type: ignore[assignment]
-    finer = problem.plan.forward(replace(problem, timeline=timeline, forward=stepping, **own))  # type: ignore[arg-type]
-    finer.stand_in_for(tape)
-    return finer
-
-
-def _storage(tape: Tape, level: Level) -> Storage:
-    """Activations are kept only while they are too few to add to the peak of memory."""
-    problem, steps = tape.problem, max(4 * tape.step_count, 1 / level.step_share)
-    count, room = problem.adjoint.checkpoints, memory.allowance(problem.y0.device)
-    if count is None and steps * tape.step_bytes <= room and not problem.field.is_compiled:
-        return Storage("activations")
-    return Storage("states", count or max(DEFAULT_CHECKPOINTS, room // problem.state_bytes))

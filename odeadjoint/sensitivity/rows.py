@@ -1,14 +1,20 @@
 """Shared steps control the mean error over a batch, which can hide that of one hard row."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from odeadjoint.core.errors import warn_accuracy
 from odeadjoint.core.layout import Layout
+from odeadjoint.sensitivity.error_indicators import Signs
+from odeadjoint.sensitivity.finer_steps import Level, retake
 from odeadjoint.sensitivity.problem import Problem
+from odeadjoint.sensitivity.schedule import schedule_of
+from odeadjoint.sensitivity.tape import Tape
 
 _FEWEST_ROWS = 16  # in a smaller batch, no row's error can be many times the mean
 _LOPSIDED = 25.0  # a row's squared error over the mean
+_TIGHTER = 8.0
 _FAR_WORSE, _THAN_MOST = 1000.0, 30.0  # a row's error, in tolerances and over the median
 
 
@@ -37,18 +43,33 @@ class ErrorTally:
         return bool(totals.amax() > min(_LOPSIDED, rows / 2) * totals.mean())
 
 
+def check_rows(tape: Tape) -> None:
+    """Compare a lopsided solve with one at a tighter tolerance, as often as a gradient's error would be estimated."""
+    problem, field, signs = tape.problem, tape.problem.field, Signs(tape.step_count, 0.0, [], True, False)
+    schedule = schedule_of(problem, (field.function.site, "rows"))
+    if tape.crossing or not schedule.is_due(signs, field.parameters):
+        return schedule.skip()
+    field.guard.closure.rewind()
+    with field.guard.writes_undone():
+        finer = retake(tape, Level(_TIGHTER), np.zeros(1, dtype=bool), 4 * problem.forward.max_steps, keeps_steps=False)
+    if not finer.outcomes.status.any():
+        schedule.note(signs, problem, compare_rows(problem, tape.values, finer.values))
+
+
 @torch.no_grad()
-def compare_rows(problem: Problem, values: Tensor, better: Tensor) -> None:
-    """Warn if one row's `values` are far from the `better` ones, while most are not."""
+def compare_rows(problem: Problem, values: Tensor, better: Tensor) -> float:
+    """Warn if one row's `values` are far from the `better` ones, while most are not. Returns the margin to that."""
     layout, rows, (rtol, atol) = problem.field.function.layout, batch_size(problem), problem.tolerances
     gaps, sizes = (x.abs().amax(dim=0) for x in (values - better, better))
     squares = _by_row((gaps / torch.addcmul(atol, rtol, sizes)).square(), layout, rows)
     errors = (squares.sum(dim=1) * rows).sqrt().numpy(force=True)
-    if (worst := errors.max()) > max(_FAR_WORSE, _THAN_MOST * sorted(errors)[rows // 2]):
+    worst, limit = float(errors.max()), max(_FAR_WORSE, _THAN_MOST * float(np.median(errors)))
+    if worst > limit:
         warn_accuracy(
             f"row {errors.argmax()} of the batch is off by about {worst:.0f} times the tolerance, because shared steps "
             "control only the mean error of all rows. Use per_sample=True if rows are independent, or tighten rtol."
         )
+    return limit / max(worst, 1.0)
 
 
 def _by_row(matrix: Tensor, layout: Layout, rows: int) -> Tensor:

@@ -14,7 +14,8 @@ from odeadjoint.sensitivity.problem import Problem
 
 _MOST_PROBLEMS = 256
 # Solves that pass unchecked after each check in a row. With kinks, the error varies much from solve to solve.
-_WAITS, _WAITS_WITH_KINKS = (0, 64, 512), (0, 1, 4, 16, 32)
+_WAITS, _WAITS_WITH_KINKS = (0, 64, 512), (0, 4, 32)
+_WAIT_AT_TARGET = 24  # it grows with the square of the margin
 USUAL_PACE = 1.8  # ordinary networks reach 1.3
 _SLACK = 1.3  # by which steps and pace may leave the range that has been checked
 _SHRINKAGE, _SLACK_FOR_NEW_TENSORS = 2.0, 1.1  # the same for parameters
@@ -48,7 +49,11 @@ class Schedule:
     def space_out(self, margin: float, has_kinks: bool) -> None:
         """Wait the longer, the more checks have passed and the further inside the target the last one was."""
         waits = _WAITS_WITH_KINKS if has_kinks else _WAITS
-        self._wait = int(min(waits[min(self._checks, len(waits) - 1)], min(margin, 1e3) ** 2)) if margin >= 1 else 0
+        self._wait = (
+            int(min(waits[min(self._checks, len(waits) - 1)], _WAIT_AT_TARGET * min(margin, 1e3) ** 2))
+            if margin >= 1
+            else 0
+        )
         self._checks += 1
 
     def _is_familiar(self, signs: Signs, parameters: list[Tensor]) -> bool:

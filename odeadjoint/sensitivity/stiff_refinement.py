@@ -9,9 +9,10 @@ import torch
 from odeadjoint.core.errors import warn_accuracy
 from odeadjoint.core.host import Array
 from odeadjoint.sensitivity.error_indicators import Signs, has_fast_transition
+from odeadjoint.sensitivity.finer_steps import Level
 from odeadjoint.sensitivity.interfaces import Gradients, Verdict
 from odeadjoint.sensitivity.perturbed_solve import perturbation, perturbed_pieces
-from odeadjoint.sensitivity.refinement import SAFETY, Estimate, Level, Refinement
+from odeadjoint.sensitivity.refinement import Estimate, Refinement
 from odeadjoint.sensitivity.schedule import USUAL_PACE
 from odeadjoint.sensitivity.tape import Tape
 
@@ -45,7 +46,7 @@ class StiffRefinement(Refinement):
         """The gradient with its phase restored after each fast transition, if that matters."""
         self._in_phase = True
         other = self._sweep()
-        self._in_phase = not (self._only_steps or self._errors(found, other).max() <= self._target / SAFETY**3)
+        self._in_phase = not (self._only_steps or self._errors(found, other).max() <= self._target / 4)
         return other if self._in_phase else found
 
     def _refine(self, signs: Signs, estimate: Estimate) -> bool:

@@ -180,9 +180,9 @@ def test_plain_autograd_says_when_half_precision_spoils_it(eager):
 def test_a_component_with_no_tolerance_does_not_limit_long_steps(eager, adjoint, options):
     """One is always zero, and so is the adjoint after the time that the loss reads."""
     k, y0 = eager.leaf(1e-3), eager.tensor([1.0, 0.0])
-    solution = eager.solve(lambda t, y: -k * y, y0, [0, 500, 2000], adjoint=adjoint, **options)
-    solution.ys[1].sum().backward()
-    assert_near(k.grad, -500 * math.exp(-0.5))
+    for _ in range(3):  # the first two also estimate the gradient's error
+        solution = eager.solve(lambda t, y: -k * y, y0, [0, 500, 2000], adjoint=adjoint, **options)
+        assert_near(torch.autograd.grad(solution.ys[1].sum(), k)[0], -500 * math.exp(-0.5))
     assert solution.stats.steps < 20 and solution.stats.backward_f_evals < 1000
 
 

@@ -137,12 +137,12 @@ _RULES: dict[str, Callable[..., Tensor]] = {
 }
 # Continuous functions, which are held only to refine a gradient.
 _KINKS: dict[str, Callable[..., Tensor]] = {
-    **dict.fromkeys(("abs", "absolute"), lambda holder, input: _leaky_relu(holder, input, -1.0)),
+    **dict.fromkeys(("abs", "absolute"), partial(_leaky_relu, negative_slope=-1.0)),
     **dict.fromkeys(("clamp", "clip", "clamp_min"), _clamp),
     **dict.fromkeys(("max", "maximum"), lambda holder, input, other: _clamp(holder, input, min=other)),
     **dict.fromkeys(("min", "minimum"), lambda holder, input, other: _clamp(holder, input, max=other)),
     "clamp_max": lambda holder, input, max: _clamp(holder, input, max=max),
-    "relu": lambda holder, input, inplace=False: _leaky_relu(holder, input, 0.0, inplace),
+    "relu": partial(_leaky_relu, negative_slope=0.0),
     "leaky_relu": _leaky_relu,
 }
 _RULES |= _KINKS

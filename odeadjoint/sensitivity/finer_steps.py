@@ -1,0 +1,79 @@
+"""Taking a solve again on finer steps. Tolerances and the longest step are data, so no engine compiles anew."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from odeadjoint.core.host import Array
+from odeadjoint.core.tolerances import Tolerances
+from odeadjoint.sensitivity import memory
+from odeadjoint.sensitivity.adjoints import DEFAULT_CHECKPOINTS
+from odeadjoint.sensitivity.interfaces import Storage
+from odeadjoint.sensitivity.problem import Problem
+from odeadjoint.sensitivity.tape import Tape
+
+SHORTER = 2.2  # from one level to the next. A whole number would alias a fast forcing alike.
+_WIDEST_GAP = 0.036  # between two stages of finer steps, as a share of the interval. Tsit5 needs 16 steps.
+_TIGHTER = 32.0  # which halves the steps of a fifth-order method
+
+
+class Level(NamedTuple):
+    """Finer steps. Tighter tolerances shorten them where `f` has kinks, and a bound where it hides something."""
+
+    tightening: float = 1.0
+    step_share: float = 1.0  # of the interval
+    holds_kinks: bool = False  # whether steps end at them, as they do at switches
+
+    def finer(self, problem: Problem, longest_share: float, shorter: float = SHORTER, excess: float = 1.0) -> "Level":
+        """The next level, after one whose longest step was this share of the interval."""
+        tableau = problem.tableau
+        gap = float(np.diff(np.clip(sorted([*tableau.c, 1.0]), 0, 1)).max())
+        is_rough = self.is_rough(problem)
+        gain = min(max(excess**2, _TIGHTER / 4), _TIGHTER**2) if is_rough else min(2.0**tableau._error_power, _TIGHTER)
+        most = max(30 * problem.rtol / problem.field.function.eps, 1.0)  # beyond which step control sees rounding
+        return Level(
+            min(self.tightening * gain, most), min(longest_share / shorter, _WIDEST_GAP / gap), self.holds_kinks
+        )
+
+    def is_rough(self, problem: Problem) -> bool:
+        """Whether steps cross kinks, so that the error falls only with the root of the tolerance."""
+        return problem.field.watch.has_kinks and not self.holds_kinks
+
+    def applied(self, problem: Problem) -> Problem:
+        rtol, atol = (x / self.tightening for x in problem.tolerances)
+        tolerances = Tolerances(rtol, atol.clamp(min=torch.finfo(atol.dtype).tiny))
+        scheme = problem.forward.scheme
+        stepping = problem.forward._replace(
+            scheme=scheme._replace(slots=problem.field.watch.slots) if self.holds_kinks else scheme
+        )
+        return replace(problem, tolerances=tolerances, step_share=self.step_share, forward=stepping)
+
+
+def hold_kinks(problem: Problem) -> bool:
+    """A compiled plan has no trace with them held, and finds shorter steps cheap."""
+    field, t = problem.field, problem.timeline.probe_times(problem.y0)[0]
+    return problem.plan.name == "eager" and field.watch.hold_kinks(lambda: field(t, problem.y0))
+
+
+def retake(tape: Tape, level: Level, failed: Array, max_steps: int, keeps_steps: bool = True) -> Tape:
+    """The solve of `tape` at another `level`, as far as it went. The `failed` rows stay at the start."""
+    problem, timeline = level.applied(tape.problem), tape.problem.timeline
+    if failed.any() or tape.crossing:
+        timeline = timeline.cut(np.where(failed, timeline.segments[0].start, timeline.end))
+    stepping = problem.forward._replace(observer=None, patience=None, max_steps=max_steps)
+    storage = _storage(tape, level) if keeps_steps else Storage("nothing")
+    plain: dict[str, Any] = {"event": None, "dense": False, "needs_dense_rates": False, "watches_rows": False}
+    finer = problem.plan.forward(replace(problem, timeline=timeline, forward=stepping, own_storage=storage, **plain))
+    finer.stand_in_for(tape)
+    return finer
+
+
+def _storage(tape: Tape, level: Level) -> Storage:
+    """Activations are kept only while they are too few to add to the peak of memory."""
+    problem, steps = tape.problem, max(4 * tape.step_count, 1 / level.step_share)
+    count, room = problem.adjoint.checkpoints, memory.allowance(problem.y0.device)
+    if count is None and steps * tape.step_bytes <= room and not problem.field.is_compiled:
+        return Storage("activations")
+    return Storage("states", count or max(DEFAULT_CHECKPOINTS, room // problem.state_bytes))
