@@ -18,7 +18,7 @@ from odeadjoint.core.timeline import TimeTables, make_timeline, read_stops
 from odeadjoint.core.totals import as_gradient_of
 from odeadjoint.sensitivity import memory
 from odeadjoint.sensitivity.error_indicators import Readings, measure
-from odeadjoint.sensitivity.finer_steps import Level
+from odeadjoint.sensitivity.finer_steps import SHORTER, Level, revealing_share
 from odeadjoint.sensitivity.gradient_error import relative_errors, scrambled, target_of
 from odeadjoint.sensitivity.interfaces import Gradients
 from odeadjoint.sensitivity.problem import NoWait
@@ -115,7 +115,8 @@ class Passes:
         """
         tape, problem = launch.tape, launch.tape.problem
         assert problem.no_wait is not None
-        level, target = Level().finer(problem, 1 / max(steps, 1)), target_of(tape, steps)
+        share = min(1 / (SHORTER * max(steps, 1)), revealing_share(problem))
+        level, target = Level().finer(problem, share), target_of(tape, steps)
         room = 4 * steps + int(1 / level.step_share)
         with autocast_off(cotangent.device):
             finer = replace(

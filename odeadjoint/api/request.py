@@ -153,9 +153,11 @@ def build_problem(
     selection = choose_plan(request, field, timeline, detached)
     if field.function.inner_dtype != inner_dtype:  # which shows only in a call of `f`
         tolerances, rtol = make(request.rtol, request.atol)
-    if slots := field.watch.slots:
+    if (table := field.watch.table) and (slots := table.count):
         request = without_continuous_adjoint(request, "f has switches")
-        forward = forward._replace(scheme=forward.scheme._replace(slots=slots, has_terms=field.has_terms))
+        forward = forward._replace(
+            scheme=forward.scheme._replace(slots=slots, has_terms=field.has_terms, eps=table.eps)
+        )
 
     own = _own_backward_tolerances(request)
     backward_tolerances, backward_rtol = make(*own) if own else (tolerances, rtol)
@@ -191,10 +193,11 @@ def _bound(hook: SegmentHook, inputs: AutogradInputs, timeline: Timeline, needs_
 def choose_plan(request: Request, field: EagerField, timeline: Timeline, y0: Tensor) -> Selection:
     if request.trusted:
         return Selection(request.trusted.plan(field), request.trusted.guard.reason, request.trusted.guard)
+    field.watch.times = times = probe_times(timeline, request.drive, y0)
     if request.adjoint.is_one_pass:
         return Selection(AutogradPlan(field), "plain autograd follows the steps")
     spec = make_spec(request, timeline, y0.shape[1], field.collecting)
-    selection = select_plan(spec, field, probe_times(timeline, request.drive, y0), y0)
+    selection = select_plan(spec, field, times, y0)
     if request.adjoint.uses_autograd:
         # Its second run starts from here: after whatever the first call of `f` set up, such as lazy layers.
         field.guard.closure.refresh()

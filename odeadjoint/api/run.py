@@ -65,7 +65,8 @@ class Run:
             with torch.no_grad(), saved_tensor_hooks_suspended():
                 check_rows(result.tape)
         if (table := self._field.watch.table) and self._field.collecting:
-            table.warn(self._field.differentiable or result.tape.values.requires_grad)
+            is_tracked = any(x.requires_grad for x in (result.tape.values, *self._field.guard.captured()))
+            table.warn(self._field.differentiable or is_tracked)
         if result.tape.values.requires_grad and is_at_rest(result.tape, result.status != 0):
             # Only a one-pass adjoint has such values, and it cannot refine steps that say nothing of the gradient.
             self._request = replace(self._request, adjoint=direct.DirectAdjoint())

@@ -107,9 +107,10 @@ class Watcher(DispatchMode):
         self.has_kinks |= name in operators.KINKS
         switches = operators.is_switching(name, call.args, call.kwargs, call.results)
         is_read = operators.reaches_python(name, call.operands) and not is_validating()
-        if not (switches or is_read) or (site := user_site()) is None:
+        is_level = self.has_kinks and operators.tests_equality(name, call.results)
+        if not (switches or is_read or is_level or name in operators.HELD_KINKS) or (site := user_site()) is None:
             return call
-        self.may_switch |= switches or "int" in site.code.co_names
+        self.may_switch |= switches or is_level or (is_read and "int" in site.code.co_names)
         return call._replace(origin=Origin(site, not self._is_hidden_from_autograd()))
 
     def _is_hidden_from_autograd(self) -> bool:

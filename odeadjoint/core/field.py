@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -113,7 +112,7 @@ class EagerField:
             result = self._probe(t, y, new_watcher)
             self.randomness.review(result[0].draws)
         self.first_slope = result[1][:, : y.shape[1]] if self.first_slope is None else self.first_slope
-        self.watch.look(result[0], t, y, result[1], partial(self._probe, t, y, Watcher))
+        self.watch.look(result[0], t, y, result[1], lambda t, y: self._probe(t, y, Watcher)[1])
         self._first_probe = result[1:] if is_first and not self.watch.slots else None
         return result
 
@@ -201,7 +200,7 @@ class EagerField:
             return (function or self.function)(t, y.clone()).clone()
         with Watcher() as watcher:
             slope = self.function(t, y.clone()).clone()
-        self.watch.look(watcher, t, y, slope, lambda: self.function(t, y.clone()))
+        self.watch.look(watcher, t, y, slope, lambda t, y: self.function(t, y.clone()))
         if self.watch.slots:
             raise Mispredicted
         return slope

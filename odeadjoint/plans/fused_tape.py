@@ -61,9 +61,15 @@ class FusedTape(Tape):
     def rests(self, failed: Array) -> bool:
         return bool(self.most.at_rest)
 
-    def sizes(self) -> Iterator[tuple[slice, Array]]:
-        for rows, clocks in self._clocks():
-            yield rows, clocks[:, :, 2]
+    def longest_share(self, failed: Array) -> float:
+        """Failed rows have no recorded steps."""
+        spans, shares = self.outputs.tables.spans.expand(self._kernels.rows), []
+        for x in self.launches():
+            assert x.tape is not None and x.counts is not None
+            rows, sizes = slice(x.first_row, x.first_row + x.row_count), x.tape[: self.step_count, :, 2]
+            exists = torch.arange(len(sizes), device=sizes.device)[:, None] < x.counts[rows]
+            shares.append((sizes / spans[rows]).where(exists, 0.0).amax())
+        return max(float(torch.stack(shares).amax()), 1e-30)
 
     def batched(self) -> BatchedTape:
         problem, rows = replace(self.problem, plan=self._batched_plan), len(self.problem.y0)

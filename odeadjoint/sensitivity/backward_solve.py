@@ -12,7 +12,6 @@ from odeadjoint.core.timeline import Segment
 from odeadjoint.sensitivity import memory
 from odeadjoint.sensitivity.adjoint_equation import AdjointTolerances, Jumps, Window
 from odeadjoint.sensitivity.batched_tape import BatchedTape
-from odeadjoint.sensitivity.error_indicators import may_hide_fast_terms
 from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.sensitivity.quadrature import Quadrature
 from odeadjoint.solvers.bodies import State
@@ -120,7 +119,7 @@ class BackwardSolve:
         in_attempt = self._quadrature.in_attempt
         self._burst = Burst(memory.LONGEST_BLOCK if in_attempt else steps, Record(False, not in_attempt, False))
         limits = stepping._replace(max_steps=stepping.max_steps + cuts).limits(problem.timeline.span)
-        if not stepping.is_fixed and may_hide_fast_terms(self._tape):
+        if not stepping.is_fixed and self._tape.may_hide_fast_terms():
             longest = np.where(problem.timeline.span > 0, problem.timeline.span / _FEWEST_STEPS, 1)
             limits = limits._replace(longest_step=np.minimum(limits.longest_step, longest))
         return StepLoop(problem.plan, self._quadrature.attempt, limits, stepping.observer and self._observe)

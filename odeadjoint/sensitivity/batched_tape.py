@@ -21,6 +21,7 @@ from odeadjoint.solvers.bodies import ReplayStep
 from odeadjoint.solvers.outputs import Steps
 from odeadjoint.solvers.tape import Block, Opening, Progress, Record, StepReport
 
+_FEW_STEPS = 16  # exact steps grow so fast that there are no more
 _WILD_ERROR = 1e12  # a squared error above which a trial step's activations may have overflowed
 
 
@@ -177,16 +178,23 @@ class BatchedTape(Tape):
             needs_drive = self.problem.drive and block.columns.residuals is None
             yield replace(block, inputs=self.inputs_of(stop)) if needs_drive else block
 
-    def sizes(self) -> Iterator[tuple[slice, Array]]:
-        yield slice(None), self.stacked_sizes
+    def longest_share(self, failed: Array) -> float:
+        return float(self.shares(failed).max(initial=1e-30))
+
+    def shares(self, failed: Array) -> Array:
+        """Each step's largest share of a row's interval."""
+        spans = self.problem.timeline.span
+        return (self.sizes / np.where(failed | (spans == 0), np.inf, spans)).max(axis=1)
 
     @cached_property
-    def stacked_sizes(self) -> Array:
+    def sizes(self) -> Array:
+        """Of shape (steps, rows). A row that has no such step has a zero."""
         return StepReport.of(np.array(self.reports).swapaxes(0, 1)).size
 
-    def has_exact_step(self) -> bool:
-        if not self.reports:
-            return False
+    def may_hide_fast_terms(self) -> bool:
+        """One that depends on `y` alone moves only with the state, which the steps follow unless they are exact."""
+        if self.problem.field.reads_time or not 0 < self.step_count <= _FEW_STEPS:
+            return self.problem.field.reads_time
         report = StepReport.of(np.asarray(self.reports).swapaxes(0, 1))
         return bool(((report.error <= self.problem.exact_error) & (report.size > self.problem.timeline.span / 4)).any())
 
@@ -202,11 +210,7 @@ class BatchedTape(Tape):
         self.original_steps = original.steps if isinstance(original, BatchedTape) else None
 
     def can_be_refined(self, failed: Array) -> bool:
-        return (
-            super().can_be_refined(failed)
-            and self.problem.y0.numel() > 0
-            and bool(self.stacked_sizes[:, ~failed].any())
-        )
+        return super().can_be_refined(failed) and self.problem.y0.numel() > 0 and bool(self.sizes[:, ~failed].any())
 
     def batched(self) -> "BatchedTape":
         return self

@@ -16,7 +16,6 @@ from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.sensitivity.tape import Tape
 
 _DIP = 30.0  # how much shorter a fast transition's steps are than some before it and some after
-_FEW_STEPS = 16  # exact steps grow so fast that there are no more
 
 
 class Signs(NamedTuple):
@@ -75,20 +74,10 @@ class Readings:
         return [[next(numbers) if x is None else x for x in group] for group in self._groups]
 
 
-def may_hide_fast_terms(tape: BatchedTape) -> bool:
-    """Whether a term that is multiplied by zero could vary much within a step.
-
-    One that depends on `y` alone moves only as fast as the state does, which the steps follow unless they are exact.
-    """
-    return tape.problem.field.reads_time or (tape.step_count <= _FEW_STEPS and tape.has_exact_step())
-
-
-def has_fast_transition(tape: Tape) -> bool:
-    for _, sizes in tape.sizes():
-        around = np.minimum(np.maximum.accumulate(sizes), np.maximum.accumulate(sizes[::-1])[::-1])
-        if ((sizes > 0) & (around > _DIP * sizes)).any():
-            return True
-    return False
+def has_fast_transition(tape: BatchedTape) -> bool:
+    sizes = tape.sizes
+    around = np.minimum(np.maximum.accumulate(sizes), np.maximum.accumulate(sizes[::-1])[::-1])
+    return bool(((sizes > 0) & (around > _DIP * sizes)).any())
 
 
 def is_at_rest(tape: Tape, failed: Array) -> bool:

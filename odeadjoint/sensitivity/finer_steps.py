@@ -26,16 +26,14 @@ class Level(NamedTuple):
     step_share: float = 1.0  # of the interval
     holds_kinks: bool = False  # whether steps end at them, as they do at switches
 
-    def finer(self, problem: Problem, longest_share: float, shorter: float = SHORTER, excess: float = 1.0) -> "Level":
-        """The next level, after one whose longest step was this share of the interval."""
+    def finer(self, problem: Problem, step_share: float, excess: float = 1.0) -> "Level":
+        """The next level, with this bound on steps. `excess` is the factor by which the error should fall."""
         tableau = problem.tableau
-        gap = float(np.diff(np.clip(sorted([*tableau.c, 1.0]), 0, 1)).max())
+
         is_rough = self.is_rough(problem)
         gain = min(max(excess**2, _TIGHTER / 4), _TIGHTER**2) if is_rough else min(2.0**tableau._error_power, _TIGHTER)
         most = max(30 * problem.rtol / problem.field.function.eps, 1.0)  # beyond which step control sees rounding
-        return Level(
-            min(self.tightening * gain, most), min(longest_share / shorter, _WIDEST_GAP / gap), self.holds_kinks
-        )
+        return Level(min(self.tightening * gain, most), step_share, self.holds_kinks)
 
     def is_rough(self, problem: Problem) -> bool:
         """Whether steps cross kinks, so that the error falls only with the root of the tolerance."""
@@ -51,10 +49,15 @@ class Level(NamedTuple):
         return replace(problem, tolerances=tolerances, step_share=self.step_share, forward=stepping)
 
 
+def revealing_share(problem: Problem) -> float:
+    """A share of the interval for steps whose stages lie too close for most terms to hide between them."""
+    return _WIDEST_GAP / float(np.diff(np.clip(sorted([*problem.tableau.c, 1.0]), 0, 1)).max())
+
+
 def hold_kinks(problem: Problem) -> bool:
     """A compiled plan has no trace with them held, and finds shorter steps cheap."""
     field, t = problem.field, problem.timeline.probe_times(problem.y0)[0]
-    return problem.plan.name == "eager" and field.watch.hold_kinks(lambda: field(t, problem.y0))
+    return problem.plan.name == "eager" and field.watch.hold_kinks(field, t, problem.y0)
 
 
 def retake(tape: Tape, level: Level, failed: Array, max_steps: int, keeps_steps: bool = True) -> Tape:

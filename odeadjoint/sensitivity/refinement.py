@@ -18,7 +18,7 @@ from odeadjoint.core.errors import FieldChanged, warn_accuracy
 from odeadjoint.core.host import Array
 from odeadjoint.core.torch_private import version
 from odeadjoint.sensitivity.error_indicators import Signs, read_signs
-from odeadjoint.sensitivity.finer_steps import SHORTER, Level, hold_kinks, retake
+from odeadjoint.sensitivity.finer_steps import SHORTER, Level, hold_kinks, retake, revealing_share
 from odeadjoint.sensitivity.gradient_error import relative_errors, scrambled, target_of
 from odeadjoint.sensitivity.interfaces import Gradients, Verdict
 from odeadjoint.sensitivity.rows import batch_size, compare_rows
@@ -29,6 +29,7 @@ from odeadjoint.solvers.outputs import Outputs
 
 _MOST_STEPS, _MOST_GROWTH = 4096, 16  # refinement ends when it passes both
 _MOST_ROUNDS = 24
+_MOST_FOR_KINKS = 8  # attempts with kinks held, for each step without
 _MOST_SHORTER = 16.0  # in one round
 _HOPELESS = 1000  # `h_lambda` can overstate the steps that are needed, but not by this much
 
@@ -110,8 +111,8 @@ class Refinement:
             if count == 0 and estimate.error <= self._target:
                 self.tape, self._level = coarser, level
                 break
-            if count == 0 and self._level.holds_kinks and (held := self._estimate_with_kinks_held(better)):
-                return better, held
+            if count == 0 and (held := self._with_kinks_held()):
+                return held
             found, stalls = better, stalls + (estimate.error > before / 3)
             # Unless wild steps have overflowed, this is f's own derivative or an overflowed loss.
             if not (signs.is_finite or last.is_finite) and not self._are_wild(signs):
@@ -122,37 +123,41 @@ class Refinement:
                 break
         return found, estimate
 
-    def _estimate_with_kinks_held(self, better: Gradients) -> Estimate | None:
-        """The error on the solve's own tolerances once steps end at its kinks, if that is all that it needs."""
-        tape, level = self.tape, self._level
-        if self._take(Level(holds_kinks=True)):
-            found, self.tape = self._sweep(), tape
-            if (estimate := self._estimate(found, better)).error <= self._target:
-                return estimate
+    def _with_kinks_held(self) -> tuple[Gradients, Estimate] | None:
+        """The gradient on steps that end at the kinks of `f`, if it has few and that is all that it needs."""
+        tape, level, held = self.tape, self._level, Level(holds_kinks=True)
+        budget = _MOST_FOR_KINKS * tape.step_count
+        if self._problem.field.watch.has_kinks and not self._problem.is_stiff and self._take(held, budget):
+            found = self._sweep()
+            if self._take(held.finer(self._problem, level.step_share), budget):
+                better, self._level = self._sweep(), held
+                if (estimate := self._estimate(found, better)).error <= self._target:
+                    return better, estimate
         self.tape, self._level = tape, level
         return None
 
     def _refine(self, signs: Signs, estimate: Estimate) -> bool:
         """Go on to finer steps. Returns whether there are any to be had."""
-        is_first, share = self.tape is self._original, self._longest_share()
+        is_first, share = self.tape is self._original, self.tape.longest_share(self._failed)
         pace = _MOST_SHORTER if math.isnan(signs.pace) else signs.pace
         shorter = SHORTER if is_first else min(max(pace, SHORTER), _MOST_SHORTER)
         is_hopeless = math.isfinite(pace) and pace / share > _HOPELESS * self._room
         if not is_first and (is_hopeless or SHORTER / share > self._room):
             return False
         excess = 2 * estimate.error / self._target if math.isfinite(estimate.error) else 1.0
-        level = self._level.finer(self._problem, share, min(shorter, max(0.9 * self._room * share, SHORTER)), excess)
-        if is_first and self._problem.field.watch.has_kinks and self._take(level._replace(holds_kinks=True)):
-            return True
+        share /= min(shorter, max(0.9 * self._room * share, SHORTER))
+        share = min(share, revealing_share(self._problem)) if is_first and self.tape.may_hide_fast_terms() else share
+        level = self._level.finer(self._problem, share, excess)
+
         # A jump that no operator shows can defeat a tighter tolerance.
         return self._take(level) or self._take(level._replace(tightening=self._level.tightening))
 
-    def _take(self, level: Level) -> bool:
+    def _take(self, level: Level, max_steps: int = 0) -> bool:
         """Solve again at `level`. Returns whether all rows that have a gradient got through."""
         with self._replaying():
             if level.holds_kinks and not hold_kinks(self._problem):
                 return False
-            tape = retake(self._original, level, self._failed, 4 * self._room)
+            tape = retake(self._original, level, self._failed, max_steps or 2 * self._room)
         if (tape.outcomes.status.astype(bool) & ~self._failed).any():
             return False
         self.tape, self._level = tape, level
@@ -183,10 +188,6 @@ class Refinement:
     @property
     def _room(self) -> int:
         return max(_MOST_STEPS, _MOST_GROWTH * self._original.step_count)
-
-    def _longest_share(self) -> float:
-        spans = np.where(self._failed | (self._problem.timeline.span == 0), np.inf, self._problem.timeline.span)
-        return max(float((sizes / spans[rows]).max(initial=1e-30)) for rows, sizes in self.tape.sizes())
 
     def _sweep(self, cotangent: Tensor | None = None) -> Gradients:
         field, cotangent = self._problem.field, self._cotangent if cotangent is None else cotangent

@@ -14,7 +14,7 @@ from odeadjoint.sensitivity.problem import Problem
 
 _MOST_PROBLEMS = 256
 # Solves that pass unchecked after each check in a row. With kinks, the error varies much from solve to solve.
-_WAITS, _WAITS_WITH_KINKS = (0, 64, 512), (0, 4, 32)
+_WAITS, _WAITS_WITH_KINKS = (0, 128, 512), (0, 4, 32)
 _WAIT_AT_TARGET = 24  # it grows with the square of the margin
 USUAL_PACE = 1.8  # ordinary networks reach 1.3
 _SLACK = 1.3  # by which steps and pace may leave the range that has been checked

@@ -9,7 +9,7 @@ import torch
 from odeadjoint.core.errors import warn_accuracy
 from odeadjoint.core.host import Array
 from odeadjoint.sensitivity.error_indicators import Signs, has_fast_transition
-from odeadjoint.sensitivity.finer_steps import Level
+from odeadjoint.sensitivity.finer_steps import revealing_share
 from odeadjoint.sensitivity.interfaces import Gradients, Verdict
 from odeadjoint.sensitivity.perturbed_solve import perturbation, perturbed_pieces
 from odeadjoint.sensitivity.refinement import Estimate, Refinement
@@ -31,7 +31,7 @@ class StiffRefinement(Refinement):
     _rounding = 0.0  # of the linear systems, summed over the steps
 
     def _check(self, found: Gradients, signs: Signs) -> tuple[Gradients, Estimate]:
-        if has_fast_transition(self.tape) and not self._problem.field.reads_time:
+        if has_fast_transition(self.tape.batched()) and not self._problem.field.reads_time:
             found = self._check_phase(found)
         self._rounding = signs.pace / USUAL_PACE * _MOST_ROUNDING
         return (found, Estimate(math.inf, 0)) if self._rounding > _MOST_ROUNDING else super()._check(found, signs)
@@ -58,9 +58,8 @@ class StiffRefinement(Refinement):
         return True
 
     def _first_pieces(self) -> Array | None:
-        tape, spans = self.tape.batched(), self._problem.timeline.span
-        shares = (tape.stacked_sizes / np.where(self._failed | (spans == 0), np.inf, spans)).max(axis=1)
-        pieces = np.ceil(shares / Level().finer(self._problem, 1.0).step_share).astype(int).clip(min=2)
+        tape = self.tape.batched()
+        pieces = np.ceil(tape.shares(self._failed) / revealing_share(self._problem)).astype(int).clip(min=2)
         if (change := perturbation(tape, self._failed)) is None:
             return pieces
         with self._replaying():

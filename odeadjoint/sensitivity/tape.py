@@ -1,7 +1,7 @@
 """The record of one forward pass, as the adjoints and the API see it on every engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -49,8 +49,12 @@ class Tape(ABC):
         """The accepted steps of the row that took most."""
 
     @abstractmethod
-    def sizes(self) -> Iterator[tuple[slice, Array]]:
-        """Groups of rows, with their step sizes of shape (steps, rows). A row that has no such step has a zero."""
+    def longest_share(self, failed: Array) -> float:
+        """The largest share of its row's interval that a step took."""
+
+    def may_hide_fast_terms(self) -> bool:
+        """Whether a term that is multiplied by zero could vary much within a step."""
+        return True
 
     @abstractmethod
     def rests(self, failed: Array) -> Any:

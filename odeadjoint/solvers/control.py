@@ -64,6 +64,7 @@ class Scheme(NamedTuple):
     checks_finite: bool = True  # or else fixed steps carry NaN along, as plain arithmetic does
     slots: int = 0  # in which the switches of `f` are held
     has_terms: bool = False  # whether their crossings add terms to a gradient
+    eps: float = 0.0  # the precision of their operands
 
     @property
     def tableau(self) -> Tableau:

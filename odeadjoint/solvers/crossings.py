@@ -18,6 +18,7 @@ POINTS = 9  # evenly spaced, around each of which a parabola stands for the poly
 REACH = 0.6 / (POINTS - 1)  # of a parabola, to either side
 ROUGHNESS = 2e-3  # the largest last coefficient, relative to the margin, of a polynomial that can be trusted
 FAR = 1e30  # stands for no crossing
+FAINT = 1e-33  # below which a margin has lost its digits
 FARTHEST = 32.0  # steps ahead, beyond which a forecast is mostly rounding
 MOST_RETURNS = 6  # straight back through a switch, with no ordinary step between, before a row counts as sliding
 SLACK_GROWTH = 8.0
@@ -26,7 +27,7 @@ CLEARANCE = 1e3  # roundings over which a difference is taken
 GOLDEN = 0.618034  # whose multiples make a pattern that never repeats
 TRUSTED_ERROR = 1e4  # above it, a step says nothing of where a crossing lies
 SHARED_WITH_KERNELS = (
-    *("REACH", "ROUGHNESS", "FAR", "FARTHEST", "MOST_RETURNS", "SLACK_GROWTH"),
+    *("REACH", "ROUGHNESS", "FAR", "FARTHEST", "FAINT", "MOST_RETURNS", "SLACK_GROWTH"),
     *("SHORTEST_SHARE", "CLEARANCE", "GOLDEN", "TRUSTED_ERROR"),
 )
 
@@ -61,3 +62,14 @@ def forecast(margins: Tensor) -> Forecast:
     fractions = torch.where(is_near, points + offset, torch.where(value < 0, points - REACH, FAR))
     fraction = torch.where(margins[0] < 0, 0.0, fractions.amin(dim=0).clamp(min=0.0))
     return Forecast(fraction, slope[-1] * size, size, tail.abs().sum(dim=0) * size)
+
+
+def bisected(margins: Tensor, just_before: Tensor) -> Tensor:
+    """The fraction to try next if the polynomial cannot be trusted: halfway to the first negative reading.
+
+    It is one if only the last is negative, and not the one `just_before` it.
+    """
+    fraction = torch.where(margins[-1] < 0, torch.ones_like(just_before), FAR)
+    for node, reading in reversed(list(enumerate([*margins[:-1], just_before]))):
+        fraction = fraction.masked_fill(reading < 0, (NODES[max(node - 1, 0)] + NODES[node]) / 2)
+    return fraction

@@ -18,6 +18,7 @@ from odeadjoint.solvers.bodies import Aim, State, TryStep
 from odeadjoint.solvers.control import Scheme
 from odeadjoint.solvers.crossings import (
     CLEARANCE,
+    FAINT,
     FAR,
     FARTHEST,
     GOLDEN,
@@ -44,6 +45,7 @@ class _Trial(NamedTuple):
     forecast: crossings.Forecast
     crossed: Tensor  # (rows, slots), at the end of the step
     noise: Tensor  # what the state's rounding does to each margin
+    roughness: Tensor  # above one, the polynomial cannot be trusted
 
 
 class TrySwitchedStep(TryStep):
@@ -51,7 +53,7 @@ class TrySwitchedStep(TryStep):
 
     def __call__(self, field: VectorField, inputs: SegmentInputs, state: State) -> tuple[State, Tensor, Record]:
         assert state.switching is not None and isinstance(self.system, Forward)
-        before, keeps, overshoot = state.switching, self.system.keep_activations, _overshoot(inputs, state)
+        before, keeps, overshoot = state.switching, self.system.keep_activations, self._overshoot(inputs, state)
         held = HeldField(field, before.levels)
         start = held.read(inputs.bounds.field_time(*state.clock), state.y, keeps)
         held.levels = start.levels.detach()
@@ -64,10 +66,9 @@ class TrySwitchedStep(TryStep):
         shared = held.latest_at(trial.y)
         end = shared or held.read(_end_time(step), trial.y, keeps)
         with torch.no_grad():
-            found = self._examine(held, step, trial, start, end)
-            error = torch.maximum(error, _roughness(step, aim, found))
-            first = _least(found.forecast.fraction)
-            is_late = (1 - first) * step.size > overshoot
+            found = self._examine(held, step, trial, start, end, overshoot)
+            error = torch.maximum(error, _roughness(step, found))
+            is_late = ((1 - _least(found.forecast.fraction)) * step.size > overshoot) & (step.size > 0)
         after, report, record = self._conclude(state, aim, step, trial, error, is_late)
         with torch.no_grad():
             has_moved, hops = after.steps > state.steps, (state.status == RUNNING) & _any(before.pending > 0)
@@ -90,25 +91,47 @@ class TrySwitchedStep(TryStep):
         is_cut = limit < aim.size
         return aim._replace(size=torch.where(is_cut, limit, aim.size), lands=aim.lands & ~is_cut, is_cut=is_cut)
 
-    def _examine(self, held: HeldField, step: Step, trial: TrialStep, start: Reading, end: Reading) -> _Trial:
+    def _examine(
+        self, held: HeldField, step: Step, trial: TrialStep, start: Reading, end: Reading, overshoot: Tensor
+    ) -> _Trial:
         stages, inner = torch.stack([step.y, *trial.slopes], dim=1), crossings.NODES[1:-1]
         fractions = constant(inner, stages)[:, None, None].expand(-1, len(stages), 1).flatten(0, 1)
         weights = dense.weights(self.scheme.tableau, fractions, step.dt.repeat(len(inner), 1))
         states = dense.interpolate(stages.repeat(len(inner), 1, 1), weights).chunk(len(inner))
         times = moments(step.inputs.bounds, step.clock, step.size, inner)
         between = [held.read(moment.t, y).margins for moment, y in zip(times, states, strict=True)]
-        margins = torch.stack([start.margins, *between, end.margins])
-        margins = _finite(margins, 1.0)  # as that of an infinite threshold
+        margins = _finite(torch.stack([start.margins, *between, end.margins]), 1.0)  # a threshold may be infinite
         forecast, crossed = crossings.forecast(margins), margins[-1] < 0
+        noise = torch.full_like(forecast.size, FAINT)
         if held.skips((forecast.tail <= crossings.ROUGHNESS * forecast.size) & ~crossed):
-            return _Trial(margins, forecast, crossed, torch.zeros_like(margins[0]))
-        eps, index = (
-            torch.finfo(stages.dtype).eps,
-            torch.arange(step.y.shape[1], dtype=stages.dtype, device=stages.device),
+            return _Trial(margins, forecast, crossed, noise, torch.zeros_like(noise))
+        noise = noise + self._noise(held, step, trial, end)
+        roughness = forecast.tail / (crossings.ROUGHNESS * forecast.size + 8 * noise)
+        fraction = forecast.fraction
+        if not held.skips(roughness <= 1):
+            back = torch.minimum(overshoot, step.size)
+            t = step.inputs.bounds.field_time(step.clock.high, step.clock.low + (step.size - back))
+            just_before = held.read(t, torch.addcmul(trial.y, -back * step.inputs.bounds.direction, end.slope)).margins
+            fraction = torch.where(roughness <= 1, fraction, crossings.bisected(margins, just_before))
+        return _Trial(margins, forecast._replace(fraction=fraction), crossed, noise, roughness)
+
+    def _noise(self, held: HeldField, step: Step, trial: TrialStep, end: Reading) -> Tensor:
+        nudge, index = (
+            self._eps(trial.y) ** 0.5,
+            torch.arange(trial.y.shape[1], dtype=trial.y.dtype, device=trial.y.device),
         )
         pattern = 1 + (index * GOLDEN - (index * GOLDEN).floor())  # of about unit size, and unlike its neighbours
-        nudged = held.read(_end_time(step), torch.addcmul(trial.y, trial.y, pattern, value=eps**0.5)).margins
-        return _Trial(margins, forecast, crossed, _finite((nudged - end.margins).abs() * eps**0.5, 0.0))
+        nudged = held.read(_end_time(step), torch.addcmul(trial.y, trial.y, pattern, value=nudge)).margins
+        return _finite((nudged - end.margins).abs() * nudge, 0.0)
+
+    def _eps(self, like: Tensor) -> float:
+        return max(self.scheme.eps, torch.finfo(like.dtype).eps)
+
+    def _overshoot(self, inputs: SegmentInputs, state: State) -> Tensor:
+        """How far a step may run past a crossing: a few roundings of the time."""
+        assert state.switching is not None
+        share = max(4 * torch.finfo(state.y.dtype).eps, self.scheme.eps / 16)
+        return torch.maximum(_time_scale(inputs, state), state.clock.high.abs()) * share * state.switching.slack
 
     def _delays(
         self,
@@ -123,7 +146,7 @@ class TrySwitchedStep(TryStep):
         """Minus one over each margin's rate at the end of the step, by a central difference along the slope."""
         if not self.scheme.has_terms or held.skips(~(found.crossed & has_moved)):
             return torch.zeros_like(end.margins)
-        bounds, t, eps = step.inputs.bounds, _end_time(step), torch.finfo(end.slope.dtype).eps
+        bounds, t, eps = step.inputs.bounds, _end_time(step), self._eps(end.slope)
 
         def difference(reach: Tensor) -> tuple[Tensor, Tensor]:
             earlier, later = ((t + x).clamp(bounds.earliest, bounds.latest) for x in (-reach, reach))
@@ -133,7 +156,7 @@ class TrySwitchedStep(TryStep):
         reach = torch.maximum(_time_scale(step.inputs, state) * eps**0.25, t.abs() * (8 * eps))
         change, length = difference(reach)
         # A slow margin needs longer to move clear of its rounding.
-        shortfall = torch.where(found.crossed & (found.noise > 0), CLEARANCE * found.noise / change.abs(), 0.0)
+        shortfall = torch.where(found.crossed & (found.noise > FAINT), CLEARANCE * found.noise / change.abs(), 0.0)
         if not held.skips(shortfall <= 1):
             change, length = difference(reach * _largest(shortfall).clamp(1.0, CLEARANCE))
         delays = -length / change
@@ -180,13 +203,12 @@ def _observe(
     )
 
 
-def _roughness(step: Step, aim: Aim, found: _Trial) -> Tensor:
+def _roughness(step: Step, found: _Trial) -> Tensor:
     """A squared error that keeps steps short enough for the polynomials to show every crossing."""
-    assert aim.is_cut is not None
-    ratios = found.forecast.tail / (crossings.ROUGHNESS * found.forecast.size + 8 * found.noise)
+    ratios = found.roughness
     rounding = _end_time(step).abs() * (4 * CLEARANCE * torch.finfo(ratios.dtype).eps)
     is_long = step.size > torch.maximum(step.inputs.bounds.longest_step * SHORTEST_SHARE, rounding)
-    return _finite(_largest(ratios).square(), 0.0).where(is_long & ~aim.is_cut, 0.0)
+    return _finite(_largest(ratios).square(), 0.0).where(is_long, 0.0)
 
 
 def _finite(x: Tensor, other: float) -> Tensor:
@@ -195,13 +217,6 @@ def _finite(x: Tensor, other: float) -> Tensor:
 
 def _time_scale(inputs: SegmentInputs, state: State) -> Tensor:
     return torch.minimum(state.proposal.size, inputs.bounds.longest_step)
-
-
-def _overshoot(inputs: SegmentInputs, state: State) -> Tensor:
-    """How far a step may run past a crossing: a few roundings of the time."""
-    assert state.switching is not None
-    scale = _time_scale(inputs, state)
-    return torch.maximum(scale, state.clock.high.abs()) * (4 * torch.finfo(scale.dtype).eps) * state.switching.slack
 
 
 def _end_time(step: Step) -> Tensor:

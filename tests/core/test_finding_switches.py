@@ -127,7 +127,7 @@ JUMPS = {
     "far away": (of_columns(lambda x, v: (x > 0) * (x + v - 100).relu()), "gt"),
     "a narrow window": (of_columns(lambda x, v: (x > 0) * (1e-3 - (x + v - 100).abs()).relu()), "gt"),
     "either factor": (of_columns(lambda x, v: (x * v > 0) * x), "gt"),
-    "one of two surfaces": (lambda t, y: where(y.abs() < 1, y, 1.0), "lt"),
+    "one of two surfaces": (lambda t, y: where(y.abs() < 1, y, 1.0), "lt abs"),
     "cancellation": (lambda t, y: where(y > 0, (y.exp() - 1) / y, 0), "gt"),
     "a vanishing divisor": (lambda t, y: where(y > 0, y / y.norm(dim=-1, keepdim=True), 0), "gt"),
     "other elements": (lambda t, y: (y > 0).flip(0) * y, "gt"),

@@ -58,10 +58,10 @@ def test_a_bad_target(value):
 
 def test_estimates_grow_rare_and_change_no_gradient(eager):
     f, y0, checked, gradients = Decay().to(eager.device), eager.tensor([1.0]), [], set()
-    for count in range(70):
+    for count in range(132):
         gradients.add(torch.autograd.grad((solution := eager.solve(f, y0, [0, 0.5])).ys[-1], f.k)[0].item())
         checked += [count] * (solution.stats.gradient_error is not None)
-    assert checked == [0, 1, 66] and len(gradients) == 1
+    assert checked == [0, 1, 130] and len(gradients) == 1
 
 
 def test_finer_steps_that_were_needed_are_kept_between_estimates(rig):
@@ -133,3 +133,11 @@ def test_that_warning_needs_no_gradient(eager):
         assert springs(eager, 0.2).success
         with pytest.warns(oa.AccuracyWarning, match="per_sample=True"):
             springs(eager, 10.0)
+
+
+def test_a_guard_on_a_decayed_state_costs_one_estimate(eager):
+    k = eager.leaf(1.0)
+    solution = eager.solve(lambda t, y: -k * y.relu(), eager.tensor(1.0), [0, 1, 200])
+    solution.ys.sum().backward()
+    assert_near(k.grad, -1 / math.e)
+    assert solution.stats.backward_f_evals < 10 * solution.stats.f_evals

@@ -1,6 +1,7 @@
 """Gradients through comparisons, rounding and tables, against closed forms."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 from scipy.integrate import solve_ivp
 from support.helpers import assert_near, slow
 from torch import func, nn
+from torch.utils.checkpoint import checkpoint
 
 import odeadjoint as oa
 
@@ -55,6 +57,22 @@ def far_from_zero(t, y, a):
     return torch.where(y > 300.3, a / 4, a) + 0 * y
 
 
+def brief_pulse(t, y, width):
+    return ((t - 33).abs() < width) + 0 * y
+
+
+def tank(t, y, rate):
+    return -rate * (y.clamp(min=0) > 0) - 0.5 * rate
+
+
+def leaving_a_plateau(t, y, a):
+    return torch.where((y - 1).relu() > 0, a / 4, a)
+
+
+def equality(t, y, a):
+    return torch.where(y.clamp(max=1) == 1, a / 4, a)
+
+
 PULSE = 10 * (E**-1.5 - E**-1.6)
 # The field, its parameter, y0, the end, y there, and its derivative.
 CASES = {
@@ -66,6 +84,10 @@ CASES = {
     "a pulse of no height": (pulse, 0.0, 1.0, 24, E**-2.4, PULSE),
     "a pulse by abs": (narrow_pulse, 1.0, 1.0, 24, E**-2.4 + PULSE, PULSE),
     "a comparison and its opposite": (both_sides, 1.0, 0.0, 2, 1.25, 0.5),
+    "a brief pulse by abs": (brief_pulse, 0.25, 0.0, 70, 0.5, 2.0),
+    "a clamped operand": (tank, 1.0, 1.5, 3, -1.0, -1.5),
+    "an operand that leaves a plateau": (leaving_a_plateau, 1.0, 0.0, 2, 1.25, 0.5),
+    "an equality with a bound": (equality, 1.0, 0.0, 2, 1.25, 0.5),
     "a remainder": (duty_cycle, 0.3, 0.0, 4.5, 1.5, 5.0),
 }
 
@@ -196,6 +218,58 @@ def test_a_team_of_threads_shares_the_slots(any_target):
     any_target.solve(relay, y0, [0, 2], args=(a,), per_sample=True).ys[-1].sum().backward()
     assert_near(y0.grad, np.full((1, 48), 0.25))
     assert_near(a.grad, 24)
+
+
+def test_a_margin_with_a_corner_that_cannot_be_held(rig):
+    def f(t, y):
+        return (torch.linalg.vector_norm(torch.stack([t - 33, t - 33])) < 0.5) + 0 * y
+
+    assert_near(rig.solve(f, rig.tensor(0.0), [0, 70]).ys[-1], 0.5**0.5)
+
+
+def test_an_operand_whose_first_dimension_only_has_the_length_of_the_batch(rig):
+    y0 = rig.leaf([[0.0, 0.5], [0.25, 0.75]])
+    final = rig.solve(lambda t, y: torch.where(y.T > 1, 0.25, 1.0).T, y0, [0, 3], per_sample=True).ys[-1]
+    final.sum().backward()
+    assert_near(final, 1.5 + y0.detach() / 4)
+    assert_near(y0.grad, np.full((2, 2), 0.25))
+
+
+def test_interpolated_data_does_not_stop_the_steps_at_each_knot(eager):
+    knots = eager.tensor(np.linspace(0, 3, 601))
+    values = knots.sin()
+
+    def f(t, y):
+        i = (torch.searchsorted(knots, t) - 1).clamp(0, 599)
+        return torch.lerp(values[i], values[i + 1], (t - knots[i]) / (knots[i + 1] - knots[i])) + 0 * y
+
+    solution = eager.solve(f, eager.tensor(0.0), [0, 3])
+    assert_near(solution.ys[-1], 1 - math.cos(3))
+    assert solution.stats.steps < 50
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision(eager, dtype):
+    a = eager.leaf(1.0, dtype)
+    solution = eager.solve(relay, eager.tensor(0.0, dtype), [0, 2], args=(a,))
+    solution.ys[-1].backward()
+    assert_near(a.grad.float(), 0.5, 0.05)
+    assert solution.stats.f_evals + solution.stats.backward_f_evals < 2000
+
+
+def test_only_the_operand_is_in_half_precision(eager):
+    a = eager.leaf(1.0)
+    eager.solve(lambda t, y: torch.where(y.bfloat16() > 1, a / 4, a), eager.tensor(0.0), [0, 2]).ys[-1].backward()
+    assert_near(a.grad, 0.5, 0.05)
+
+
+@pytest.mark.parametrize("nest", [partial(checkpoint, use_reentrant=False), lambda g, y: torch.vmap(g)(y)])
+def test_a_switch_inside_a_checkpoint_or_a_vmap_is_left_to_autograd_with_a_warning(nest):
+    y0, adjoint = torch.zeros(2, requires_grad=True), oa.Checkpoint(refine=False)
+    with pytest.warns(oa.AccuracyWarning, match="inside a checkpoint"):
+        ys = oa.solve(lambda t, y: nest(lambda y: relay(t, y, 1.0), y), y0, [0, 2], adjoint=adjoint).ys
+    ys[-1].sum().backward()
+    assert_near(ys[-1], [1.25, 1.25], 1e-3)
 
 
 def test_backward_in_time(rig):
@@ -412,7 +486,7 @@ def test_an_sde_and_an_argmax_warn_too():
     with pytest.warns(oa.AccuracyWarning, match=r"y.sign\(\).*SDE"):
         oa.sdeint(Equation(), y0, [0, 1], method="euler", dt=0.25)
     with pytest.warns(oa.AccuracyWarning, match="argmax.*cannot hold"):
-        oa.solve(lambda t, y: y * y.argmax(1, keepdim=True), y0, [0, 1])
+        oa.solve(lambda t, y: y * (y - y0).argmax(1, keepdim=True), y0.detach(), [0, 1])
 
 
 def test_no_warning_where_no_term_is_needed():

@@ -159,7 +159,7 @@ class _Crossing:
         if node.name in _COPIES:
             is_exact = node.dtype.is_floating_point or self._graph[node.inputs[0].number].dtype == torch.bool
             return args[0] if is_exact else None
-        value = getattr(torch.ops.aten, node.name)(*args, **dict(node.kwargs))
+        value = torch.as_tensor(getattr(torch.ops.aten, node.name)(*args, **dict(node.kwargs)))
         if surface_of(node) and not is_own and not _closes(value):
             return None  # another switch, which flips here too but may be held
         return _snapped(value) if node.name == "where" else value

@@ -50,7 +50,9 @@ def find_switches(watcher: Watcher, time: Tensor, state: Sequence[Tensor], resul
         proven = flow.continuous(outputs, frozenset(surface for _, surface in candidates if surface))
     held = _held_sites(candidates, proven)
     switches = tuple(switch for switch, _ in candidates if switch.site in held)
-    return Findings(switches, frozenset(flow.sites - held), watcher.has_kinks or bool(proven))
+    jumps = [ref for switch, ref in flow.candidates if switch.site in held and switch.operator not in operators.DERIVATIVES] + [x for x in flow.equalities if x in counted]
+    switches += flow.kinks_behind(jumps)
+    return Findings(switches, frozenset(flow.sites - {x.site for x in switches}), watcher.has_kinks or bool(proven))
 
 
 def _held_sites(candidates: list[tuple[Switch, Any]], proven: frozenset[Any]) -> set[Site]:
@@ -66,7 +68,9 @@ class _Flow:
     def __init__(self, time: Tensor, state: Sequence[Tensor], is_transformed: bool) -> None:
         self.nodes: list[Node] = []
         self.candidates: list[tuple[Switch, Ref]] = []
+        self.equalities: list[Ref] = []
         self.sites: set[Site] = set()
+        self._kinks: dict[Ref, list[Switch]] = {}
         self._is_transformed = is_transformed  # and so any tensor may be differentiated, without requiring grad
         self._seen_by_python: list[Ref] = []
         self._reads_moving_number = False
@@ -101,8 +105,18 @@ class _Flow:
         if call.origin and switches:
             result = call.results[-1]
             self._note_switch(call, name, operators.deciding(name, args), self.ref(result), result.numel())
+        elif call.origin and name in operators.HELD_KINKS:
+            self._note_kink(call, name, inputs)
+        elif call.origin and operators.tests_equality(name, call.results):
+            self.equalities += [self.ref(call.results[0])] * call.origin.counts
         elif call.origin:
             self._note_read(call, name, inputs)
+
+    def kinks_behind(self, jumps: list[Ref]) -> tuple[Switch, ...]:
+        """Those that shape the operands of `jumps`. Unless they are held too, a margin has corners and plateaus."""
+        operands = [x for ref in jumps for x in self.nodes[ref.number].inputs]
+        behind = self._behind(operands, lambda node: node.name in operators.ENTRYWISE)
+        return tuple(switch for ref, switches in self._kinks.items() if ref in behind for switch in switches)
 
     def counted(self, outputs: list[Ref]) -> set[Ref]:
         """The nodes that reach `outputs` or Python, other than as the detached part of a straight-through estimator."""
@@ -146,6 +160,13 @@ class _Flow:
         nodes = [self.nodes[x.number] for x in operands if isinstance(x, Ref)]
         if call.origin.counts and any(x.moves and x.dtype.is_floating_point for x in nodes):
             self.candidates.append((Switch(call.origin.site, name, size, any(x.needs_term for x in nodes)), result))
+
+    def _note_kink(self, call: OperatorCall, name: str, inputs: list[Ref]) -> None:
+        assert call.origin
+        nodes, result = [self.nodes[x.number] for x in inputs], call.results[0]
+        if call.origin.counts and any(x.moves for x in nodes):
+            switch = Switch(call.origin.site, name, result.numel(), any(x.needs_term for x in nodes))
+            self._kinks.setdefault(self.ref(result), []).append(switch)
 
     def _note_read(self, call: OperatorCall, name: str, inputs: list[Ref]) -> None:
         assert call.origin

@@ -15,7 +15,10 @@ from odeadjoint.core.host import requires_grad
 from odeadjoint.core.layout import Layout
 from odeadjoint.core.switches import rules
 from odeadjoint.core.switches.sites import Site, user_site
-from odeadjoint.core.switches.table import NO_ROWS, STOPS, Switches
+from odeadjoint.core.switches.table import NESTED, STOPS, Switches
+from odeadjoint.core.torch_private import active_transforms, saved_tensor_hooks
+
+_TIE = 1e-30
 
 
 class MovingStops(NamedTuple):
@@ -50,6 +53,7 @@ class Holding(TorchFunctionMode):
         self._site: Site | str = STOPS
         self._calls, self.unknown = Counter[Site | str](), set[Site]()
         self._parts: list[tuple[slice, Tensor, Tensor]] = []
+        self._context = _context()
 
     def call(self, f: Callable[[Tensor], Any], t: Tensor, stops: MovingStops | None) -> Any:
         """Return `f(t)`. Afterwards `readings` and `unknown` tell what it met."""
@@ -61,22 +65,22 @@ class Holding(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name, table = getattr(func, "__name__", ""), self._switches
-        is_candidate = name in rules.NAMES and (table.holds_kinks or name not in rules.KINKS)
-        if is_candidate and (rule := rules.rule_for(func, args, kwargs)) and (site := user_site()):
-            if table.holds(site, is_kink=name in rules.KINKS):
+        if name in rules.NAMES and (rule := rules.rule_for(func, args, kwargs)) and (site := user_site()):
+            if not table.holds(site, is_kink=name in rules.KINKS):
+                self.unknown |= {site} - table.ignored if name not in rules.KINKS else set()
+            elif _context() != self._context:
+                table.refuse(site, NESTED)
+            else:
                 self._site = site
                 return rule(self)
-            if site not in table.ignored:
-                self.unknown.add(site)
         return func(*args, **kwargs)
 
     def compare(self, natural: Tensor, gap: Tensor) -> Tensor:
         if (place := self._place(gap, 1)) is None:
             return natural
         level = self._level(place, natural, gap)
-        self._parts.append(
-            (place[0], self._as_rows(torch.where(level > 0, gap, -gap), place), self._as_rows(level, place))
-        )
+        margin = _signed(torch.where(level > 0, gap, -gap), level != natural.to(level.dtype), level)
+        self._parts.append((place[0], self._as_rows(margin, place), self._as_rows(level, place)))
         return level > 0
 
     def staircase(self, natural: Tensor, x: Tensor, edges: rules.Edges) -> Tensor:
@@ -85,7 +89,8 @@ class Holding(TorchFunctionMode):
         level = self._level(place, natural.detach(), x)
         lower, upper = edges(level)
         # Edges take the two slots in turn, so that an edge has the same one from both sides.
-        is_even, above, below = (level / 2).floor() * 2 == level, x - lower, upper - x
+        is_even, found = (level / 2).floor() * 2 == level, natural.detach().to(level.dtype)
+        above, below = _signed(x - lower, found < level, level), _signed(upper - x, found > level, level)
         margins = torch.where(is_even, above, below), torch.where(is_even, below, above)
         rows = [self._as_rows(part, place) for part in (*margins, level)]
         self._parts.append((place[0], torch.cat(rows[:2], dim=1), torch.cat([rows[2], rows[2]], dim=1)))
@@ -95,16 +100,17 @@ class Holding(TorchFunctionMode):
         """The slots of the present switch and the dimension of the rows in its `operand`, if it is held."""
         rows, site = self._layout.rows, self._site
         self._calls[site] += 1
+        self._switches.eps = max(self._switches.eps, torch.finfo(operand.dtype).eps)
         if not operand.numel():
             return None
-        if rows > 1 and rows not in operand.shape:
-            self._switches.refuse(site, NO_ROWS)
+        key, axes = (
+            (site, self._calls[site], operand.shape, slots_each),
+            [i for i, n in enumerate(operand.shape) if n == rows],
+        )
+        if (axis := self._switches.axis(site, key, axes) if rows > 1 else 0) is None:
             return None
-        key = site, self._calls[site], operand.shape, slots_each
-        slots = self._switches.slots(site, key, slots_each * operand.numel() // rows)
-        if slots is None or slots.stop > self._levels.shape[1]:
-            return None
-        return slots, operand.shape.index(rows) if rows > 1 else 0
+        slots = self._switches.slots(site, key, slots_each * operand.numel() // rows, is_staircase=slots_each > 1)
+        return None if slots is None or slots.stop > self._levels.shape[1] else (slots, axis)
 
     def _level(self, place: tuple[slice, int], natural: Tensor, operand: Tensor) -> Tensor:
         """A staircase is held while both of its slots are."""
@@ -146,3 +152,13 @@ class Holding(TorchFunctionMode):
         )
         count = differs.sum(dim=-1)
         return torch.where(count > 0, ((beside * differs).sum(dim=-1) / count.clamp(min=1)).to(t.dtype), t)
+
+
+def _context() -> tuple[Any, int]:
+    """It differs under `checkpoint`, which calls its part again unheld, and in a transform, which keeps margins in."""
+    return saved_tensor_hooks(), len(active_transforms())
+
+
+def _signed(margin: Tensor, is_wrong: Tensor, like: Tensor) -> Tensor:
+    """`margin`, made negative also where a level is wrong by a tie."""
+    return margin.to(like.dtype) - _TIE * is_wrong.to(like.dtype)

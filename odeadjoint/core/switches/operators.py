@@ -29,9 +29,16 @@ KINKS = SELECTIONS | names(
     "max_pool1d max_pool2d max_pool3d max_pool2d_with_indices max_pool3d_with_indices "
     "adaptive_max_pool2d adaptive_max_pool3d"
 )
+HELD_KINKS = names("relu leaky_relu abs clamp clamp_min clamp_max clip hardtanh maximum minimum")  # which have a rule
+EQUALITIES = names("eq ne")  # which switch only where a kink makes their operand level out
+# Those through which a kink reaches a switch unmixed.
+ENTRYWISE = HELD_KINKS | names(
+    "add sub rsub mul div neg pow sqrt exp tanh sigmoid clone detach alias _to_copy copy memory "
+    "select slice view _unsafe_view reshape unsqueeze squeeze expand unbind split t transpose permute stack cat"
+)
 SCALAR_READS = names("_local_scalar_dense item")
 _READS = SCALAR_READS | names("is_nonzero equal allclose nonzero masked_select")
-_NOTABLE = SWITCHES | KINKS | _READS | {"index"}
+_NOTABLE = SWITCHES | EQUALITIES | KINKS | _READS | {"index"}
 # Inference mode does not resolve these before a dispatch mode sees them.
 _SYNONYMS = {"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge", "fix": "trunc", "divide": "div"}
 
@@ -58,6 +65,10 @@ def is_switching(name: str, args: Sequence[Any], kwargs: dict[str, Any], results
     if name == "div":
         return kwargs.get("rounding_mode") is not None
     return len(results) == 2 if name in SELECTIONS else name in SWITCHES
+
+
+def tests_equality(name: str, results: Sequence[Tensor]) -> bool:
+    return name in EQUALITIES or (name in CASTS and results[0].dtype == torch.bool)
 
 
 def reaches_python(name: str, operands: Sequence[Tensor]) -> bool:

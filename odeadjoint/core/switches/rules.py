@@ -106,6 +106,10 @@ def _clamp(holder: Holder, input: Tensor, min: Any = None, max: Any = None) -> T
     return raised if max is None else torch.where(_above(holder, raised, max), max, raised)
 
 
+def _abs(holder: Holder, input: Tensor) -> Tensor:
+    return input * _sign(holder, input)
+
+
 def _swapped(rule: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda holder, input, other: rule(holder, other, input)
 
@@ -135,15 +139,16 @@ _RULES: dict[str, Callable[..., Tensor]] = {
     "searchsorted": _searchsorted,
     "bucketize": _bucketize,
 }
-# Continuous functions, which are held only to refine a gradient.
+# Continuous functions, which are held only where they lead into a switch, or to refine a gradient.
 _KINKS: dict[str, Callable[..., Tensor]] = {
-    **dict.fromkeys(("abs", "absolute"), partial(_leaky_relu, negative_slope=-1.0)),
+    **dict.fromkeys(("abs", "absolute"), _abs),
     **dict.fromkeys(("clamp", "clip", "clamp_min"), _clamp),
     **dict.fromkeys(("max", "maximum"), lambda holder, input, other: _clamp(holder, input, min=other)),
     **dict.fromkeys(("min", "minimum"), lambda holder, input, other: _clamp(holder, input, max=other)),
     "clamp_max": lambda holder, input, max: _clamp(holder, input, max=max),
     "relu": partial(_leaky_relu, negative_slope=0.0),
     "leaky_relu": _leaky_relu,
+    "hardtanh": lambda holder, input, min_val=-1.0, max_val=1.0, inplace=False: _clamp(holder, input, min_val, max_val),
 }
 _RULES |= _KINKS
 KINKS = frozenset(x for name in _KINKS for x in (name, f"{name}_", f"__{name}__"))

@@ -18,6 +18,7 @@ STOPS = "stops"  # stands for the site of stops that require grad
 
 UNSEEN = "the solver cannot hold this kind of switch. Write it with comparisons and torch.where, in plain Python"
 TOO_WIDE = f"it has over {MOST_SLOTS:,} entries that share their steps. Use per_sample=True, or smooth it"
+NESTED = "it lies inside a checkpoint or a torch.func transform within f. Move it out of there"
 NO_ROWS = "its operands have no batch dimension. Give them the batch as dimension 0"
 
 
@@ -30,6 +31,7 @@ class Switches:
 
     def __init__(self, refusal: str) -> None:
         self.count = 0  # of slots in a row. Those that a call leaves unused stay free.
+        self.eps = 0.0  # of the coarsest operand
         self.needs_terms = False  # whether any crossing can move, so that the gradient needs a term for it
         self.found: dict[Site, bool] = {}  # whether each switch needs terms
         self.ignored: set[Site | None] = {None}  # at which `f` is continuous, or nothing varies
@@ -37,6 +39,9 @@ class Switches:
         self._slots: dict[Hashable, tuple[Site | str, slice]] = {}
         self.refusals: dict[Site, str] = {}  # why a switch is not held, with the remedy
         self._used = 0
+        self._staircases: list[tuple[Site | str, slice]] = []
+        self._wrong_axes: dict[Hashable, int] = {}  # how many dimensions of the batch's length are not the batch
+        self.unconfirmed: set[Hashable] = set()  # calls with several such dimensions, whose choice needs a trial
         self.is_frozen = self.holds_kinks = False
 
     def copy(self) -> "Switches":
@@ -57,7 +62,31 @@ class Switches:
         """A surrogate gradient is among the ignored sites, and must not get a crossing's term as well."""
         return site in self.found or (self.holds_kinks and (is_kink or not self.needs_terms))
 
-    def slots(self, site: Site | str, key: Hashable, width: int) -> slice | None:
+    def axis(self, site: Site | str, key: Hashable, candidates: list[int]) -> int | None:
+        """Which of these dimensions of the operand in the call `key` is the batch, if any is."""
+        if (wrong := self._wrong_axes.get(key, 0)) >= len(candidates):
+            self.refuse(site, NO_ROWS)
+            return None
+        if len(candidates) > 1 and key not in self._slots:
+            self.unconfirmed.add(key)
+        return candidates[wrong]
+
+    def confirm_axes(self, leaks: list[bool]) -> bool:
+        """Take in which slots show one row's change in others. Returns whether none of those in doubt does."""
+        self.unconfirmed = {key for key in self.unconfirmed if key in self._slots and any(leaks[self._slots[key][1]])}
+        for key in self.unconfirmed:
+            self._wrong_axes[key] = self._wrong_axes.get(key, 0) + 1
+        return not self.unconfirmed
+
+    def tables(self) -> dict[Site, list[slice]]:
+        """The slots of each staircase in time alone."""
+        found: dict[Site, list[slice]] = {}
+        for site, slots in self._staircases:
+            if isinstance(site, Site) and self.found.get(site) is False:
+                found.setdefault(site, []).append(slots)
+        return found
+
+    def slots(self, site: Site | str, key: Hashable, width: int, is_staircase: bool) -> slice | None:
         """Where the call `key` at `site` is held, if it is. New slots are good only after `settle`."""
         if (known := self._slots.get(key)) is None and not self.is_frozen:
             if self._used + width > MOST_SLOTS:
@@ -65,6 +94,7 @@ class Switches:
                 return None
             known = self._slots[key] = site, slice(self._used, self._used + width)
             self._used += width
+            self._staircases += [known] * is_staircase
             if self.refusals.get(site) == UNSEEN:  # type: ignore[arg-type]
                 del self.refusals[site]  # type: ignore[arg-type]
         return known[1] if known else None

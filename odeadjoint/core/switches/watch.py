@@ -1,15 +1,22 @@
 """Finding the switches of one solve's `f`, and calling it with them held."""
 
+import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from odeadjoint.core.discovery import Watcher
-from odeadjoint.core.switches.finding import find_switches
+from odeadjoint.core.frame import Function
+from odeadjoint.core.host import upload
+from odeadjoint.core.switches.finding import Findings, find_switches
 from odeadjoint.core.switches.holding import HeldCall, MovingStops
+from odeadjoint.core.switches.sites import Site
 from odeadjoint.core.switches.table import Switches
+from odeadjoint.core.switches.trials import pieces_meet, rows_are_apart
 
 _MOST_KINKS = 16  # in a row. More cross so often that shorter steps cost less than holding them.
 
@@ -31,6 +38,7 @@ class SwitchWatch:
     def __init__(self, options: SwitchOptions) -> None:
         self.options = options
         self.is_surveying = False  # whether calls only assign slots
+        self.times: Tensor | None = None  # the start and a later time, at which `f` may be tried
         self.forget()
 
     def forget(self) -> None:
@@ -50,39 +58,60 @@ class SwitchWatch:
         """`t` with every level free."""
         return torch.cat([t, t.new_full((len(t), self.slots), torch.nan)], dim=1) if self.slots else t
 
-    def look(self, watcher: Watcher, t: Tensor, y: Tensor, slope: Tensor, call: Callable[[], object]) -> None:
-        """Learn from the first watched call. If it has switches to hold, one more `call` assigns their slots."""
+    def look(self, watcher: Watcher, t: Tensor, y: Tensor, slope: Tensor, f: Function) -> None:
+        """Learn from the first watched call. If it has switches to hold, further calls of `f` assign their slots."""
         if self.has_looked:
             return
-        self.has_looked, self.has_kinks, (finds, refusal, stops) = True, watcher.has_kinks, self.options
+        self.has_looked, self.has_kinks, (finds, _, stops) = True, watcher.has_kinks, self.options
         findings = find_switches(watcher, t, [y], [slope]) if finds else None
         self.has_kinks |= findings.has_kinks if findings else watcher.may_switch
         if not (stops or (findings and findings.switches)):
             self.table = None
             return
-        self.table = Switches(refusal)
+        self._assign(findings, f, t, y)
+        if findings and (sites := self._interpolated(f, y)):
+            self.has_kinks, kept = True, tuple(x for x in findings.switches if x.site not in sites)
+            self._assign(findings._replace(switches=kept, continuous=findings.continuous | sites), f, t, y)
+
+    def _assign(self, findings: Findings | None, f: Function, t: Tensor, y: Tensor) -> None:
+        self.table = Switches(self.options.refusal)
         if findings:
             self.table.learn(findings, set())
-        if not refusal:
-            self._survey(call)
+        if not self.options.refusal:
+            self._survey(f, t, y)
 
-    def hold_kinks(self, call: Callable[[], object]) -> bool:
+    def _interpolated(self, f: Function, y: Tensor) -> set[Site]:
+        """The sites that only look up the pieces of a continuous function of time. Ending steps there gains little."""
+        if self.table is None or self.times is None or not (tables := self.table.tables()):
+            return set()
+        is_table = np.zeros(self.slots, dtype=bool)
+        for slots in itertools.chain(*tables.values()):
+            is_table[slots] = True
+        self.table.is_frozen = True
+        meet = pieces_meet(partial(_read, f), upload(is_table, y), self.times, y)
+        self.table.is_frozen = False
+        return set(tables) if meet else set()
+
+    def hold_kinks(self, f: Function, t: Tensor, y: Tensor) -> bool:
         """Give slots to the kinks of `f` too, if there are only a few. Steps that were taken without stay valid."""
         before = self.table
         if not self.options.finds or self.options.refusal or (before and before.holds_kinks):
             return before is not None and before.holds_kinks
         self.table, slots = before.copy() if before else Switches(""), self.slots
         self.table.holds_kinks = True
-        self._survey(call)
+        self._survey(f, t, y)
         self.table.is_frozen = True
         if not 0 < self.slots - slots <= _MOST_KINKS:
             self.table = before
         return self.table is not before
 
-    def _survey(self, call: Callable[[], object]) -> None:
+    def _survey(self, f: Function, t: Tensor, y: Tensor) -> None:
+        assert self.table is not None
         self.is_surveying = True
         try:
-            call()
+            f(t, y)
+            while self.table.unconfirmed and not rows_are_apart(partial(_read, f), self.table, t, y):
+                pass
         finally:
             self.is_surveying = False
 
@@ -98,3 +127,8 @@ class SwitchWatch:
             found = call(self.table)
         self.table.settle(is_solving=not self.is_surveying)
         return found
+
+
+def _read(f: Function, t: Tensor, y: Tensor, levels: Tensor) -> tuple[Tensor, ...]:
+    result = f(torch.cat([t, levels], dim=1), y).detach()
+    return result.split([y.shape[1], levels.shape[1], levels.shape[1]], dim=1)

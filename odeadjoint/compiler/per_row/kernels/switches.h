@@ -80,7 +80,22 @@ INLINE void read_noise(SolveMemory& m, const Arguments& a, const Attempt& tried)
   const real nudge = sqrt(number(EPSILON));
   EACH_ENTRY(i) m.frames[0][i] = m.next[i] + m.next[i] * nudge * (1 + (i * GOLDEN - scalar(int(i * GOLDEN))));
   evaluate_at(m, a, end_time(tried), m.frames[0], m.spare);
-  EACH(k, SLOTS) m.noise[k] = finite_or(fabs(m.spare[WIDTH + k] - m.margins[NODE_COUNT - 1][k]) * nudge, 0);
+  EACH(k, SLOTS) m.noise[k] = FAINT + finite_or(fabs(m.spare[WIDTH + k] - m.margins[NODE_COUNT - 1][k]) * nudge, 0);
+}
+
+// For rough margins, whose `changes` are above one, replace the forecast by bisection.
+INLINE void bisect(SolveMemory& m, const Arguments& a, const Attempt& tried) {
+  const real back = smaller(tried.overshoot, tried.size), dt = back * tried.bounds.direction;
+  EACH_ENTRY(i) m.frames[0][i] = m.next[i] - dt * m.slopes[REUSES_SLOPE * SOLUTION_STAGE][i];
+  slope_at(m, a, tried.bounds, tried.clock.high + (tried.clock.low + (tried.size - back)), m.frames[0], m.spare);
+  EACH(k, SLOTS) {
+    real fraction = has_crossed(m, k) ? number(1) : number(FAR);
+    UNROLL for (int n = NODE_COUNT - 1; n >= 0; --n) {
+      const real reading = n == NODE_COUNT - 1 ? m.spare[WIDTH + k] : m.margins[n][k];
+      fraction = reading < 0 ? number((NODES[n > 0 ? n - 1 : 0] + NODES[n]) / 2) : fraction;
+    }
+    m.fractions[k] = m.changes[k] > 1 ? fraction : m.fractions[k];
+  }
 }
 
 // Find where margin k first turns negative. Returns the size of its last coefficients, and sets its own `size`.
@@ -113,11 +128,12 @@ INLINE real examine(SolveMemory& m, const Arguments& a, Attempt& tried, real err
   const real ratio = -least(m, [&](int k) {
     real size;
     const real tail = forecast(m, k, size);
-    return -finite_or(tail / (ROUGHNESS * size + 8 * m.noise[k]), 0);
+    return -(m.changes[k] = finite_or(tail / (ROUGHNESS * size + 8 * m.noise[k]), 0));
   });
+  if (any(ratio > 1)) bisect(m, a, tried);
   tried.is_late = (1 - least(m, [&](int k) { return m.fractions[k]; })) * tried.size > tried.overshoot;
   const real shortest = larger(tried.longest * SHORTEST_SHARE, fabs(end_time(tried)) * (4 * CLEARANCE * EPSILON));
-  return tried.size > shortest && !tried.is_cut ? larger(error, ratio * ratio) : error;
+  return tried.size > shortest ? larger(error, ratio * ratio) : error;
 }
 
 // A central difference of the margins along the last slope, into `changes`. Returns its length.
@@ -137,7 +153,7 @@ INLINE void find_delays(SolveMemory& m, const Arguments& a, const Attempt& tried
   for (int pass = 0; pass < 2; ++pass) {
     length = difference(m, a, tried, reach);
     const real shortfall = -least(m, [&](int k) {
-      return has_crossed(m, k) && m.noise[k] > 0 ? -CLEARANCE * m.noise[k] / fabs(m.changes[k]) : number(0);
+      return has_crossed(m, k) && m.noise[k] > FAINT ? -CLEARANCE * m.noise[k] / fabs(m.changes[k]) : number(0);
     });
     if (!any(crosses && shortfall > 1)) break;
     reach *= smaller(larger(shortfall, number(1)), number(CLEARANCE));
