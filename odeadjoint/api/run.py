@@ -11,7 +11,7 @@ from torch import Tensor
 from odeadjoint.api.autograd_inputs import AutogradInputs
 from odeadjoint.api.progress import progress_bar
 from odeadjoint.api.request import Request, build_problem, check_time_resolution
-from odeadjoint.api.scale import in_units, smaller_units
+from odeadjoint.api.scale import in_units, least_entry, small_size, smaller_units
 from odeadjoint.api.times import TimeReader
 from odeadjoint.core.errors import NotFinite, Status, warn_accuracy
 from odeadjoint.core.field import EagerField
@@ -80,9 +80,15 @@ class Run:
 
     def _integrate_at_its_scale(self) -> ForwardResult:
         """Solve again, with a smaller default `atol`, while some components prove too small for the last one."""
-        request, result = self._request, self._integrate(self._request)
-        is_controlled = request.atol is None and not request.forward.is_fixed and self._inputs.y0.numel()
-        for _ in range(_MOST_SCALINGS if is_controlled else 0):
+        request, y0 = self._request, self._inputs.y0
+        least = least_entry(y0) if request.atol is None and not request.forward.is_fixed and y0.numel() else None
+        result = self._integrate(request)
+        may_be_small = (
+            least is not None
+            and result.tape.step_count + result.status.any()
+            and not least >= small_size(result.tape.problem)
+        )
+        for _ in range(_MOST_SCALINGS if may_be_small else 0):
             with saved_tensor_hooks_suspended():
                 units = smaller_units(result.tape, 1.0 if result.units is None else result.units)
             if units is None:

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from odeadjoint.core.host import fixed_noise, upload
 from odeadjoint.core.tolerances import Tolerances, default_atol, smallest_atol
@@ -24,8 +25,8 @@ def small_size(problem: Problem) -> float:
 
 def has_small_parts(sizes: Tensor, small: Tensor | float) -> Tensor:
     """Whether more components are small than chance explains in a large state of ordinary numbers."""
-    weights = (small / sizes).clamp(max=_MOST_WEIGHT)
-    return weights.where((weights > 1) & (sizes > 0), 0.0).sum() > _CHANCE * sizes.numel()
+    weights = (sizes.reciprocal() * small).nan_to_num(0, 0)  # a component that stays zero needs no control
+    return functional.threshold(weights, 1.0, 0.0).clamp(max=_MOST_WEIGHT).sum() > _CHANCE * sizes.numel()
 
 
 def component_sizes(tape: Tape, first_change: Tensor | None = None) -> Tensor:
@@ -35,12 +36,17 @@ def component_sizes(tape: Tape, first_change: Tensor | None = None) -> Tensor:
     return start.where(start > 0, peak)
 
 
+def least_entry(y0: Tensor) -> Tensor:
+    """No component is smaller. Ask before the solve, whose own wait for the device then brings it to the host."""
+    return y0.detach().abs().amin().to("cpu", non_blocking=y0.is_cuda)
+
+
 @torch.no_grad()
 def smaller_units(tape: Tape, units: Tensor | float) -> Tensor | None:
     """Factors on the default `atol` for each component, if the `units` of this solve are far too large for some."""
     problem, slope = tape.problem, tape.problem.field.first_slope
     small, spans = small_size(problem), upload(problem.timeline.span[:, None], problem.y0)
-    sizes = component_sizes(tape, None if slope is None else slope * spans)
+    sizes = component_sizes(tape, None if slope is None else slope[:, : problem.y0.shape[1]] * spans)
     # A solve that did not control a component may have overstated it. A second look is stricter.
     limits = small if isinstance(units, float) else units * torch.where(units < 1, _SCALED, small)
     if not has_small_parts(sizes, limits):

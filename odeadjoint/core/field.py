@@ -68,7 +68,7 @@ class EagerField:
         self.activation_bytes = 0
         self.probed = False
         self.reads_time = False
-        self.first_slope: Tensor | None = None  # at the start, if a call of `f` has shown it
+        self.first_slope: Tensor | None = None  # at the start, if a call of `f` has shown it. Readings may follow it.
         self.time_dtype = layout.time_dtype  # the coarsest in which `f` holds the time
         self.is_compiled = False
         self.custom_backward = False  # whether hooks or custom Functions have a say in the derivative
@@ -111,8 +111,10 @@ class EagerField:
         if self.randomness.hold(result[0].draws):
             result = self._probe(t, y, new_watcher)
             self.randomness.review(result[0].draws)
-        self.first_slope = result[1][:, : y.shape[1]] if self.first_slope is None else self.first_slope
+        self.first_slope = result[1] if self.first_slope is None else self.first_slope
         self.watch.look(result[0], t, y, result[1], lambda t, y: self._probe(t, y, Watcher)[1])
+        if self.watch.slots and t.shape[1] == 1:  # a held call finds them again, in the order that a guard's will
+            self.parameters, self._edges = [], set()
         self._first_probe = result[1:] if is_first and not self.watch.slots else None
         return result
 
@@ -145,7 +147,7 @@ class EagerField:
         self.parameters, self.probed = parameters, True
         self.reads_time, self.time_dtype = time_dtype is not None, time_dtype or self.time_dtype
         self._has_computed_parameter = not all(x.is_leaf for x in parameters)
-        self.first_slope = spot_check and spot_check.slope[:, : spot_check.y.shape[1]]
+        self.first_slope = spot_check and spot_check.slope
         self.guard.note(captured)
         self.guard.spot_checks = [spot_check] if spot_check and self.collecting else []
 

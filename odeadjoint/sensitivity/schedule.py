@@ -6,7 +6,6 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
 
 from odeadjoint.sensitivity.error_indicators import Signs
@@ -15,10 +14,10 @@ from odeadjoint.sensitivity.problem import Problem
 _MOST_PROBLEMS = 256
 # Solves that pass unchecked after each check in a row. With kinks, the error varies much from solve to solve.
 _WAITS, _WAITS_WITH_KINKS = (0, 128, 512), (0, 4, 32)
-_WAIT_AT_TARGET = 24  # it grows with the square of the margin
+_SHARE_AT_TARGET = 0.75  # of a wait. It grows with the square of the margin.
 USUAL_PACE = 1.8  # ordinary networks reach 1.3
-_SLACK = 1.3  # by which steps and pace may leave the range that has been checked
-_SHRINKAGE, _SLACK_FOR_NEW_TENSORS = 2.0, 1.1  # the same for parameters
+_SLACK = 1.3  # by which steps and pace may differ from those of a checked solve
+_SHRINKAGE, _SLACK_FOR_NEW_TENSORS = 2.0, 0.1  # the same for parameters
 
 
 class Schedule:
@@ -44,36 +43,38 @@ class Schedule:
         self.space_out(margin, problem.field.watch.has_kinks)
         self.level, self._leaves = level, list(map(weakref.ref, leaves))
         if signs and margin >= 1:
-            self._checked = [x for x in self._checked[-63:] if len(x.magnitudes) == len(signs.magnitudes)] + [signs]
+            self._checked = [*self._checked[-63:], signs]
 
     def space_out(self, margin: float, has_kinks: bool) -> None:
         """Wait the longer, the more checks have passed and the further inside the target the last one was."""
         waits = _WAITS_WITH_KINKS if has_kinks else _WAITS
-        self._wait = (
-            int(min(waits[min(self._checks, len(waits) - 1)], _WAIT_AT_TARGET * min(margin, 1e3) ** 2))
-            if margin >= 1
-            else 0
-        )
+        share = min(_SHARE_AT_TARGET * min(margin, 2) ** 2, 1) if margin >= 1 else 0
+        self._wait = int(waits[min(self._checks, len(waits) - 1)] * share)
         self._checks += 1
 
     def _is_familiar(self, signs: Signs, parameters: list[Tensor]) -> bool:
-        alike = [x for x in self._checked if len(x.magnitudes) == len(signs.magnitudes) and x[3:] == signs[3:]]
-        if not alike:
+        unseen = self._unseen([x for x in parameters if x.is_leaf])
+        if unseen and (signs.is_at_rest or any(isinstance(x, nn.Parameter) for x in unseen)):
             return False
-        steps, paces, magnitudes, _, _ = zip(*alike, strict=True)
-        if not min(steps) / _SLACK - 1 <= signs.steps <= max(steps) * _SLACK + 1:
-            return False
-        if signs.pace > max(USUAL_PACE, max(paces) * _SLACK):
-            return False
-        now, least = np.array(signs.magnitudes), np.min(magnitudes, axis=0)
-        if not (unseen := self._unseen([x for x in parameters if x.is_leaf])):
-            return bool((now * _SHRINKAGE >= least).all())  # a smaller factor can hide a term from the steps
-        is_near = (now * _SLACK_FOR_NEW_TENSORS >= least) & (now <= np.max(magnitudes, axis=0) * _SLACK_FOR_NEW_TENSORS)
-        return bool(is_near.all()) and not any(isinstance(x, nn.Parameter) for x in unseen)
+        return any(_are_alike(signs, x, bool(unseen)) for x in reversed(self._checked))
 
     def _unseen(self, leaves: list[Tensor]) -> list[Tensor]:
         known = {id(ref()) for ref in self._leaves}
         return [x for x in leaves if id(x) not in known]
+
+
+def _are_alike(now: Signs, checked: Signs, has_new_tensors: bool) -> bool:
+    if now[3:] != checked[3:] or len(now.magnitudes) != len(checked.magnitudes):
+        return False
+    if not (
+        checked.steps / _SLACK - 1 <= now.steps <= checked.steps * _SLACK + 1
+        and now.pace <= max(USUAL_PACE, checked.pace * _SLACK)
+    ):
+        return False
+    pairs = zip(now.magnitudes, checked.magnitudes, strict=True)
+    if has_new_tensors:
+        return all(abs(a - b) <= _SLACK_FOR_NEW_TENSORS * b for a, b in pairs)
+    return all(a * _SHRINKAGE >= b for a, b in pairs)  # a smaller factor can hide a term from the steps
 
 
 _schedules: OrderedDict[Hashable, Schedule] = OrderedDict()
@@ -85,7 +86,8 @@ def schedule_of(problem: Problem, site: Hashable) -> Schedule:
     adjoint, layout = problem.adjoint, problem.field.function.layout
     key = (
         site,
-        problem.forward.scheme[:2],
+        problem.forward.scheme.stepper,
+        problem.forward.scheme.control,
         problem.rtol,
         adjoint.gradient_rtol,
         adjoint.name,

@@ -59,7 +59,8 @@ class TrySwitchedStep(TryStep):
         held.levels = start.levels.detach()
         is_fresh = _any(before.levels != before.levels)  # a stiff method's own slope is otherwise the better one
         # After a stop, a held level may be wrong from the start.
-        before = before._replace(limit=torch.where(_any(start.margins < 0), overshoot / CLEARANCE, before.limit))
+        is_past = _any(start.margins < 0) & ~_any(before.pending > 0)
+        before = before._replace(limit=torch.where(is_past, overshoot / CLEARANCE, before.limit))
         state = state._replace(slope=torch.where(is_fresh, start.slope, state.slope), switching=before)
         aim = self.aim(inputs, state)
         step, trial, error = self._attempt(held, inputs, state, aim)
@@ -131,7 +132,7 @@ class TrySwitchedStep(TryStep):
         """How far a step may run past a crossing: a few roundings of the time."""
         assert state.switching is not None
         share = max(4 * torch.finfo(state.y.dtype).eps, self.scheme.eps / 16)
-        return torch.maximum(_time_scale(inputs, state), state.clock.high.abs()) * share * state.switching.slack
+        return torch.maximum(_time_scale(inputs, state) / 8, state.clock.high.abs()) * share * state.switching.slack
 
     def _delays(
         self,
@@ -188,7 +189,7 @@ def _observe(
     ahead, has_crossed = _least(ahead), _any(crossed)
     limit = torch.where(ahead < FARTHEST, torch.addcmul(overshoot / 2, ahead, size), FAR)
     # Where rounding hides a margin's progress, even the shortest steps do not cross. They may then overshoot more.
-    has_stalled = has_moved & (size < 4 * overshoot)
+    has_stalled = has_moved & (size < overshoot)
     slack = torch.where(has_stalled, before.slack * SLACK_GROWTH, before.slack)
     # A margin that never grows beyond what it overshot by has turned straight back.
     stays = (before.depths > 0) & (found.margins.amax(dim=0) <= 2 * before.depths)

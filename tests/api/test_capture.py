@@ -156,7 +156,7 @@ def test_the_host_repeats_the_steps_only_without_while_nodes(has_while_nodes, ad
 def test_a_thousand_steps_leak_nothing(options, throw):
     f, y0, t = problem()
     plan, levels = oa.prepare(f, y0, t, throw=throw, **options), []
-    for count in (20, 1000):
+    for count in (200, 1000):  # an estimate of the error, which has come by then, uploads the times once
         for _ in range(count):
             plan(y0, t).ys.sum().backward()
         levels.append(torch.cuda.memory_allocated())

@@ -39,7 +39,7 @@ def test_waits_for_the_device(engine, per_sample):
             solution.ys.sum().backward()
         return solution.stats
 
-    train()
+    train(), train()  # which estimate their errors
     stats, waits = count_waits(train)
     forward = int(torch.as_tensor(stats.steps + stats.rejected).max()) if engine == "eager" else 1
     assert 0 < waits <= forward + 1

@@ -8,6 +8,7 @@ import pytest
 import torch
 from scipy.integrate import solve_ivp
 from support.helpers import assert_near, slow
+from support.host_threads import COMPILER
 from torch import func, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -393,6 +394,12 @@ def test_repeated_solves_follow_a_moving_switch(asynchronous):
         duration.data.fill_(value)
         solution = asynchronous.solve(dose, y0, [0, 2], args=(duration,))
         assert_near(torch.autograd.grad(solution.ys[-1], duration)[0], dose_derivatives(value)[0])
+
+
+def test_a_parameter_that_is_only_compared_keeps_a_solve_compiled():
+    y0, (rate, level) = torch.zeros(4), (torch.ones((), requires_grad=True) for _ in range(2))
+    solutions = [oa.solve(lambda t, y: rate / (1.0 + (y > level)), y0, [0, 2], per_sample=True) for _ in range(7)]
+    assert {x.stats.engine for x in solutions[1:]} == {"fused" if COMPILER else "eager"}
 
 
 @pytest.mark.parametrize("level", [1.1, 1.0], ids=["after the switch", "on it"])

@@ -157,6 +157,8 @@ class _Crossing:
             if node.name not in _ALGEBRAIC and not is_own:
                 return None
         if node.name in _COPIES:
+            if not node.inputs:  # `vmap` passes on numbers as they are
+                return self._value(node.args[0])
             is_exact = node.dtype.is_floating_point or self._graph[node.inputs[0].number].dtype == torch.bool
             return args[0] if is_exact else None
         value = torch.as_tensor(getattr(torch.ops.aten, node.name)(*args, **dict(node.kwargs)))

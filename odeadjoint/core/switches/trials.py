@@ -18,7 +18,7 @@ def rows_are_apart(read: Reader, table: Switches, t: Tensor, y: Tensor) -> bool:
     """Whether a change to the first row leaves the margins of all others. If not, `table` tries other dimensions."""
     free, first = y.new_full((len(y), table.count), torch.nan), (torch.arange(len(y), device=y.device) == 0)[:, None]
     nudged = [x + first * (x.abs() + 1) * _NUDGE * (2 + fixed_noise(x)) for x in (t, y)]
-    before, after = (read(*point, free)[1][1:].nan_to_num() for point in ((t, y), nudged))
+    before, after = (read(point[0], point[1], free)[1][1:].nan_to_num() for point in ([t, y], nudged))
     return table.confirm_axes((before != after).any(dim=0).tolist())
 
 

@@ -33,9 +33,9 @@ INLINE Switching start_switching(SolveMemory& m) {
 
 INLINE real aim_at_switch(SolveMemory& m, Switching& switching, Attempt& tried, real size) {
   tried.hops = any_slot(m, [&](int k) { return m.pending[k] > 0; });
-  tried.overshoot = larger(tried.time_scale, fabs(tried.clock.high)) * (4 * EPSILON) * switching.slack;
+  tried.overshoot = larger(tried.time_scale / 8, fabs(tried.clock.high)) * (4 * EPSILON) * switching.slack;
   const mask is_past = any_slot(m, [&](int k) { return m.slopes[0][WIDTH + k] < 0; });  // as after a stop
-  switching.limit = is_past ? tried.overshoot / CLEARANCE : switching.limit;
+  switching.limit = is_past && !tried.hops ? tried.overshoot / CLEARANCE : switching.limit;
   const real limit = tried.hops ? number(0) : switching.limit;
   tried.is_cut = limit < size;
   return tried.is_cut ? limit : size;
@@ -174,7 +174,7 @@ INLINE void observe(
     return !has_moved ? m.fractions[k] : has_crossed(m, k) ? number(FAR) : larger(m.fractions[k] - 1, number(0));
   });
   const real limit = ahead < FARTHEST ? tried.overshoot / 2 + ahead * tried.size : number(FAR);
-  const mask is_ordinary = has_moved && !tried.is_cut, has_stalled = has_moved && tried.size < 4 * tried.overshoot;
+  const mask is_ordinary = has_moved && !tried.is_cut, has_stalled = has_moved && tried.size < tried.overshoot;
   const mask returns = any_slot(m, [&](int k) {
     mask stays = m.depths[k] > 0;
     UNROLL for (int n = 0; n < NODE_COUNT; ++n) stays = stays && m.margins[n][k] <= 2 * m.depths[k];
