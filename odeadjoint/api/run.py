@@ -23,7 +23,7 @@ from odeadjoint.sensitivity import direct, time_gradients
 from odeadjoint.sensitivity.error_indicators import is_at_rest
 from odeadjoint.sensitivity.interfaces import Verdict
 from odeadjoint.sensitivity.problem import Problem
-from odeadjoint.sensitivity.rows import check_rows
+from odeadjoint.sensitivity.rows import TIGHTER, needs_tightening
 from odeadjoint.sensitivity.slopes import field_times
 from odeadjoint.sensitivity.tape import Tape
 from odeadjoint.solvers.bodies import replace_lost_rows
@@ -57,13 +57,15 @@ class Run:
         self._times = TimeReader(request.t, request.stops, inputs.layout)
         self._field = field or request.new_field(inputs)
         self._lost_rows = np.zeros(1, dtype=bool)
+        self._is_tightened = False  # for the sake of one hard row
         self._may_lose_rows = request.per_sample and not request.throw
 
     def result(self) -> ForwardResult:
         result = self._integrate_at_its_scale()
         if result.tape.is_lopsided and not result.status.any():
             with torch.no_grad(), saved_tensor_hooks_suspended():
-                check_rows(result.tape)
+                self._is_tightened = needs_tightening(result.tape)
+            result = self._integrate_at_its_scale() if self._is_tightened else result
         if (table := self._field.watch.table) and self._field.collecting:
             is_tracked = any(x.requires_grad for x in (result.tape.values, *self._field.guard.captured()))
             table.warn(self._field.differentiable or is_tracked)
@@ -83,11 +85,8 @@ class Run:
         request, y0 = self._request, self._inputs.y0
         least = least_entry(y0) if request.atol is None and not request.forward.is_fixed and y0.numel() else None
         result = self._integrate(request)
-        may_be_small = (
-            least is not None
-            and result.tape.step_count + result.status.any()
-            and not least >= small_size(result.tape.problem)
-        )
+        has_waited = result.tape.step_count > 0 or result.status.any()
+        may_be_small = least is not None and has_waited and not least >= small_size(result.tape.problem)
         for _ in range(_MOST_SCALINGS if may_be_small else 0):
             with saved_tensor_hooks_suspended():
                 units = smaller_units(result.tape, 1.0 if result.units is None else result.units)
@@ -106,16 +105,20 @@ class Run:
     def _integrate(self, request: Request) -> ForwardResult:
         """Holding switches can fail where the plain solve does not, as when a held branch leaves its domain."""
         held = self._integrate_until_sure(request)
-        failed, problem = held.status != 0, held.tape.problem
-        excused = failed & ((held.status != Status.SLIDING) | request.is_drop_in)
-        if problem.forward.scheme.slots and excused.any() and not problem.field.watch.options.stops:
-            saved, cause = (self._request, self._field), _WHY_NOT_HELD.get(int(held.status[excused][0]), _LEAVES_DOMAIN)
-            self._request = replace(self._request, why_not_held=cause, trusted=None, engine="eager")
-            self._restart_field(self._request)
-            plain = self._integrate_until_sure(replace(request, why_not_held=cause, trusted=None, engine="eager"))
-            if (excused & (plain.status == 0)).any():
-                return plain
-            self._request, self._field = saved
+        problem, excused = (
+            held.tape.problem,
+            (held.status != 0) & ((held.status != Status.SLIDING) | request.is_drop_in),
+        )
+        if not (problem.forward.scheme.slots and excused.any()) or problem.field.watch.options.stops:
+            return held
+        saved, cause = (self._request, self._field), _WHY_NOT_HELD.get(int(held.status[excused][0]), _LEAVES_DOMAIN)
+        engine = "eager" if request.engine == "eager" else "auto"
+        self._request = replace(self._request, why_not_held=cause, trusted=None, engine=engine)
+        self._restart_field(self._request)
+        plain = self._integrate_until_sure(replace(self._request, units=request.units))
+        if (excused & (plain.status == 0)).any():
+            return plain._replace(guard=None)  # the next solve must try holding them again
+        self._request, self._field = saved
         return held
 
     def _restart_field(self, request: Request) -> None:
@@ -135,8 +138,9 @@ class Run:
             problem = replace(problem, tolerances=in_units(problem, request.units))
             is_own = request.adjoint.rtol is not None or request.adjoint.atol is not None
             problem = problem if is_own else replace(problem, backward_tolerances=problem.tolerances)
-        is_plain, has_terms = problem.adjoint.is_one_pass, problem.forward.scheme.has_terms
-        if is_plain and has_terms:  # which only a replay can add
+        problem = TIGHTER.applied(problem) if self._is_tightened else problem
+        is_plain = problem.adjoint.is_one_pass
+        if is_plain and problem.forward.scheme.slots:  # only a replay can add the terms of their crossings
             self._restart_field(request)
             return self._integrate_until_sure(replace(request, adjoint=direct.DirectAdjoint()))
         if request.is_plain_if_eager and not is_plain and problem.plan.name == "eager":

@@ -89,7 +89,10 @@ class ForwardPass:
                 self._tape.cross(loop.y) if number else problem.y0,
                 problem.drive and problem.drive.block(number),
             )
-            opening: Opening | None = Opening(y, loop.start(segment, y, problem.tolerances, data, step_times))
+            repeats = problem.own_storage is None
+            opening: Opening | None = Opening(
+                y, loop.start(segment, y, problem.tolerances, data, step_times, repeats=repeats)
+            )
             inputs = problem.plan.unpack(loop.inputs)._replace(data=None) if problem.drive else loop.inputs
             del y, data
             for block in loop.blocks(self._next_burst, goal):

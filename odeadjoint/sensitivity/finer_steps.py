@@ -15,6 +15,7 @@ from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.sensitivity.tape import Tape
 
 SHORTER = 2.2  # from one level to the next. A whole number would alias a fast forcing alike.
+_MANY = 64  # entries of a state, whose kinks are too many for two gradients to agree by chance
 _WIDEST_GAP = 0.036  # between two stages of finer steps, as a share of the interval. Tsit5 needs 16 steps.
 _TIGHTER = 32.0  # which halves the steps of a fifth-order method
 
@@ -31,7 +32,8 @@ class Level(NamedTuple):
         tableau = problem.tableau
 
         is_rough = self.is_rough(problem)
-        gain = min(max(excess**2, _TIGHTER / 4), _TIGHTER**2) if is_rough else min(2.0**tableau._error_power, _TIGHTER)
+        least = _TIGHTER if problem.y0.numel() < _MANY else _TIGHTER / 4
+        gain = min(max(excess**2, least), _TIGHTER**2) if is_rough else min(2.0**tableau._error_power, _TIGHTER)
         most = max(30 * problem.rtol / problem.field.function.eps, 1.0)  # beyond which step control sees rounding
         return Level(min(self.tightening * gain, most), step_share, self.holds_kinks)
 

@@ -14,8 +14,8 @@ from odeadjoint.sensitivity.tape import Tape
 
 _FEWEST_ROWS = 16  # in a smaller batch, no row's error can be many times the mean
 _LOPSIDED = 25.0  # a row's squared error over the mean
-_TIGHTER = 8.0
-_FAR_WORSE, _THAN_MOST = 1000.0, 30.0  # a row's error, in tolerances and over the median
+TIGHTER = Level(8.0)
+_ACCEPTABLE, _FAR_WORSE, _THAN_MOST = 100.0, 1000.0, 30.0  # a row's error, in tolerances and over the median
 
 
 def batch_size(problem: Problem) -> int:
@@ -43,33 +43,37 @@ class ErrorTally:
         return bool(totals.amax() > min(_LOPSIDED, rows / 2) * totals.mean())
 
 
-def check_rows(tape: Tape) -> None:
-    """Compare a lopsided solve with one at a tighter tolerance, as often as a gradient's error would be estimated."""
+def needs_tightening(tape: Tape) -> bool:
+    """Whether a row of a lopsided solve is too far off. That is checked as often as a gradient's error would be."""
     problem, field, signs = tape.problem, tape.problem.field, Signs(tape.step_count, 0.0, [], True, False)
     schedule = schedule_of(problem, (field.function.site, "rows"))
     if tape.crossing or not schedule.is_due(signs, field.parameters):
-        return schedule.skip()
+        schedule.skip()
+        return False
     field.guard.closure.rewind()
     with field.guard.writes_undone():
-        finer = retake(tape, Level(_TIGHTER), np.zeros(1, dtype=bool), 4 * problem.forward.max_steps, keeps_steps=False)
-    if not finer.outcomes.status.any():
-        schedule.note(signs, problem, compare_rows(problem, tape.values, finer.values))
+        finer = retake(tape, TIGHTER, np.zeros(1, dtype=bool), 4 * problem.forward.max_steps, keeps_steps=False)
+    if finer.outcomes.status.any():
+        return False
+    margin = _ACCEPTABLE / max(compare_rows(problem, tape.values, finer.values), 1.0)
+    schedule.note(signs, problem, margin)
+    return margin < 1
 
 
 @torch.no_grad()
 def compare_rows(problem: Problem, values: Tensor, better: Tensor) -> float:
-    """Warn if one row's `values` are far from the `better` ones, while most are not. Returns the margin to that."""
+    """The error, in tolerances, of a row that is much further from the `better` values than most. It may warn."""
     layout, rows, (rtol, atol) = problem.field.function.layout, batch_size(problem), problem.tolerances
     gaps, sizes = (x.abs().amax(dim=0) for x in (values - better, better))
     squares = _by_row((gaps / torch.addcmul(atol, rtol, sizes)).square(), layout, rows)
     errors = (squares.sum(dim=1) * rows).sqrt().numpy(force=True)
-    worst, limit = float(errors.max()), max(_FAR_WORSE, _THAN_MOST * float(np.median(errors)))
-    if worst > limit:
+    worst, typical = float(errors.max()), float(np.median(errors))
+    if worst > max(_FAR_WORSE, _THAN_MOST * typical):
         warn_accuracy(
-            f"row {errors.argmax()} of the batch is off by about {worst:.0f} times the tolerance, because shared steps "
+            f"row {errors.argmax()} of the batch was off by about {worst:.0f} times the tolerance, because shared steps "
             "control only the mean error of all rows. Use per_sample=True if rows are independent, or tighten rtol."
         )
-    return limit / max(worst, 1.0)
+    return worst if worst > _THAN_MOST * typical else 0.0
 
 
 def _by_row(matrix: Tensor, layout: Layout, rows: int) -> Tensor:

@@ -82,11 +82,13 @@ class StepLoop:
         step_times: Array | None = None,
         at_step_times: Any = None,
         sums: Any = None,
+        repeats: bool = True,
     ) -> Any:
         """Start `segment` from `y`, keeping the step size. Returns what the system kept for the first slope.
 
         Steps will end at `step_times`: local times within the segment, which rise and are the same for all rows.
         `data` is for the system or the stepper, and `at_step_times` and `sums` are for a body that knows them.
+        `repeats` says whether later solves may have these very `tolerances`.
         """
         end = segment.end
         if self._segments:
@@ -99,7 +101,8 @@ class StepLoop:
             targets = None if step_times is None else upload(_padded(step_times), y).expand(len(y), -1)
             return SegmentInputs(SegmentBounds(*upload(table, y).unbind()), tolerances, data, targets, at_step_times)
 
-        if len(y) == tolerances.atol.numel() == 1 and data is None and step_times is None and at_step_times is None:
+        is_plain = data is None and step_times is None and at_step_times is None
+        if repeats and is_plain and len(y) == tolerances.atol.numel() == 1:
             # Training starts the same segment again and again. The value keeps the tolerances alive, and so their ids.
             self.inputs = self._engine.pack_once((table.tobytes(), *map(id, tolerances)), inputs)
         else:

@@ -36,15 +36,16 @@ def test_stiffness_is_named_long_before_max_steps(rig):
         rig.solve(lambda t, y: -1e6 * (y - torch.cos(t)), rig.tensor(1.0), [0, 1])
 
 
-def test_chattering_ends_early():
+@pytest.mark.parametrize("switches", [True, False])
+def test_chattering_ends_early(switches):
     calls = []
 
     def f(t, y):
         calls.append(None)
-        return -torch.sign(y)
+        return -torch.where(y > 0, 1.0, -1.0)
 
     with pytest.raises(oa.MaxStepsExceeded, match="t=1"):
-        oa.solve(f, torch.ones(1), [0, 50])
+        oa.solve(f, torch.ones(1), [0, 50], switches=switches)
     assert len(calls) < 30_000
 
 

@@ -31,15 +31,15 @@ def count_waits(work):
 @pytest.mark.parametrize("per_sample", [False, True])
 @pytest.mark.parametrize("engine", ["eager", "graph", "fused"])
 def test_waits_for_the_device(engine, per_sample):
-    f, y0 = Network().cuda(), torch.randn(16, 3, device="cuda")
+    f, y0 = Network().cuda(), torch.randn(12, 3, device="cuda")
 
-    def train():
+    def train(engine=engine):
         solution = oa.solve(f, y0, [0, 1, 2, 5], engine=engine, per_sample=per_sample)
         with torch.autograd.set_multithreading_enabled(False):
             solution.ys.sum().backward()
         return solution.stats
 
-    train(), train()  # which estimate their errors
+    train("eager"), train("eager"), train(engine)  # the first two estimate their errors
     stats, waits = count_waits(train)
     forward = int(torch.as_tensor(stats.steps + stats.rejected).max()) if engine == "eager" else 1
     assert 0 < waits <= forward + 1

@@ -114,8 +114,9 @@ INLINE void attempt(SolveMemory& m, const Arguments& a, const Rows& rows, Book* 
     Book& book = books[lane];
     ++book.attempts;
     if (get(accepted, lane) && get(recorded_size, lane) > 0) {
-      if (SLOTS && book.steps < a.capacity) write_holds(record_at(a.tape, a, book.steps, rows.row[lane]), lane, m, tried);
-      keep_step(m, a, rows.row[lane], lane, book, now, end, recorded_size, segment);
+      const Index row = rows.row[lane];
+      if (SLOTS && book.steps < a.capacity) write_holds(record_at(a.tape, a, book.steps, row), lane, m, tried);
+      keep_step(m, a, row, lane, book, now, end, recorded_size, segment);
     }
     if (!get(landed, lane)) {
       book.status = status_after(a, rows.row[lane], book, get(stuck, lane), get(error, lane), get(end.high, lane));

@@ -70,7 +70,8 @@ INLINE void read_margins(SolveMemory& m, const Arguments& a, const Attempt& trie
     }
   }
   EACH(k, SLOTS) {
-    m.margins[0][k] = finite_or(m.slopes[0][WIDTH + k], 1), m.margins[NODE_COUNT - 1][k] = finite_or(last[WIDTH + k], 1);
+    m.margins[0][k] = finite_or(m.slopes[0][WIDTH + k], 1);
+    m.margins[NODE_COUNT - 1][k] = finite_or(last[WIDTH + k], 1);
   }
 }
 
@@ -167,7 +168,8 @@ INLINE void find_delays(SolveMemory& m, const Arguments& a, const Attempt& tried
 
 // Note what has crossed, aim the next step, and choose the slot to let go.
 INLINE void observe(
-    SolveMemory& m, const Arguments& a, Switching& switching, Attempt& tried, mask has_moved, mask running, real error) {
+    SolveMemory& m, const Arguments& a, Switching& switching, Attempt& tried, mask has_moved, mask running,
+    real error) {
   const mask crosses = any_slot(m, [&](int k) { return has_crossed(m, k); }) && has_moved;
   if (HAS_TERMS && any(crosses)) find_delays(m, a, tried, crosses);
   const real ahead = least(m, [&](int k) {
@@ -187,7 +189,9 @@ INLINE void observe(
   switching.slack = crosses || is_ordinary ? number(1) : has_stalled ? switching.slack * SLACK_GROWTH : switching.slack;
   switching.returns = is_ordinary ? number(0) : switching.returns + number(returns);
   tried.hops = tried.hops && running;
-  const real first = least(m, [&](int k) { return m.pending[k] > 0 && (has_moved || tried.hops) ? number(k) : number(FAR); });
+  const real first = least(m, [&](int k) {
+    return m.pending[k] > 0 && (has_moved || tried.hops) ? number(k) : number(FAR);
+  });
   tried.released = first < FAR ? first : number(-1), switching.released = first < FAR ? first : switching.released;
   const real delay = least(m, [&](int k) { return first == number(k) ? m.delays[k] : number(FAR); });
   tried.delay = first < FAR ? delay : number(0);
