@@ -13,6 +13,7 @@ from odeadjoint.core.vector_field import Mispredicted
 from odeadjoint.plans.batched import BatchedPlan
 from odeadjoint.sensitivity.batched_tape import BatchedTape
 from odeadjoint.sensitivity.discrete import ReverseStep
+from odeadjoint.sensitivity.interfaces import Plan
 from odeadjoint.solvers.engine import Body, Burst
 from odeadjoint.solvers.outputs import Outputs
 from odeadjoint.solvers.tape import RUNNING, Block, Progress, Record, StepReport
@@ -93,6 +94,9 @@ class HostLoops(BatchedPlan):
     def reevaluating(self) -> AbstractContextManager[None]:
         return self._field.guard.same_function(self._f)
 
+    def eager(self) -> Plan | None:
+        return self if self.name == "eager" else in_place_of_compiled(self._field)
+
 
 class EagerPlan(HostLoops):
     """Calls `f` itself, and watches it for parameters and random draws."""
@@ -114,3 +118,8 @@ class AutogradPlan(HostLoops):
 
     def reevaluating(self) -> AbstractContextManager[None]:
         return nullcontext()
+
+
+def in_place_of_compiled(field: EagerField) -> Plan | None:
+    """Only a solve that has called `f` has spot checks. A prepared one has not, and must not."""
+    return EagerPlan(field) if field.guard.spot_checks else None

@@ -18,11 +18,12 @@ from odeadjoint.core.interrupts import allow_interrupt
 from odeadjoint.plans import no_wait
 from odeadjoint.plans.batched import BatchedPlan
 from odeadjoint.plans.device_loop import Control, DeviceLoop, Move, output_arguments
+from odeadjoint.plans.eager import in_place_of_compiled
 from odeadjoint.plans.graph_cache import GraphCache, library_settings
 from odeadjoint.plans.packed import PackedRows, PackedTree
 from odeadjoint.sensitivity.batched_tape import BatchedTape
 from odeadjoint.sensitivity.discrete import ReverseStep
-from odeadjoint.sensitivity.interfaces import Gradients, OnStep
+from odeadjoint.sensitivity.interfaces import Gradients, OnStep, Plan
 from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.solvers.engine import Body, Burst
 from odeadjoint.solvers.outputs import Outputs
@@ -160,6 +161,9 @@ class GraphPlan(BatchedPlan):
     def reevaluating(self) -> AbstractContextManager[None]:
         """The trace already holds the Python state that `f` had."""
         return self._field.guard.restored(rebind=False)
+
+    def eager(self) -> Plan | None:
+        return in_place_of_compiled(self._field)
 
 
 @dataclass(frozen=True)

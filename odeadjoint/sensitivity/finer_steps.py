@@ -1,16 +1,18 @@
 """Taking a solve again on finer steps. Tolerances and the longest step are data, so no engine compiles anew."""
 
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from odeadjoint.core.errors import FieldChanged
 from odeadjoint.core.host import Array
 from odeadjoint.core.tolerances import Tolerances
 from odeadjoint.sensitivity import memory
 from odeadjoint.sensitivity.adjoints import DEFAULT_CHECKPOINTS
-from odeadjoint.sensitivity.interfaces import Storage
+from odeadjoint.sensitivity.interfaces import Plan, Storage
 from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.sensitivity.tape import Tape
 
@@ -29,13 +31,16 @@ class Level(NamedTuple):
 
     def finer(self, problem: Problem, step_share: float, excess: float = 1.0) -> "Level":
         """The next level, with this bound on steps. `excess` is the factor by which the error should fall."""
-        tableau = problem.tableau
+        if self.is_rough(problem):
+            least = _TIGHTER if problem.y0.numel() < _MANY else _TIGHTER / 4
+            gain = min(max(excess**2, least), _TIGHTER**2)
+        else:
+            gain = min(2.0**problem.tableau._error_power, _TIGHTER)
+        return Level(min(self.tightening * gain, _most_tightening(problem)), step_share, self.holds_kinks)
 
-        is_rough = self.is_rough(problem)
-        least = _TIGHTER if problem.y0.numel() < _MANY else _TIGHTER / 4
-        gain = min(max(excess**2, least), _TIGHTER**2) if is_rough else min(2.0**tableau._error_power, _TIGHTER)
-        most = max(30 * problem.rtol / problem.field.function.eps, 1.0)  # beyond which step control sees rounding
-        return Level(min(self.tightening * gain, most), step_share, self.holds_kinks)
+    def is_spent(self, problem: Problem) -> bool:
+        """Whether the steps across kinks can get no shorter, so that further levels err as much, only differently."""
+        return self.is_rough(problem) and self.tightening >= _most_tightening(problem)
 
     def is_rough(self, problem: Problem) -> bool:
         """Whether steps cross kinks, so that the error falls only with the root of the tolerance."""
@@ -51,18 +56,31 @@ class Level(NamedTuple):
         return replace(problem, tolerances=tolerances, step_share=self.step_share, forward=stepping)
 
 
+def _most_tightening(problem: Problem) -> float:
+    """Beyond it, step control sees rounding."""
+    return max(30 * problem.rtol / problem.field.function.eps, 1.0)
+
+
 def revealing_share(problem: Problem) -> float:
     """A share of the interval for steps whose stages lie too close for most terms to hide between them."""
     return _WIDEST_GAP / float(np.diff(np.clip(sorted([*problem.tableau.c, 1.0]), 0, 1)).max())
 
 
-def hold_kinks(problem: Problem) -> bool:
-    """A compiled plan has no trace with them held, and finds shorter steps cheap."""
+def retake_with_kinks_held(tape: Tape, level: Level, failed: Array, max_steps: int) -> Tape | None:
+    """`retake` on steps that end at the kinks of `f`, if it has few. No trace holds them, so this runs eagerly."""
+    problem, plan = tape.problem, tape.problem.plan.eager()
+    if plan is None:
+        return None
     field, t = problem.field, problem.timeline.probe_times(problem.y0)[0]
-    return problem.plan.name == "eager" and field.watch.hold_kinks(field, t, problem.y0)
+    with suppress(FieldChanged), nullcontext() if plan is problem.plan else plan.reevaluating():
+        if field.watch.hold_kinks(field, t, problem.y0):
+            return retake(tape, level, failed, max_steps, plan=plan)
+    return None
 
 
-def retake(tape: Tape, level: Level, failed: Array, max_steps: int, keeps_steps: bool = True) -> Tape:
+def retake(
+    tape: Tape, level: Level, failed: Array, max_steps: int, keeps_steps: bool = True, plan: Plan | None = None
+) -> Tape:
     """The solve of `tape` at another `level`, as far as it went. The `failed` rows stay at the start."""
     problem, timeline = level.applied(tape.problem), tape.problem.timeline
     if failed.any() or tape.crossing:
@@ -70,7 +88,8 @@ def retake(tape: Tape, level: Level, failed: Array, max_steps: int, keeps_steps:
     stepping = problem.forward._replace(observer=None, patience=None, max_steps=max_steps)
     storage = _storage(tape, level) if keeps_steps else Storage("nothing")
     plain: dict[str, Any] = {"event": None, "dense": False, "needs_dense_rates": False, "watches_rows": False}
-    finer = problem.plan.forward(replace(problem, timeline=timeline, forward=stepping, own_storage=storage, **plain))
+    problem = replace(problem, plan=plan or problem.plan, timeline=timeline, forward=stepping, own_storage=storage)
+    finer = problem.plan.forward(replace(problem, **plain))
     finer.stand_in_for(tape)
     return finer
 

@@ -14,22 +14,20 @@ _LARGEST_TARGET = 0.1
 _SMOOTH, _PER_STEP = 100, 8  # tolerances
 _SHARE_OF_TERMS = 0.25  # below which a sum counts as having cancelled
 _SAFETY = 2.0
-_FEWEST_WEIGHTS, _LENIENCE = (
-    16,
-    3.0,
-)  # the layers of a network count as one vector, and one alone may be this much worse
+_FEWEST_WEIGHTS = 16  # in a tensor that counts as a layer. All layers count as one vector,
+_LENIENCE = 3.0  # and one alone may be this much worse.
 _FLOOR = 4.0  # tolerances of the loss
 
 
-def target_of(tape: Tape, steps: int) -> float:
+def target_of(tape: Tape, steps: int, crosses_kinks: bool = True) -> float:
     """Across a kink, the gradient converges with the root of the tolerance. Otherwise each step adds a few."""
     problem = tape.problem
     if problem.adjoint.gradient_rtol is not None:
         return problem.adjoint.gradient_rtol
     with_kinks = min(3 * problem.rtol**0.5, max(1e-2, 30 * problem.rtol), _LARGEST_TARGET)
-    return (
-        with_kinks if problem.field.watch.has_kinks else min(max(_SMOOTH, _PER_STEP * steps) * problem.rtol, with_kinks)
-    )
+    if crosses_kinks and problem.field.watch.has_kinks:
+        return with_kinks
+    return min(max(_SMOOTH, _PER_STEP * steps) * problem.rtol, with_kinks)
 
 
 def scrambled(cotangent: Tensor) -> Tensor:

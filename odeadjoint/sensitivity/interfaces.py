@@ -69,6 +69,9 @@ class Plan(Engine, Protocol):
     def replay(self, tape: Any, pieces: Array, failed: Array) -> Tape:
         """A `BatchedTape` with each step taken in this many equal `pieces`. The `failed` rows stay at the start."""
 
+    def eager(self) -> Plan | None:
+        """A plan for the same solve that calls `f` itself, or None if nothing could show that `f` is still the same."""
+
 
 @dataclass(frozen=True)
 class Adjoint(ABC):

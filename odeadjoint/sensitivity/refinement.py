@@ -18,7 +18,7 @@ from odeadjoint.core.errors import FieldChanged, warn_accuracy
 from odeadjoint.core.host import Array
 from odeadjoint.core.torch_private import version
 from odeadjoint.sensitivity.error_indicators import Signs, read_signs
-from odeadjoint.sensitivity.finer_steps import SHORTER, Level, hold_kinks, retake, revealing_share
+from odeadjoint.sensitivity.finer_steps import SHORTER, Level, retake, retake_with_kinks_held, revealing_share
 from odeadjoint.sensitivity.gradient_error import relative_errors, scrambled, target_of
 from odeadjoint.sensitivity.interfaces import Gradients, Verdict
 from odeadjoint.sensitivity.rows import batch_size, compare_rows
@@ -65,6 +65,8 @@ class Refinement:
         self._original, self._problem, self._target = tape, tape.problem, target_of(tape, tape.step_count)
         self._outputs, self._cotangent, self._failed, self._replaying = outputs, cotangent, failed, replaying
         self._in_phase, self._only_steps = False, only_steps
+        self._is_compiled = self._problem.plan.name != "eager"
+        self._may_hold_kinks = self._problem.field.watch.has_kinks and not self._problem.is_stiff
         self._level: Any = Level()
         self._terms: Gradients | None = None
 
@@ -99,35 +101,47 @@ class Refinement:
 
     def _check(self, found: Gradients, signs: Signs) -> tuple[Gradients, Estimate]:
         """The gradient itself if it is accurate. Otherwise, the finest that was taken."""
-        estimate, stalls = Estimate(math.inf, 0), 0
+        estimate = latest = Estimate(math.inf, 0)
+        stalls = 0
         for count in range(_MOST_ROUNDS):
-            coarser, level, before = self.tape, self._level, estimate.error
+            coarser, level, before = self.tape, self._level, latest
             if not self._refine(signs, estimate):
                 break
             better = self._sweep()
-            estimate, last, signs = self._estimate(found, better), signs, self._signs(better)
+            latest, last, signs = self._estimate(found, better), signs, self._signs(better)
+            # Two gradients that err alike can agree by chance, so then three must.
+            estimate = max(latest, before) if level.is_spent(self._problem) else latest
             if count == 0:
                 self._compare_solutions()
-            if count == 0 and estimate.error <= self._target:
+            if count == 0 and estimate.error <= self._target_for_own_steps():
                 self.tape, self._level = coarser, level
                 break
-            if count == 0 and (held := self._with_kinks_held()):
+            if estimate.error <= self._target:
+                if count and self._level.is_rough(self._problem):
+                    self._level = level  # which will do for later solves, at a fraction of the cost
+                return better, estimate
+            if held := self._with_kinks_held():
                 return held
-            found, stalls = better, stalls + (estimate.error > before / 3)
+            found, stalls = better, stalls + (latest.error > before.error / 3)
             # Unless wild steps have overflowed, this is f's own derivative or an overflowed loss.
             if not (signs.is_finite or last.is_finite) and not self._are_wild(signs):
                 return found, estimate._replace(error=math.nan)
-            if estimate.error <= self._target and self._level.is_rough(self._problem):
-                self._level = level  # which will do for later solves, at a fraction of the cost
-            if estimate.error <= self._target or stalls == self._most_stalls:
+            if stalls == self._most_stalls:
                 break
         return found, estimate
+
+    def _target_for_own_steps(self) -> float:
+        """A state at rest crosses no kink, so kinks do not excuse the error of its steps."""
+        return target_of(self._original, self._original.step_count, not self._first_signs.is_at_rest)
 
     def _with_kinks_held(self) -> tuple[Gradients, Estimate] | None:
         """The gradient on steps that end at the kinks of `f`, if it has few and that is all that it needs."""
         tape, level, held = self.tape, self._level, Level(holds_kinks=True)
-        budget = _MOST_FOR_KINKS * tape.step_count
-        if self._problem.field.watch.has_kinks and not self._problem.is_stiff and self._take(held, budget):
+        # A compiled plan finds shorter steps cheaper than eager ones, for as long as they help.
+        if not self._may_hold_kinks or (self._is_compiled and not level.is_spent(self._problem)):
+            return None
+        self._may_hold_kinks, budget = False, _MOST_FOR_KINKS * tape.step_count
+        if self._take(held, budget):
             found = self._sweep()
             if self._take(held.finer(self._problem, level.step_share), budget):
                 better, self._level = self._sweep(), held
@@ -154,11 +168,10 @@ class Refinement:
 
     def _take(self, level: Level, max_steps: int = 0) -> bool:
         """Solve again at `level`. Returns whether all rows that have a gradient got through."""
+        take = retake_with_kinks_held if level.holds_kinks else retake
         with self._replaying():
-            if level.holds_kinks and not hold_kinks(self._problem):
-                return False
-            tape = retake(self._original, level, self._failed, max_steps or 2 * self._room)
-        if (tape.outcomes.status.astype(bool) & ~self._failed).any():
+            tape = take(self._original, level, self._failed, max_steps or 2 * self._room)
+        if tape is None or (tape.outcomes.status.astype(bool) & ~self._failed).any():
             return False
         self.tape, self._level = tape, level
         return True
@@ -175,9 +188,9 @@ class Refinement:
 
     def _compare_solutions(self) -> None:
         """The finer solve shows the first one's true error too, which a compiled forward pass has not looked into."""
-        original, is_compiled = self._original, self._problem.plan.name != "eager"
+        original = self._original
         if (
-            is_compiled
+            self._is_compiled
             and batch_size(self._problem)
             and self._level.tightening > 1
             and not original.crossing
@@ -192,7 +205,7 @@ class Refinement:
     def _sweep(self, cotangent: Tensor | None = None) -> Gradients:
         field, cotangent = self._problem.field, self._cotangent if cotangent is None else cotangent
         field.retain_activations |= self.tape is not self._original and not field.is_compiled
-        return self._problem.plan.backward(self.tape, self._outputs, cotangent, True, self._in_phase)
+        return self.tape.problem.plan.backward(self.tape, self._outputs, cotangent, True, self._in_phase)
 
     def _signs(self, found: Gradients) -> Signs:
         assert found.h_lambda is not None

@@ -70,8 +70,9 @@ def compare_rows(problem: Problem, values: Tensor, better: Tensor) -> float:
     worst, typical = float(errors.max()), float(np.median(errors))
     if worst > max(_FAR_WORSE, _THAN_MOST * typical):
         warn_accuracy(
-            f"row {errors.argmax()} of the batch was off by about {worst:.0f} times the tolerance, because shared steps "
-            "control only the mean error of all rows. Use per_sample=True if rows are independent, or tighten rtol."
+            f"row {errors.argmax()} of the batch was off by about {worst:.0f} times the tolerance, because shared "
+            "steps control only the mean error of all rows. Use per_sample=True if rows are independent, or tighten "
+            "rtol."
         )
     return worst if worst > _THAN_MOST * typical else 0.0
 

@@ -67,7 +67,8 @@ class Tape(ABC):
     def stand_in_for(self, original: "Tape") -> None:
         """Make these finer steps those of the `original` solve."""
         stepping = original.problem.forward._replace(scheme=self.problem.forward.scheme)
-        self.problem = replace(original.problem, forward=stepping, own_storage=self.problem.own_storage)
+        own = self.problem
+        self.problem = replace(original.problem, plan=own.plan, forward=stepping, own_storage=own.own_storage)
         self.outputs, self.crossing = original.outputs, original.crossing
 
     @property

@@ -1,6 +1,7 @@
 """The estimate of a gradient's error, and when it is made."""
 
 import math
+import warnings
 
 import numpy as np
 import pytest
@@ -31,14 +32,33 @@ def bounce_height(k, end=3.0):
     return 1 - 9.81 * phase**2 / 2
 
 
+def test_a_kink_that_is_never_crossed_does_not_excuse_a_state_at_rest(rig):
+    y0 = rig.leaf([0.0], torch.float64)
+    rig.solve(lambda t, y: -3 * y / (1 + y.abs() ** 2), y0, [0, 0.4]).ys[-1].backward()
+    assert_near(y0.grad, [math.exp(-1.2)], 1e-6)
+
+
+def ball(k):
+    return lambda t, y: torch.stack([y[1], k * (-y[0]).relu() - 9.81])
+
+
 def test_a_contact_force(rig):
     k = rig.leaf(400.0)
-    solution = rig.solve(lambda t, y: torch.stack([y[1], k * (-y[0]).relu() - 9.81]), rig.tensor([1.0, 0.0]), [0, 3])
-    solution.ys[-1, 0].backward()
-    stats = solution.stats
-    assert_near(k.grad, (bounce_height(400.01) - bounce_height(399.99)) / 0.02, 1e-2)
-    assert "kinks" in stats.gradient_note and stats.gradient_error < 1e-2
-    assert rig.engine != "eager" or stats.backward_f_evals < 4 * stats.f_evals
+    for count in range(4):  # the last repeats the steps that the checks found necessary
+        solution = rig.solve(ball(k), rig.tensor([1.0, 0.0]), [0, 3])
+        (gradient,), stats = torch.autograd.grad(solution.ys[-1, 0], k), solution.stats
+        assert_near(gradient, (bounce_height(400.01) - bounce_height(399.99)) / 0.02, 1e-3)
+        assert "kinks" in stats.gradient_note and (count or stats.gradient_error < 1e-2)
+        assert rig.engine != "eager" or stats.backward_f_evals < 4 * stats.f_evals
+
+
+def test_a_prepared_contact_force_is_right_or_loud(rig):
+    k, y0 = rig.leaf(400.0), rig.tensor([1.0, 0.0])
+    plan = oa.prepare(ball(k), y0, [0, 3], engine=rig.engine)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        plan(y0, [0, 3]).ys[-1, 0].backward()
+    if not any("inaccurate" in str(x.message) for x in caught):
+        assert_near(k.grad, (bounce_height(400.01) - bounce_height(399.99)) / 0.02, 1e-2)
 
 
 @pytest.mark.parametrize("target", [None, 1e-6])

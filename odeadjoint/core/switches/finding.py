@@ -50,8 +50,8 @@ def find_switches(watcher: Watcher, time: Tensor, state: Sequence[Tensor], resul
         proven = flow.continuous(outputs, frozenset(surface for _, surface in candidates if surface))
     held = _held_sites(candidates, proven)
     switches = tuple(switch for switch, _ in candidates if switch.site in held)
-    jumps = [ref for switch, ref in flow.candidates if switch.site in held and switch.operator not in operators.DERIVATIVES] + [x for x in flow.equalities if x in counted]
-    switches += flow.kinks_behind(jumps)
+    jumps = [ref for x, ref in flow.candidates if x.site in held and x.operator not in operators.DERIVATIVES]
+    switches += flow.kinks_behind(jumps + [x for x in flow.equalities if x in counted])
     return Findings(switches, frozenset(flow.sites - {x.site for x in switches}), watcher.has_kinks or bool(proven))
 
 
