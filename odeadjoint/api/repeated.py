@@ -38,6 +38,7 @@ def note_solve(request: Request, inputs: AutogradInputs, result: ForwardResult) 
         or tape.step_count > memory.LONGEST_BLOCK
         or not tape.is_worth_recording
         or result.units is not None
+        or tape.problem.tightening > 1
     ):
         return
     if (site := table.get(key)) is None:

@@ -179,7 +179,7 @@ def build_problem(
         drive=request.drive,
         needs_dense_rates=field.needs_jacobian and has_time_gradients,
         note=request.note,
-        watches_rows=not request.is_drop_in,
+        checks_solution=not request.is_drop_in,
         hook=_bound(request.hook, inputs, timeline, field.collecting) if request.hook else None,
     )
     return problem, selection

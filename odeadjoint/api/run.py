@@ -23,8 +23,8 @@ from odeadjoint.sensitivity import direct, time_gradients
 from odeadjoint.sensitivity.error_indicators import is_at_rest
 from odeadjoint.sensitivity.interfaces import Verdict
 from odeadjoint.sensitivity.problem import Problem
-from odeadjoint.sensitivity.rows import TIGHTER, needs_tightening
 from odeadjoint.sensitivity.slopes import field_times
+from odeadjoint.sensitivity.solution_error import TIGHTENED, is_suspect, needs_tightening
 from odeadjoint.sensitivity.tape import Tape
 from odeadjoint.solvers.bodies import replace_lost_rows
 from odeadjoint.solvers.diagnosis import Diagnosis
@@ -57,13 +57,13 @@ class Run:
         self._times = TimeReader(request.t, request.stops, inputs.layout)
         self._field = field or request.new_field(inputs)
         self._lost_rows = np.zeros(1, dtype=bool)
-        self._is_tightened = False  # for the sake of one hard row
+        self._is_tightened = False  # for an error that step control missed
         self._may_lose_rows = request.per_sample and not request.throw
 
     def result(self) -> ForwardResult:
         result = self._integrate_at_its_scale()
-        if result.tape.is_lopsided and not result.status.any():
-            with torch.no_grad(), saved_tensor_hooks_suspended():
+        if not result.status.any() and is_suspect(result.tape):
+            with saved_tensor_hooks_suspended():
                 self._is_tightened = needs_tightening(result.tape)
             result = self._integrate_at_its_scale() if self._is_tightened else result
         if (table := self._field.watch.table) and self._field.collecting:
@@ -138,7 +138,7 @@ class Run:
             problem = replace(problem, tolerances=in_units(problem, request.units))
             is_own = request.adjoint.rtol is not None or request.adjoint.atol is not None
             problem = problem if is_own else replace(problem, backward_tolerances=problem.tolerances)
-        problem = TIGHTER.applied(problem) if self._is_tightened else problem
+        problem = TIGHTENED.applied(problem) if self._is_tightened else problem
         is_plain = problem.adjoint.is_one_pass
         if is_plain and problem.forward.scheme.slots:  # only a replay can add the terms of their crossings
             self._restart_field(request)

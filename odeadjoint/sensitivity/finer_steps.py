@@ -17,9 +17,9 @@ from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.sensitivity.tape import Tape
 
 SHORTER = 2.2  # from one level to the next. A whole number would alias a fast forcing alike.
-_MANY = 64  # entries of a state, whose kinks are too many for two gradients to agree by chance
+_MANY = 64  # entries of a state
 _WIDEST_GAP = 0.036  # between two stages of finer steps, as a share of the interval. Tsit5 needs 16 steps.
-_TIGHTER = 32.0  # which halves the steps of a fifth-order method
+TIGHTER = 32.0  # which halves the steps of a fifth-order method
 
 
 class Level(NamedTuple):
@@ -32,10 +32,10 @@ class Level(NamedTuple):
     def finer(self, problem: Problem, step_share: float, excess: float = 1.0) -> "Level":
         """The next level, with this bound on steps. `excess` is the factor by which the error should fall."""
         if self.is_rough(problem):
-            least = _TIGHTER if problem.y0.numel() < _MANY else _TIGHTER / 4
-            gain = min(max(excess**2, least), _TIGHTER**2)
+            least = TIGHTER if has_few_kinks(problem) else TIGHTER / 4
+            gain = min(max(excess**2, least), TIGHTER**2)
         else:
-            gain = min(2.0**problem.tableau._error_power, _TIGHTER)
+            gain = min(2.0**problem.tableau._error_power, TIGHTER)
         return Level(min(self.tightening * gain, _most_tightening(problem)), step_share, self.holds_kinks)
 
     def is_spent(self, problem: Problem) -> bool:
@@ -53,12 +53,18 @@ class Level(NamedTuple):
         stepping = problem.forward._replace(
             scheme=scheme._replace(slots=problem.field.watch.slots) if self.holds_kinks else scheme
         )
-        return replace(problem, tolerances=tolerances, step_share=self.step_share, forward=stepping)
+        problem = replace(problem, tolerances=tolerances, tightening=problem.tightening * self.tightening)
+        return replace(problem, step_share=self.step_share, forward=stepping)
+
+
+def has_few_kinks(problem: Problem) -> bool:
+    """Whether `f` has kinks, and the state is too small for their errors to average out."""
+    return problem.field.watch.has_kinks and problem.y0.numel() < _MANY
 
 
 def _most_tightening(problem: Problem) -> float:
     """Beyond it, step control sees rounding."""
-    return max(30 * problem.rtol / problem.field.function.eps, 1.0)
+    return max(30 * problem.rtol / problem.tightening / problem.field.function.eps, 1.0)
 
 
 def revealing_share(problem: Problem) -> float:
@@ -87,7 +93,7 @@ def retake(
         timeline = timeline.cut(np.where(failed, timeline.segments[0].start, timeline.end))
     stepping = problem.forward._replace(observer=None, patience=None, max_steps=max_steps)
     storage = _storage(tape, level) if keeps_steps else Storage("nothing")
-    plain: dict[str, Any] = {"event": None, "dense": False, "needs_dense_rates": False, "watches_rows": False}
+    plain: dict[str, Any] = {"event": None, "dense": False, "needs_dense_rates": False, "checks_solution": False}
     problem = replace(problem, plan=plan or problem.plan, timeline=timeline, forward=stepping, own_storage=storage)
     finer = problem.plan.forward(replace(problem, **plain))
     finer.stand_in_for(tape)

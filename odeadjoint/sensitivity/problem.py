@@ -80,7 +80,8 @@ class Problem:
     hook: BoundHook | None = None
     step_share: float = 1.0  # of the interval, beyond which no step may go
     own_storage: Storage | None = None  # in place of the adjoint's, for a solve that checks a gradient
-    watches_rows: bool = False  # whether to warn of a row that shared steps solve badly
+    checks_solution: bool = False  # whether to look for errors that step control misses
+    tightening: float = 1.0  # by which `tolerances` are below those that were asked for
     note: str = ""  # why the adjoint is not the one that was asked for, if so
 
     @property

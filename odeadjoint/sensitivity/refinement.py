@@ -136,7 +136,7 @@ class Refinement:
 
     def _with_kinks_held(self) -> tuple[Gradients, Estimate] | None:
         """The gradient on steps that end at the kinks of `f`, if it has few and that is all that it needs."""
-        tape, level, held = self.tape, self._level, Level(holds_kinks=True)
+        tape, level, held = self.tape, self._level, Level(1 / self._problem.tightening, holds_kinks=True)
         # A compiled plan finds shorter steps cheaper than eager ones, for as long as they help.
         if not self._may_hold_kinks or (self._is_compiled and not level.is_spent(self._problem)):
             return None

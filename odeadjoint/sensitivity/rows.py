@@ -6,16 +6,11 @@ from torch import Tensor
 
 from odeadjoint.core.errors import warn_accuracy
 from odeadjoint.core.layout import Layout
-from odeadjoint.sensitivity.error_indicators import Signs
-from odeadjoint.sensitivity.finer_steps import Level, retake
 from odeadjoint.sensitivity.problem import Problem
-from odeadjoint.sensitivity.schedule import schedule_of
-from odeadjoint.sensitivity.tape import Tape
 
 _FEWEST_ROWS = 16  # in a smaller batch, no row's error can be many times the mean
 _LOPSIDED = 25.0  # a row's squared error over the mean
-TIGHTER = Level(8.0)
-_ACCEPTABLE, _FAR_WORSE, _THAN_MOST = 100.0, 1000.0, 30.0  # a row's error, in tolerances and over the median
+_FAR_WORSE, _THAN_MOST = 1000.0, 30.0  # a row's error, in tolerances and over the median
 
 
 def batch_size(problem: Problem) -> int:
@@ -23,7 +18,7 @@ def batch_size(problem: Problem) -> int:
     layout = problem.field.function.layout
     sizes = {leaf.shape[0] if leaf.shape else 0 for leaf in layout.leaves}
     is_batch = len(sizes) == 1 and any(len(leaf.shape) > 1 for leaf in layout.leaves) and layout.width > 0
-    applies = is_batch and problem.watches_rows and not (layout.per_sample or problem.forward.is_fixed)
+    applies = is_batch and problem.checks_solution and not (layout.per_sample or problem.forward.is_fixed)
     return size if applies and (size := sizes.pop()) >= _FEWEST_ROWS else 0
 
 
@@ -41,23 +36,6 @@ class ErrorTally:
     def is_lopsided(self, layout: Layout, rows: int) -> bool:
         totals = _by_row(self._totals, layout, rows).sum(dim=1)
         return bool(totals.amax() > min(_LOPSIDED, rows / 2) * totals.mean())
-
-
-def needs_tightening(tape: Tape) -> bool:
-    """Whether a row of a lopsided solve is too far off. That is checked as often as a gradient's error would be."""
-    problem, field, signs = tape.problem, tape.problem.field, Signs(tape.step_count, 0.0, [], True, False)
-    schedule = schedule_of(problem, (field.function.site, "rows"))
-    if tape.crossing or not schedule.is_due(signs, field.parameters):
-        schedule.skip()
-        return False
-    field.guard.closure.rewind()
-    with field.guard.writes_undone():
-        finer = retake(tape, TIGHTER, np.zeros(1, dtype=bool), 4 * problem.forward.max_steps, keeps_steps=False)
-    if finer.outcomes.status.any():
-        return False
-    margin = _ACCEPTABLE / max(compare_rows(problem, tape.values, finer.values), 1.0)
-    schedule.note(signs, problem, margin)
-    return margin < 1
 
 
 @torch.no_grad()

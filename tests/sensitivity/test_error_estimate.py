@@ -52,6 +52,14 @@ def test_a_contact_force(rig):
         assert rig.engine != "eager" or stats.backward_f_evals < 4 * stats.f_evals
 
 
+def test_a_loss_that_magnifies_the_error_at_a_kink(rig):
+    k, height = rig.leaf(400.0), bounce_height(400.0)
+    slope = (bounce_height(400.01) - bounce_height(399.99)) / 0.02
+    for _ in range(4):
+        loss = (rig.solve(ball(k), rig.tensor([1.0, 0.0]), [0, 3]).ys[-1, 0] - (height - 0.02)) ** 2
+        assert_near(torch.autograd.grad(loss, k)[0], 0.04 * slope, 1e-2)
+
+
 def test_a_prepared_contact_force_is_right_or_loud(rig):
     k, y0 = rig.leaf(400.0), rig.tensor([1.0, 0.0])
     plan = oa.prepare(ball(k), y0, [0, 3], engine=rig.engine)

@@ -1,0 +1,54 @@
+"""Checking a solution against a tighter one, where step control is known to miss errors.
+
+Shared steps miss that of one hard row. A step across a kink errs by far more than its embedded estimate shows, and a
+loss passes that error on to its derivative, where no estimate of the gradient's error can see it.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odeadjoint.sensitivity.error_indicators import Signs
+from odeadjoint.sensitivity.finer_steps import TIGHTER, Level, has_few_kinks, retake
+from odeadjoint.sensitivity.problem import Problem
+from odeadjoint.sensitivity.rows import compare_rows
+from odeadjoint.sensitivity.schedule import schedule_of
+from odeadjoint.sensitivity.tape import Tape
+
+TIGHTENED = Level(TIGHTER)
+_ACCEPTABLE = 30.0  # tolerances
+
+
+def is_suspect(tape: Tape) -> bool:
+    problem = tape.problem
+    if tape.is_lopsided:
+        return True
+    is_trained = problem.field.collecting and problem.plan.differentiable and problem.checks_steps
+    return has_few_kinks(problem) and is_trained and problem.checks_solution and bool(tape.outcomes.rejected.any())
+
+
+@torch.no_grad()
+def needs_tightening(tape: Tape) -> bool:
+    """Whether a suspect solve is too far off. That is checked as often as a gradient's error would be."""
+    problem, field, signs = tape.problem, tape.problem.field, Signs(tape.step_count, 0.0, [], True, False)
+    schedule = schedule_of(problem, (field.function.site, "solution"))
+    if tape.crossing or not schedule.is_due(signs, field.parameters):
+        schedule.skip()
+        return schedule.level is not None
+    field.guard.closure.rewind()
+    with field.guard.writes_undone():
+        finer = retake(tape, TIGHTENED, np.zeros(1, dtype=bool), 4 * problem.forward.max_steps, keeps_steps=False)
+    if finer.outcomes.status.any():
+        return False
+    error = (compare_rows if tape.is_lopsided else _largest_error)(problem, tape.values, finer.values)
+    if error > _ACCEPTABLE:
+        schedule.note(signs, problem, TIGHTER * _ACCEPTABLE / error, TIGHTENED)
+        return True
+    schedule.note(signs, problem, _ACCEPTABLE / max(error, 1.0))
+    return False
+
+
+def _largest_error(problem: Problem, values: Tensor, better: Tensor) -> float:
+    """In tolerances of each component's largest size."""
+    rtol, atol = problem.tolerances
+    return float(((values - better).abs() / torch.addcmul(atol, rtol, better.abs().amax(dim=0))).max())
