@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-_CALLS_UNTIL_STEADY = 7  # odeadjoint compiles in its second call, records in its fifth, and then learns its guard
+CALLS_UNTIL_STEADY = 7  # odeadjoint compiles in its second call, records in its fifth, and then learns its guard
 
 
 def timed(step: Callable[[], Any]) -> float:
@@ -23,6 +23,6 @@ def median_milliseconds(step: Callable[[], Any], seconds: float) -> float:
 
 
 def steady_milliseconds(step: Callable[[], Any], seconds: float) -> float:
-    for _ in range(_CALLS_UNTIL_STEADY):
+    for _ in range(CALLS_UNTIL_STEADY):
         step()
     return median_milliseconds(step, seconds)

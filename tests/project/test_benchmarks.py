@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from benchmarks import contestants, floor, memory, plot, speed, tolerances, workloads
+from benchmarks import contestants, floor, memory, plot, speed, switches, tolerances, workloads
 
 
 def four_rows(name):
@@ -79,6 +79,11 @@ def test_a_counted_step_sees_its_backward_pass():
     step = floor.CountedStep(replace(four_rows("small"), tol=1e-2), "cpu")
     step()
     assert step.stats.f_evals > 0 and step.stats.backward_f_evals > 0
+
+
+def test_the_relays_are_right_only_with_switches_located():
+    _, error, _, unchecked_error, _ = switches.compare(switches.Relays, "cpu", steps=1)
+    assert float(error) < 1e-4 and float(unchecked_error) > 0.5
 
 
 def test_a_plot_is_a_small_file_800_pixels_wide(tmp_path):
