@@ -79,11 +79,19 @@ class Download:
         return self._copy.tolist()
 
 
+def safe_for_where(x: Any) -> Any:
+    """On MPS, `where` has had faults with operands that are not contiguous. Other devices need no copy."""
+    return x.contiguous() if isinstance(x, Tensor) and not (x.is_cpu or x.is_cuda) else x
+
+
+def select(mask: Tensor, chosen: Any, other: Any) -> Tensor:
+    """`torch.where`, for operands that may not be contiguous."""
+    return torch.where(safe_for_where(mask), safe_for_where(chosen), safe_for_where(other))
+
+
 def where_rows(rows: Array, chosen: Tensor, other: Tensor | float) -> Tensor:
     """`chosen` in these rows of the state, and `other` in the rest."""
-    # On MPS, `where` has had faults with operands that are not contiguous.
-    other = other.contiguous() if isinstance(other, Tensor) else other
-    return chosen.contiguous().where(upload(rows[:, None], chosen), other)
+    return select(upload(rows[:, None], chosen), chosen, other)
 
 
 def fixed_noise(like: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from odeadjoint.core.frame import Frame, Function
-from odeadjoint.core.host import Array, constant, upload
+from odeadjoint.core.host import Array, constant, select, upload
 from odeadjoint.core.totals import accumulate
 from odeadjoint.sensitivity import time_gradients
 from odeadjoint.solvers.held_field import HOP, HeldField, HeldResiduals, Holds
@@ -38,7 +38,7 @@ def add_crossing_term(
 ) -> CrossingSweep:
     """Pull the cotangents after `step` back through the crossing at its end, in place. `stage` is the FSAL one."""
     after, has_moved, is_step = step.after, held.size > HOP, held.size > 0
-    jump = (held.last_slope - sweep.next_slope).where(sweep.next_slope == sweep.next_slope, 0.0)
+    jump = select(sweep.next_slope == sweep.next_slope, held.last_slope - sweep.next_slope, 0.0)
     own = constant(tuple(range(sweep.seeds.shape[1])), jump) == held.released
     term = (jump * after.y).sum(dim=1, keepdim=True) * held.delay
     seeds = sweep.seeds + term.where(own & is_step & (held.delay != 0), 0.0)
@@ -49,7 +49,7 @@ def add_crossing_term(
         pulled, gradients = step.field.vjp(activations, cotangent, True)
         accumulate(step.totals, gradients)
         step.after = after._replace(y=after.y + pulled)
-    return CrossingSweep(torch.where(is_step, held.first_slope, sweep.next_slope), seeds.masked_fill(has_moved, 0.0))
+    return CrossingSweep(select(is_step, held.first_slope, sweep.next_slope), seeds.masked_fill(has_moved, 0.0))
 
 
 class PlainCrossings:
@@ -80,14 +80,14 @@ class PlainCrossings:
             y, self._is_open = self._move(y, closing, torch.zeros_like(self._shift)), self._is_open & ~closing
         y, stages = take(inputs, clock, y)
         new, rows = [self._outer.lift(end), y, self._held.levels], self._mask(moves)
-        self._landing = [torch.where(rows, a, b) for a, b in zip(new, self._landing or new, strict=True)]
+        self._landing = [select(rows, a, b) for a, b in zip(new, self._landing or new, strict=True)]
         if delay.any():
             y, self._is_open = self._move(y, delay != 0, self._crossing_shift(delays)), self._is_open | (delay != 0)
         return y, stages
 
     def final_state(self, y: Tensor) -> Tensor:
         """A crossing at the very end has no term."""
-        return torch.where(self._mask(self._is_open), self._landing[1], y) if self._is_open.any() else y
+        return select(self._mask(self._is_open), self._landing[1], y) if self._is_open.any() else y
 
     def _crossing_shift(self, delays: Tensor) -> Tensor:
         t, y, levels = self._landing
@@ -101,7 +101,7 @@ class PlainCrossings:
     def _move(self, y: Tensor, rows: Array, shift: Tensor) -> Tensor:
         """Take these rows from the last shift to this one, with the present levels."""
         last = torch.zeros_like(shift) if self._shift is None else self._shift
-        self._shift = torch.where(self._mask(rows), shift, last)
+        self._shift = select(self._mask(rows), shift, last)
         return _moved(self._held, self._landing[0] + last, y, self._shift - last)
 
     def _mask(self, rows: Array) -> Tensor:

@@ -36,15 +36,20 @@ class Level(NamedTuple):
             gain = min(max(excess**2, least), TIGHTER**2)
         else:
             gain = min(2.0**problem.tableau._error_power, TIGHTER)
-        return Level(min(self.tightening * gain, _most_tightening(problem)), step_share, self.holds_kinks)
+        return Level(min(self.tightening * gain, self._most_tightening(problem)), step_share, self.holds_kinks)
 
     def is_spent(self, problem: Problem) -> bool:
         """Whether the steps across kinks can get no shorter, so that further levels err as much, only differently."""
-        return self.is_rough(problem) and self.tightening >= _most_tightening(problem)
+        return self.is_rough(problem) and self.tightening >= self._most_tightening(problem)
 
     def is_rough(self, problem: Problem) -> bool:
         """Whether steps cross kinks, so that the error falls only with the root of the tolerance."""
         return problem.field.watch.has_kinks and not self.holds_kinks
+
+    def _most_tightening(self, problem: Problem) -> float:
+        """Beyond it, step control sees rounding. That shortens all steps, which only a kink makes worth while."""
+        roundings = problem.rtol / problem.tightening / problem.field.function.eps
+        return max((30 if self.is_rough(problem) else 4) * roundings, 1.0)
 
     def applied(self, problem: Problem) -> Problem:
         rtol, atol = (x / self.tightening for x in problem.tolerances)
@@ -60,11 +65,6 @@ class Level(NamedTuple):
 def has_few_kinks(problem: Problem) -> bool:
     """Whether `f` has kinks, and the state is too small for their errors to average out."""
     return problem.field.watch.has_kinks and problem.y0.numel() < _MANY
-
-
-def _most_tightening(problem: Problem) -> float:
-    """Beyond it, step control sees rounding."""
-    return max(30 * problem.rtol / problem.tightening / problem.field.function.eps, 1.0)
 
 
 def revealing_share(problem: Problem) -> float:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from odeadjoint.core.host import safe_for_where
 from odeadjoint.solvers.tape import Residuals, StepReport
 
 HOP = 1e-30  # the reported size of a step that only lets go of a switch
@@ -65,7 +66,7 @@ class HeldField:
     def read(self, t: Tensor, y: Tensor, keeps_activations: bool = False) -> Reading:
         wide, slots = torch.cat([t, self.levels], dim=1), self.levels.shape[1]
         result, activations = self._field.linearize(wide, y) if keeps_activations else (self._field(wide, y), None)
-        slope, margins, levels = result.split([y.shape[1], slots, slots], dim=1)
+        slope, margins, levels = map(safe_for_where, result.split([y.shape[1], slots, slots], dim=1))
         reading = Reading(slope, margins, levels, activations)
         self._latest = y, reading
         return reading

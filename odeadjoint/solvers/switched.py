@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from odeadjoint.core.errors import Status
-from odeadjoint.core.host import constant
+from odeadjoint.core.host import constant, select
 from odeadjoint.core.vector_field import VectorField
 from odeadjoint.solvers import crossings, dense
 from odeadjoint.solvers.bodies import Aim, State, TryStep
@@ -60,8 +60,8 @@ class TrySwitchedStep(TryStep):
         is_fresh = _any(before.levels != before.levels)  # a stiff method's own slope is otherwise the better one
         # After a stop, a held level may be wrong from the start.
         is_past = _any(start.margins < 0) & ~_any(before.pending > 0)
-        before = before._replace(limit=torch.where(is_past, overshoot / CLEARANCE, before.limit))
-        state = state._replace(slope=torch.where(is_fresh, start.slope, state.slope), switching=before)
+        before = before._replace(limit=select(is_past, overshoot / CLEARANCE, before.limit))
+        state = state._replace(slope=select(is_fresh, start.slope, state.slope), switching=before)
         aim = self.aim(inputs, state)
         step, trial, error = self._attempt(held, inputs, state, aim)
         shared = held.latest_at(trial.y)
@@ -75,7 +75,7 @@ class TrySwitchedStep(TryStep):
             has_moved, hops = after.steps > state.steps, (state.status == RUNNING) & _any(before.pending > 0)
             delays = self._delays(held, state, step, trial, end, found, has_moved)
             switching = _observe(before, found, step.size, overshoot, has_moved, aim.is_cut)
-            switching = switching._replace(delays=torch.where(has_moved, delays, before.delays))
+            switching = switching._replace(delays=select(has_moved, delays, before.delays))
             switching = switching._replace(limit=switching.limit.where(error <= TRUSTED_ERROR, FAR))
             switching, holds = self._release(switching, held.levels, has_moved | hops)
         slides = (switching.returns >= MOST_RETURNS) & (after.status == RUNNING)
@@ -90,7 +90,7 @@ class TrySwitchedStep(TryStep):
         aim, switching = super().aim(inputs, state), state.switching
         limit = switching.limit.masked_fill(_any(switching.pending > 0), 0.0)
         is_cut = limit < aim.size
-        return aim._replace(size=torch.where(is_cut, limit, aim.size), lands=aim.lands & ~is_cut, is_cut=is_cut)
+        return aim._replace(size=select(is_cut, limit, aim.size), lands=aim.lands & ~is_cut, is_cut=is_cut)
 
     def _examine(
         self, held: HeldField, step: Step, trial: TrialStep, start: Reading, end: Reading, overshoot: Tensor
@@ -113,7 +113,7 @@ class TrySwitchedStep(TryStep):
             back = torch.minimum(overshoot, step.size)
             t = step.inputs.bounds.field_time(step.clock.high, step.clock.low + (step.size - back))
             just_before = held.read(t, torch.addcmul(trial.y, -back * step.inputs.bounds.direction, end.slope)).margins
-            fraction = torch.where(roughness <= 1, fraction, crossings.bisected(margins, just_before))
+            fraction = select(roughness <= 1, fraction, crossings.bisected(margins, just_before))
         return _Trial(margins, forecast._replace(fraction=fraction), crossed, noise, roughness)
 
     def _noise(self, held: HeldField, step: Step, trial: TrialStep, end: Reading) -> Tensor:
@@ -157,7 +157,7 @@ class TrySwitchedStep(TryStep):
         reach = torch.maximum(_time_scale(step.inputs, state) * eps**0.25, t.abs() * (8 * eps))
         change, length = difference(reach)
         # A slow margin needs longer to move clear of its rounding.
-        shortfall = torch.where(found.crossed & (found.noise > FAINT), CLEARANCE * found.noise / change.abs(), 0.0)
+        shortfall = select(found.crossed & (found.noise > FAINT), CLEARANCE * found.noise / change.abs(), 0.0)
         if not held.skips(shortfall <= 1):
             change, length = difference(reach * _largest(shortfall).clamp(1.0, CLEARANCE))
         delays = -length / change
@@ -169,7 +169,7 @@ class TrySwitchedStep(TryStep):
         """Let go of the first pending slot, or of all if no term is needed, and of every level that has not crossed."""
         numbers = constant(tuple(range(levels.shape[1])), levels)
         is_pending = (switching.pending > 0) & is_step
-        first = _least(torch.where(is_pending, numbers, FAR))
+        first = _least(select(is_pending, numbers, FAR))
         lets_go, is_first = first < FAR, numbers == first
         waits = is_pending & (~is_first if self.scheme.has_terms else torch.zeros_like(is_first))
         after = switching._replace(
@@ -185,20 +185,20 @@ def _observe(
 ) -> Switching:
     """Note what has crossed, and aim the next step at the next crossing."""
     crossed, fraction = found.crossed & has_moved, found.forecast.fraction
-    ahead = torch.where(has_moved, (fraction.masked_fill(found.crossed, FAR) - 1).clamp(min=0.0), fraction)
+    ahead = select(has_moved, (fraction.masked_fill(found.crossed, FAR) - 1).clamp(min=0.0), fraction)
     ahead, has_crossed = _least(ahead), _any(crossed)
-    limit = torch.where(ahead < FARTHEST, torch.addcmul(overshoot / 2, ahead, size), FAR)
+    limit = select(ahead < FARTHEST, torch.addcmul(overshoot / 2, ahead, size), FAR)
     # Where rounding hides a margin's progress, even the shortest steps do not cross. They may then overshoot more.
     has_stalled = has_moved & (size < overshoot)
-    slack = torch.where(has_stalled, before.slack * SLACK_GROWTH, before.slack)
+    slack = select(has_stalled, before.slack * (1 + before.slack).clamp(max=SLACK_GROWTH), before.slack)
     # A margin that never grows beyond what it overshot by has turned straight back.
     stays = (before.depths > 0) & (found.margins.amax(dim=0) <= 2 * before.depths)
-    depths = torch.where(crossed, -found.margins[-1], before.depths.masked_fill(has_moved & ~stays, 0.0))
+    depths = select(crossed, -found.margins[-1], before.depths.masked_fill(has_moved & ~stays, 0.0))
     is_ordinary = has_moved & ~is_cut
     return before._replace(
         pending=before.pending.masked_fill(crossed, 1.0),
         depths=depths,
-        limit=torch.where(size > 0, limit, before.limit),
+        limit=select(size > 0, limit, before.limit),
         slack=slack.masked_fill(has_crossed | is_ordinary, 1.0),
         returns=(before.returns + _any(crossed & stays)).masked_fill(is_ordinary, 0.0),
     )

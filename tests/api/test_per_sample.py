@@ -19,7 +19,8 @@ def test_one_oscillator_among_resting_rows_keeps_its_own_error(rig):
     exact = rig.tensor([math.cos(20), -math.sin(20)])
     alone, crowded, separate = solve(y0[:1]), solve(y0), solve(y0, per_sample=True)
     errors = [(x.ys[-1, 0] - exact).norm() for x in (alone, crowded, separate)]
-    assert errors[1] > 20 * errors[0]
+    # The eager engine notices the hard row, and tightens the tolerance for all.
+    assert errors[1] < 5 * errors[0] if rig.engine == "eager" else errors[1] > 20 * errors[0]
     assert errors[2] < 1.5 * errors[0]
     assert separate.stats.steps[0] == alone.stats.steps > 2 * separate.stats.steps[1]
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from odeadjoint.core.discovery import tensors_in
-from odeadjoint.core.host import requires_grad
+from odeadjoint.core.host import requires_grad, select
 from odeadjoint.core.layout import Layout
 from odeadjoint.core.switches import rules
 from odeadjoint.core.switches.sites import Site, user_site
@@ -79,7 +79,7 @@ class Holding(TorchFunctionMode):
         if (place := self._place(gap, 1)) is None:
             return natural
         level = self._level(place, natural, gap)
-        margin = _signed(torch.where(level > 0, gap, -gap), level != natural.to(level.dtype), level)
+        margin = _signed(select(level > 0, gap, -gap), level != natural.to(level.dtype), level)
         self._parts.append((place[0], self._as_rows(margin, place), self._as_rows(level, place)))
         return level > 0
 
@@ -91,7 +91,7 @@ class Holding(TorchFunctionMode):
         # Edges take the two slots in turn, so that an edge has the same one from both sides.
         is_even, found = (level / 2).floor() * 2 == level, natural.detach().to(level.dtype)
         above, below = _signed(x - lower, found < level, level), _signed(upper - x, found > level, level)
-        margins = torch.where(is_even, above, below), torch.where(is_even, below, above)
+        margins = select(is_even, above, below), select(is_even, below, above)
         rows = [self._as_rows(part, place) for part in (*margins, level)]
         self._parts.append((place[0], torch.cat(rows[:2], dim=1), torch.cat([rows[2], rows[2]], dim=1)))
         return level.to(natural.dtype)
@@ -121,7 +121,7 @@ class Holding(TorchFunctionMode):
             held = (held + levels[:, slots.start + width : slots.stop]) / 2
         held = held.reshape(operand.movedim(axis, 0).shape).movedim(0, axis) if axis else held.reshape(operand.shape)
         held = held.to(operand.device)
-        return torch.where(held == held, held, natural.to(held.dtype))
+        return select(held == held, held, natural.to(held.dtype))
 
     def _as_rows(self, x: Tensor, place: tuple[slice, int]) -> Tensor:
         return (x.movedim(place[1], 0) if place[1] else x).reshape(len(self._levels), -1).to(self._levels)
@@ -147,11 +147,11 @@ class Holding(TorchFunctionMode):
         is_after = self.compare(natural, t[..., None] - times)
         gap = 2 * stops.eps * times.detach().abs() + torch.finfo(times.dtype).tiny
         beside, differs = (
-            times.detach() + torch.where(is_after, gap, -gap),
+            times.detach() + select(is_after, gap, -gap),
             (is_after.to(times.dtype) - natural.to(times.dtype)).abs(),
         )
         count = differs.sum(dim=-1)
-        return torch.where(count > 0, ((beside * differs).sum(dim=-1) / count.clamp(min=1)).to(t.dtype), t)
+        return select(count > 0, ((beside * differs).sum(dim=-1) / count.clamp(min=1)).to(t.dtype), t)
 
 
 def _context() -> tuple[Any, int]:

@@ -7,6 +7,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from odeadjoint.core.host import select
+
 Edges = Callable[[Tensor], tuple[Tensor, Tensor]]  # from levels to the operands at which they begin and end
 
 
@@ -33,20 +35,20 @@ def _sign(holder: Holder, input: Tensor) -> Tensor:
 
 
 def _heaviside(holder: Holder, input: Tensor, values: Tensor) -> Tensor:
-    return torch.where(_above(holder, input, 0), 1, torch.where(_below(holder, input, 0), 0, values))
+    return select(_above(holder, input, 0), 1, select(_below(holder, input, 0), 0, values))
 
 
 def _copysign(holder: Holder, input: Tensor, other: Tensor) -> Tensor:
-    return torch.where(_below(holder, other, 0), -input.abs(), input.abs())
+    return select(_below(holder, other, 0), -input.abs(), input.abs())
 
 
 def _threshold(holder: Holder, input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
-    result = torch.where(_above(holder, input, threshold), input, value)
+    result = select(_above(holder, input, threshold), input, value)
     return input.copy_(result) if inplace else result
 
 
 def _hardshrink(holder: Holder, input: Tensor, lambd: float = 0.5) -> Tensor:
-    return torch.where(_above(holder, input.abs(), lambd), input, 0)
+    return select(_above(holder, input.abs(), lambd), input, 0)
 
 
 def _floor(holder: Holder, input: Tensor) -> Tensor:
@@ -58,8 +60,8 @@ def _ceil(holder: Holder, input: Tensor) -> Tensor:
 
 
 def _trunc(holder: Holder, input: Tensor) -> Tensor:
-    natural = torch.where(input < 0, input.ceil(), input.floor())
-    return holder.staircase(natural, input, lambda n: (torch.where(n > 0, n, n - 1), torch.where(n < 0, n, n + 1)))
+    natural = select(input < 0, input.ceil(), input.floor())
+    return holder.staircase(natural, input, lambda n: (select(n > 0, n, n - 1), select(n < 0, n, n + 1)))
 
 
 def _round(holder: Holder, input: Tensor, decimals: int = 0) -> Tensor:
@@ -87,7 +89,7 @@ def _searchsorted(
         return table.gather(-1, index.reshape(*table.shape[:-1], -1)).reshape(index.shape)
 
     def edges(n: Tensor) -> tuple[Tensor, Tensor]:
-        return torch.where(n > 0, entry(n - 1), -torch.inf), torch.where(n < count, entry(n), torch.inf)
+        return select(n > 0, entry(n - 1), -torch.inf), select(n < count, entry(n), torch.inf)
 
     return holder.staircase(natural, input, edges).to(torch.int32 if out_int32 else torch.int64)
 
@@ -97,13 +99,13 @@ def _bucketize(holder: Holder, input: Tensor, boundaries: Tensor, **options: Any
 
 
 def _leaky_relu(holder: Holder, input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
-    result = torch.where(_above(holder, input, 0), input, input * negative_slope)
+    result = select(_above(holder, input, 0), input, input * negative_slope)
     return input.copy_(result) if inplace else result
 
 
 def _clamp(holder: Holder, input: Tensor, min: Any = None, max: Any = None) -> Tensor:
-    raised = input if min is None else torch.where(_below(holder, input, min), min, input)
-    return raised if max is None else torch.where(_above(holder, raised, max), max, raised)
+    raised = input if min is None else select(_below(holder, input, min), min, input)
+    return raised if max is None else select(_above(holder, raised, max), max, raised)
 
 
 def _abs(holder: Holder, input: Tensor) -> Tensor:

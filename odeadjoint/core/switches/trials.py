@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from odeadjoint.core.host import fixed_noise
+from odeadjoint.core.host import fixed_noise, select
 from odeadjoint.core.switches.table import Switches
 
 # From times of shape (rows, 1), a state and levels to the slope, the margins and the levels that were used.
@@ -29,10 +29,10 @@ def pieces_meet(read: Reader, is_table: Tensor, times: Tensor, y: Tensor) -> boo
     """
     (start, t), free = times.unbind(), y.new_full((len(y), len(is_table)), torch.nan)
     _, margins, levels = read(t, y, free)
-    own, step = levels.where(is_table, torch.nan), (start - t) * _NUDGE
+    own, step = select(is_table, levels, torch.nan), (start - t) * _NUDGE
     waits = -margins * step / (read(t + step, y, own)[1] - margins)
     waits = waits.where(is_table & (waits.abs() < 0.9 * (start - t).abs()), 0.0)
     wait = waits.gather(1, waits.abs().argmax(dim=1, keepdim=True))  # for the further edge of the present piece
-    other = read(t + 1.1 * wait, y, free)[2].where(is_table, torch.nan)
+    other = select(is_table, read(t + 1.1 * wait, y, free)[2], torch.nan)
     on, off = ((read(x, y, own)[0] - read(x, y, other)[0]).abs() for x in (t + wait, t))
     return bool(((on.amax(dim=1) <= _SEAM * off.amax(dim=1)) & (off.amax(dim=1) > 0)).all())

@@ -186,7 +186,8 @@ INLINE void observe(
     return crossed && stays;
   });
   switching.limit = error > TRUSTED_ERROR ? number(FAR) : tried.size > 0 ? limit : switching.limit;
-  switching.slack = crosses || is_ordinary ? number(1) : has_stalled ? switching.slack * SLACK_GROWTH : switching.slack;
+  const real grown = switching.slack * smaller(switching.slack + 1, number(SLACK_GROWTH));
+  switching.slack = crosses || is_ordinary ? number(1) : has_stalled ? grown : switching.slack;
   switching.returns = is_ordinary ? number(0) : switching.returns + number(returns);
   tried.hops = tried.hops && running;
   const real first = least(m, [&](int k) {
