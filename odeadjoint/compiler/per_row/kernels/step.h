@@ -27,7 +27,8 @@ struct Clock { real high, low; };
 template <int FRAMES> struct StepMemory {
   static constexpr int FRAME_COUNT = FRAMES;
   real frames[FRAMES][FRAME];  // each stage's state, its time, and the residuals that its vjp needs
-  real y[WIDTH], slopes[STAGES][RESULT], levels[SLOT_ROOM], own[OWN], scratch[SCRATCH];
+  real y[WIDTH], slopes[STAGES][RESULT], levels[SLOT_ROOM], own[OWN];
+  alignas(16) alignas(real) real scratch[SCRATCH];  // so that a GPU can load four entries at once
 };
 
 // Memory of a kernel that takes consecutive steps.
