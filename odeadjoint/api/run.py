@@ -62,9 +62,9 @@ class Run:
 
     def result(self) -> ForwardResult:
         result = self._integrate_at_its_scale()
-        if not result.status.any() and is_suspect(result.tape):
+        if not result.status.all() and is_suspect(result.tape):
             with saved_tensor_hooks_suspended():
-                self._is_tightened = needs_tightening(result.tape)
+                self._is_tightened = needs_tightening(result.tape, result.status != 0)
             result = self._integrate_at_its_scale() if self._is_tightened else result
         if (table := self._field.watch.table) and self._field.collecting:
             is_tracked = any(x.requires_grad for x in (result.tape.values, *self._field.guard.captured()))

@@ -95,7 +95,7 @@ class HostLoops(BatchedPlan):
         return self._field.guard.same_function(self._f)
 
     def eager(self) -> Plan | None:
-        return self if self.name == "eager" else in_place_of_compiled(self._field)
+        return self
 
 
 class EagerPlan(HostLoops):

@@ -16,10 +16,10 @@ from odeadjoint.compiler.tracing.field_trace import FieldTrace
 from odeadjoint.compiler.tracing.traced_field import TracedField
 from odeadjoint.core.field import EagerField
 from odeadjoint.core.host import Array
-from odeadjoint.plans.eager import HostLoops
+from odeadjoint.plans.eager import HostLoops, in_place_of_compiled
 from odeadjoint.plans.fused_tape import FusedTape
 from odeadjoint.sensitivity import memory
-from odeadjoint.sensitivity.interfaces import Gradients, OnStep
+from odeadjoint.sensitivity.interfaces import Gradients, OnStep, Plan
 from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.sensitivity.tape import Outcomes
 from odeadjoint.solvers.diagnosis import FailureState
@@ -61,6 +61,9 @@ class _TracedPlan(HostLoops):
         f = TracedField(compiled.program, [*constants, *compiled.literals], compiled.parameters)
         f.usage = self._field.usage
         return f
+
+    def eager(self) -> Plan | None:
+        return in_place_of_compiled(self._field)
 
 
 class FusedPlan(_TracedPlan):

@@ -14,7 +14,7 @@ from odeadjoint.core.field import EagerField
 from odeadjoint.core.frame import Frame
 from odeadjoint.core.host import Array, fixed_noise, upload
 from odeadjoint.core.isolation import isolated
-from odeadjoint.core.torch_private import is_vectorized, saved_tensor_hooks_suspended
+from odeadjoint.core.torch_private import active_transforms, is_vectorized, saved_tensor_hooks_suspended
 from odeadjoint.core.vector_field import VectorField
 from odeadjoint.sensitivity.batched_tape import BatchedTape
 from odeadjoint.sensitivity.crossing_terms import PlainCrossings
@@ -123,6 +123,25 @@ def watch_half_precision(tape: BatchedTape, values: Tensor) -> None:
             warn_accuracy(f'with adjoint="direct", so small a loss underflows float16. Scale it up. {remedy}')
 
     values.register_hook(check)
+
+
+def watch_second_derivatives(problem: Problem, values: Tensor) -> None:
+    """The first derivative jumps at a kink, so a second one needs a term for each crossing. Warn if one is taken."""
+    watch = problem.field.watch
+    if not (watch.has_kinks and watch.options.finds and problem.checks_solution) or problem.forward.is_fixed:
+        return
+
+    def warn_if(is_second: bool) -> None:
+        if is_second:
+            warn_accuracy(
+                "f has a kink, such as relu, abs or clamp, and second derivatives lack the terms of its crossings. "
+                "Smooth it, as with softplus, or pass switches=False to accept what autograd gives."
+            )
+
+    if transforms := active_transforms():
+        warn_if(sum(x.kind in ("Grad", "Jvp") for x in transforms) > 1)
+    elif values.requires_grad:
+        values.register_hook(lambda _: warn_if(torch.is_grad_enabled() and not active_transforms()))
 
 
 @contextmanager

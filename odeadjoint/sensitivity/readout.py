@@ -55,6 +55,7 @@ class PlainReadout:
             return self._frame.lift(values)
         values = outputs.gather(self._steps, self._frame.lift)
         direct.watch_half_precision(self._tape, values)
+        direct.watch_second_derivatives(self._tape.problem, values)
         return values
 
     def mover(self, times: Array, states: Tensor, is_start: bool = False, levels: Tensor | None = None) -> Mover:

@@ -4,10 +4,10 @@ Shared steps miss that of one hard row. A step across a kink errs by far more th
 loss passes that error on to its derivative, where no estimate of the gradient's error can see it.
 """
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from odeadjoint.core.host import Array, where_rows
 from odeadjoint.sensitivity.error_indicators import Signs
 from odeadjoint.sensitivity.finer_steps import TIGHTER, Level, has_few_kinks, retake
 from odeadjoint.sensitivity.problem import Problem
@@ -28,19 +28,20 @@ def is_suspect(tape: Tape) -> bool:
 
 
 @torch.no_grad()
-def needs_tightening(tape: Tape) -> bool:
+def needs_tightening(tape: Tape, failed: Array) -> bool:
     """Whether a suspect solve is too far off. That is checked as often as a gradient's error would be."""
     problem, field, signs = tape.problem, tape.problem.field, Signs(tape.step_count, 0.0, [], True, False)
     schedule = schedule_of(problem, (field.function.site, "solution"))
-    if tape.crossing or not schedule.is_due(signs, field.parameters):
+    if not schedule.is_due(signs, field.parameters):
         schedule.skip()
         return schedule.level is not None
     field.guard.closure.rewind()
     with field.guard.writes_undone():
-        finer = retake(tape, TIGHTENED, np.zeros(1, dtype=bool), 4 * problem.forward.max_steps, keeps_steps=False)
-    if finer.outcomes.status.any():
+        finer = retake(tape, TIGHTENED, failed, 4 * problem.forward.max_steps, keeps_steps=False)
+    if (finer.outcomes.status.astype(bool) & ~failed).any():
         return False
-    error = (compare_rows if tape.is_lopsided else _largest_error)(problem, tape.values, finer.values)
+    values, better = (where_rows(~failed, x, 0.0) for x in (tape.values, finer.values))
+    error = (compare_rows if tape.is_lopsided else _largest_error)(problem, values, better)
     if error > _ACCEPTABLE:
         schedule.note(signs, problem, TIGHTER * _ACCEPTABLE / error, TIGHTENED)
         return True

@@ -39,7 +39,7 @@ def test_a_kink_that_is_never_crossed_does_not_excuse_a_state_at_rest(rig):
 
 
 def ball(k):
-    return lambda t, y: torch.stack([y[1], k * (-y[0]).relu() - 9.81])
+    return lambda t, y: torch.stack([y[..., 1], k * (-y[..., 0]).relu() - 9.81], dim=-1)
 
 
 def test_a_contact_force(rig):
@@ -59,6 +59,42 @@ def test_a_loss_that_magnifies_the_error_at_a_kink(rig):
     for _ in range(4):
         loss = (rig.solve(ball(k), rig.tensor([1.0, 0.0]), [0, 3]).ys[-1, 0] - (height - 0.02)) ** 2
         assert_near(torch.autograd.grad(loss, k)[0], 0.04 * slope, 1e-2)
+
+
+@pytest.mark.parametrize("beside", ["a failed row", pytest.param("an event", marks=pytest.mark.unfused)])
+def test_the_error_at_a_kink_is_found_whatever_ends_the_solve(rig, beside):
+    rig.require_real_device("it would take minutes")
+    k = rig.leaf(400.0)
+    if beside == "an event":
+        y0 = rig.tensor([1.0, 0.0])
+        final = rig.solve(ball(k), y0, [0, 4], rtol=1e-4, event=lambda t, y: t - 3 + 0 * y[0]).event_y
+    else:
+        y0 = rig.tensor([[1.0, 0.0], [math.nan, 0.0]])
+        final = rig.solve(ball(k), y0, [0, 3], rtol=1e-4, per_sample=True, throw=False).ys[-1, 0]
+    assert abs(final[0].item() - bounce_height(400.0)) < 40e-4  # 30 tolerances from a solve that is within 10
+
+
+def test_a_batched_gradient_of_a_contact_force(rig):
+    rig.require_real_device("it would take minutes")
+    k = rig.leaf(400.0)
+    final = rig.solve(ball(k), rig.tensor([1.0, 0.0]), [0, 3]).ys[-1]
+    (gradients,) = torch.autograd.grad(final, k, rig.tensor(np.eye(2)), is_grads_batched=True)
+    assert_near(gradients[0], (bounce_height(400.01) - bounce_height(399.99)) / 0.02, 1e-2)
+
+
+@pytest.mark.parametrize("adjoint", ["checkpoint", "direct"])
+def test_a_second_derivative_across_a_kink_is_loud(eager, adjoint):
+    def final(a, **options):
+        return eager.solve(lambda t, y: a + 2 * y.relu(), y0, [0, 2], adjoint=adjoint, **options).ys[-1]
+
+    a, y0 = eager.leaf(1.0), eager.tensor(-1.0)
+    with pytest.warns(oa.AccuracyWarning, match="second derivatives"):
+        torch.autograd.grad(final(a), a, create_graph=True)
+    torch.autograd.grad(final(a, switches=False), a, create_graph=True)
+    if not eager.is_mps:
+        assert_near(torch.func.grad(final)(a.detach()), (3 * math.e**2 - 1) / 2, 1e-2)
+        with pytest.warns(oa.AccuracyWarning, match="second derivatives"):
+            torch.func.hessian(final)(a.detach())
 
 
 def test_a_prepared_contact_force_is_right_or_loud(rig):
