@@ -105,10 +105,8 @@ class Run:
     def _integrate(self, request: Request) -> ForwardResult:
         """Holding switches can fail where the plain solve does not, as when a held branch leaves its domain."""
         held = self._integrate_until_sure(request)
-        problem, excused = (
-            held.tape.problem,
-            (held.status != 0) & ((held.status != Status.SLIDING) | request.is_drop_in),
-        )
+        problem = held.tape.problem
+        excused = (held.status != 0) & ((held.status != Status.SLIDING) | request.is_drop_in)
         if not (problem.forward.scheme.slots and excused.any()) or problem.field.watch.options.stops:
             return held
         saved, cause = (self._request, self._field), _WHY_NOT_HELD.get(int(held.status[excused][0]), _LEAVES_DOMAIN)

@@ -113,6 +113,13 @@ class BackwardGuard:
             for tensor, copy in copies:
                 tensor.data.copy_(copy)  # behind autograd's back, because BatchNorm saves them and never reads them
 
+    @contextmanager
+    def from_the_start(self) -> Iterator[None]:
+        """The context of one more run of `f` through the solve."""
+        self.closure.rewind()
+        with self.writes_undone():
+            yield
+
     def _find_writes(self) -> None:
         self.note_written(x.tensor for x in self._captured.values() if version(x.tensor) != x.version)
 

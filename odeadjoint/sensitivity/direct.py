@@ -1,7 +1,6 @@
 """Plain autograd through the accepted steps: the direct adjoint, nested gradients and `torch.func`."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
@@ -10,7 +9,6 @@ import torch
 from torch import Tensor
 
 from odeadjoint.core.errors import warn_accuracy
-from odeadjoint.core.field import EagerField
 from odeadjoint.core.frame import Frame
 from odeadjoint.core.host import Array, fixed_noise, upload
 from odeadjoint.core.isolation import isolated
@@ -59,9 +57,9 @@ def resolve_steps(tape: BatchedTape, failed: Array) -> tuple[BatchedTape, Verdic
     cotangent = fixed_noise(tape.outputs.blank()) * upload(1.0 - failed[:, None], problem.y0)
     with torch.no_grad(), saved_tensor_hooks_suspended(), isolated(field.parameters):
         if not tape.has_all_activations or (field.is_compiled and not problem.adjoint.uses_autograd):
-            with _from_the_start(field):
+            with field.guard.from_the_start():
                 tape = problem.plan.replay(tape, np.ones(len(tape.reports), dtype=int), failed).batched()
-        replaying = partial(_from_the_start, field)
+        replaying = field.guard.from_the_start
         refinement = refinement_for(tape)(tape, tape.outputs, cotangent, failed, replaying, only_steps=True)
         field.retain_activations = not field.is_compiled
         try:
@@ -82,7 +80,7 @@ def replay_under_autograd(tape: BatchedTape, frame: Frame, y0: Tensor) -> Steps:
     crossings = PlainCrossings(frame, problem.field, problem.y0) if problem.forward.scheme.slots else None
     field, own = (crossings.field, crossings.frame) if crossings else (problem.field, frame)
     step = stepper.differentiable_steps(field, own, problem.y0, is_fixed) or _plain_step(problem, own)
-    with _from_the_start(problem.field):
+    with problem.field.guard.from_the_start():
         for index, report in enumerate(tape.reports):
             with frame.outside():
                 inputs, clock = (
@@ -142,11 +140,3 @@ def watch_second_derivatives(problem: Problem, values: Tensor) -> None:
         warn_if(sum(x.kind in ("Grad", "Jvp") for x in transforms) > 1)
     elif values.requires_grad:
         values.register_hook(lambda _: warn_if(torch.is_grad_enabled() and not active_transforms()))
-
-
-@contextmanager
-def _from_the_start(field: EagerField) -> Iterator[None]:
-    """The context of one more run of `f` through the solve."""
-    field.guard.closure.rewind()
-    with field.guard.writes_undone():
-        yield

@@ -171,7 +171,7 @@ class Refinement:
         take = retake_with_kinks_held if level.holds_kinks else retake
         with self._replaying():
             tape = take(self._original, level, self._failed, max_steps or 2 * self._room)
-        if tape is None or (tape.outcomes.status.astype(bool) & ~self._failed).any():
+        if tape is None or tape.fails_beyond(self._failed):
             return False
         self.tape, self._level = tape, level
         return True

@@ -38,12 +38,18 @@ class ErrorTally:
         return bool(totals.amax() > min(_LOPSIDED, rows / 2) * totals.mean())
 
 
+def component_errors(problem: Problem, values: Tensor, better: Tensor) -> Tensor:
+    """Each component's largest distance from the `better` values, in tolerances of its largest size."""
+    rtol, atol = problem.tolerances
+    gaps, sizes = (x.abs().amax(dim=0) for x in (values - better, better))
+    return gaps / torch.addcmul(atol, rtol, sizes)
+
+
 @torch.no_grad()
 def compare_rows(problem: Problem, values: Tensor, better: Tensor) -> float:
     """The error, in tolerances, of a row that is much further from the `better` values than most. It may warn."""
-    layout, rows, (rtol, atol) = problem.field.function.layout, batch_size(problem), problem.tolerances
-    gaps, sizes = (x.abs().amax(dim=0) for x in (values - better, better))
-    squares = _by_row((gaps / torch.addcmul(atol, rtol, sizes)).square(), layout, rows)
+    layout, rows = problem.field.function.layout, batch_size(problem)
+    squares = _by_row(component_errors(problem, values, better).square(), layout, rows)
     errors = (squares.sum(dim=1) * rows).sqrt().numpy(force=True)
     worst, typical = float(errors.max()), float(np.median(errors))
     if worst > max(_FAR_WORSE, _THAN_MOST * typical):

@@ -5,13 +5,11 @@ loss passes that error on to its derivative, where no estimate of the gradient's
 """
 
 import torch
-from torch import Tensor
 
 from odeadjoint.core.host import Array, where_rows
 from odeadjoint.sensitivity.error_indicators import Signs
 from odeadjoint.sensitivity.finer_steps import TIGHTER, Level, has_few_kinks, retake
-from odeadjoint.sensitivity.problem import Problem
-from odeadjoint.sensitivity.rows import compare_rows
+from odeadjoint.sensitivity.rows import compare_rows, component_errors
 from odeadjoint.sensitivity.schedule import schedule_of
 from odeadjoint.sensitivity.tape import Tape
 
@@ -35,21 +33,17 @@ def needs_tightening(tape: Tape, failed: Array) -> bool:
     if not schedule.is_due(signs, field.parameters):
         schedule.skip()
         return schedule.level is not None
-    field.guard.closure.rewind()
-    with field.guard.writes_undone():
+    with field.guard.from_the_start():
         finer = retake(tape, TIGHTENED, failed, 4 * problem.forward.max_steps, keeps_steps=False)
-    if (finer.outcomes.status.astype(bool) & ~failed).any():
+    if finer.fails_beyond(failed):
         return False
     values, better = (where_rows(~failed, x, 0.0) for x in (tape.values, finer.values))
-    error = (compare_rows if tape.is_lopsided else _largest_error)(problem, values, better)
+    if tape.is_lopsided:
+        error = compare_rows(problem, values, better)
+    else:
+        error = float(component_errors(problem, values, better).max())
     if error > _ACCEPTABLE:
         schedule.note(signs, problem, TIGHTER * _ACCEPTABLE / error, TIGHTENED)
         return True
     schedule.note(signs, problem, _ACCEPTABLE / max(error, 1.0))
     return False
-
-
-def _largest_error(problem: Problem, values: Tensor, better: Tensor) -> float:
-    """In tolerances of each component's largest size."""
-    rtol, atol = problem.tolerances
-    return float(((values - better).abs() / torch.addcmul(atol, rtol, better.abs().amax(dim=0))).max())

@@ -64,6 +64,10 @@ class Tape(ABC):
     def batched(self) -> "BatchedTape":
         """The same steps with all rows side by side, ready to be replayed one at a time."""
 
+    def fails_beyond(self, failed: Array) -> bool:
+        """Whether a row has failed that is not one of these."""
+        return bool((self.outcomes.status.astype(bool) & ~failed).any())
+
     def stand_in_for(self, original: "Tape") -> None:
         """Make these finer steps those of the `original` solve."""
         stepping = original.problem.forward._replace(scheme=self.problem.forward.scheme)
