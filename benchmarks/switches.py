@@ -1,7 +1,6 @@
 """What locating switches and controlling the gradient's error cost: python -m benchmarks.switches cuda"""
 
 import argparse
-import statistics
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -83,7 +82,7 @@ def compare(make: Callable[[], Any], device: str, steps: int) -> list[str]:
     truth = as_vector(gradient(exact, exact.exact_end()))
     runs = [partial(training_step, make().to(device), **options) for options in ({}, UNCHECKED)]
     times = np.array([[timed(run) for run in runs] for _ in range(CALLS_UNTIL_STEADY + steps)])[CALLS_UNTIL_STEADY:]
-    means = [1e3 * statistics.mean(column) for column in times.T]
+    means = 1e3 * times.mean(axis=0)
     cells = [(f"{mean:.3g}", f"{relative_error(run(), truth):.1e}") for mean, run in zip(means, runs, strict=True)]
     return [*cells[0], *cells[1], f"{means[0] / means[1]:.2f}x"]
 

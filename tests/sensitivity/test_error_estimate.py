@@ -32,6 +32,9 @@ def bounce_height(k, end=3.0):
     return 1 - 9.81 * phase**2 / 2
 
 
+HEIGHT_BY_STIFFNESS = (bounce_height(400.01) - bounce_height(399.99)) / 0.02  # the derivative at k = 400
+
+
 def test_a_kink_that_is_never_crossed_does_not_excuse_a_state_at_rest(rig):
     y0 = rig.leaf([0.0], torch.float64)
     rig.solve(lambda t, y: -3 * y / (1 + y.abs() ** 2), y0, [0, 0.4]).ys[-1].backward()
@@ -47,7 +50,7 @@ def test_a_contact_force(rig):
     for count in range(1 if rig.is_mps else 4):  # the last repeats the steps that the checks found necessary
         solution = rig.solve(ball(k), rig.tensor([1.0, 0.0]), [0, 3])
         (gradient,), stats = torch.autograd.grad(solution.ys[-1, 0], k), solution.stats
-        assert_near(gradient, (bounce_height(400.01) - bounce_height(399.99)) / 0.02, 1e-3)
+        assert_near(gradient, HEIGHT_BY_STIFFNESS, 1e-3)
         assert "kinks" in stats.gradient_note and (count or stats.gradient_error < 1e-2)
         assert rig.engine != "eager" or stats.backward_f_evals < 4 * stats.f_evals
 
@@ -55,10 +58,9 @@ def test_a_contact_force(rig):
 def test_a_loss_that_magnifies_the_error_at_a_kink(rig):
     rig.require_real_device("it would take minutes")
     k, height = rig.leaf(400.0), bounce_height(400.0)
-    slope = (bounce_height(400.01) - bounce_height(399.99)) / 0.02
     for _ in range(4):
         loss = (rig.solve(ball(k), rig.tensor([1.0, 0.0]), [0, 3]).ys[-1, 0] - (height - 0.02)) ** 2
-        assert_near(torch.autograd.grad(loss, k)[0], 0.04 * slope, 1e-2)
+        assert_near(torch.autograd.grad(loss, k)[0], 0.04 * HEIGHT_BY_STIFFNESS, 1e-2)
 
 
 @pytest.mark.parametrize("beside", ["a failed row", pytest.param("an event", marks=pytest.mark.unfused)])
@@ -79,7 +81,7 @@ def test_a_batched_gradient_of_a_contact_force(rig):
     k = rig.leaf(400.0)
     final = rig.solve(ball(k), rig.tensor([1.0, 0.0]), [0, 3]).ys[-1]
     (gradients,) = torch.autograd.grad(final, k, rig.tensor(np.eye(2)), is_grads_batched=True)
-    assert_near(gradients[0], (bounce_height(400.01) - bounce_height(399.99)) / 0.02, 1e-2)
+    assert_near(gradients[0], HEIGHT_BY_STIFFNESS, 1e-2)
 
 
 @pytest.mark.parametrize("adjoint", ["checkpoint", "direct"])
@@ -104,7 +106,7 @@ def test_a_prepared_contact_force_is_right_or_loud(rig):
     with warnings.catch_warnings(record=True, action="always") as caught:
         plan(y0, [0, 3]).ys[-1, 0].backward()
     if not any("inaccurate" in str(x.message) for x in caught):
-        assert_near(k.grad, (bounce_height(400.01) - bounce_height(399.99)) / 0.02, 1e-2)
+        assert_near(k.grad, HEIGHT_BY_STIFFNESS, 1e-2)
 
 
 @pytest.mark.parametrize("target", [None, 1e-6])
