@@ -3,6 +3,7 @@
 Everything public is listed here. The submodules are private.
 """
 
+from odeadjoint.api.default_engine import set_default_engine
 from odeadjoint.api.gradient import Gradient, gradient
 from odeadjoint.api.layers import NeuralODE, ODEFunction
 from odeadjoint.api.prepare import PreparedSolve, prepare
@@ -18,6 +19,7 @@ from odeadjoint.core.errors import (
     FieldChanged,
     MaxStepsExceeded,
     NotFinite,
+    PerformanceWarning,
     SlidingState,
     SolveError,
     Status,
@@ -47,6 +49,7 @@ __all__ = [
     "NeuralODE",
     "NotFinite",
     "ODEFunction",
+    "PerformanceWarning",
     "PreparedSolve",
     "Report",
     "SlidingState",
@@ -67,6 +70,7 @@ __all__ = [
     "prepare",
     "sdeint",
     "sdeint_adjoint",
+    "set_default_engine",
     "solve",
 ]
 

@@ -63,6 +63,9 @@ class Launcher:
         if isinstance(t, Tensor) and t.device == y0.device and not (t.is_complex() or t.dtype == torch.bool):
             check_shape(t.shape, "t", self.passes.layout, may_be_empty=False)
             return Times([t])
+        return self.host_times(t, y0)
+
+    def host_times(self, t: Any, y0: Tensor) -> Times:
         numbers, stepping, times = read_grid(t, "t"), self.passes.example.forward, self._host_times
         if not np.array_equal(numbers, times.on_host):  # type: ignore[arg-type]
             if is_capturing(y0.device):
@@ -106,6 +109,10 @@ class Launcher:
     @property
     def expected_steps(self) -> int:
         return self._expected_steps
+
+    def is_paused(self, has_tape: bool) -> bool:
+        """Whether this solve should go the ordinary way, because recent ones had to after all."""
+        return self._slots[has_tape].is_paused()
 
     def pause(self, has_tape: bool) -> None:
         self._slots[has_tape].pause()

@@ -19,7 +19,6 @@ from odeadjoint.solvers.methods import named_stepper
 from odeadjoint.solvers.steppers.explicit import ExplicitRungeKutta
 from odeadjoint.solvers.tableau import Tableau
 
-_ENGINES = ("auto", "eager", "graph", "fused")
 _ADJOINTS: dict[Any, Any] = {
     Checkpoint: CheckpointedAdjoint,
     Interpolate: InterpolatingAdjoint,
@@ -81,8 +80,3 @@ def read_max_steps(max_steps: Any, name: str = "max_steps") -> int:
     if not whole or max_steps < 1:
         raise ValueError(f"{name} must be a positive integer, not {max_steps!r}")
     return int(max_steps)
-
-
-def check_engine(engine: Any) -> None:
-    if engine not in _ENGINES:
-        raise unknown_name("engine", str(engine), _ENGINES)

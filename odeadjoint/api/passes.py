@@ -65,6 +65,8 @@ class Passes:
         self.example = replace(example, field=None, plan=None, y0=example.y0.new_empty(0), forward=stepping)  # type: ignore[arg-type]
         self.guard, self.compiled, self.may_retry = request.trusted.guard, request.trusted.compiled, may_retry
 
+        # A batch size that needed no trace is one of many, each too rare to record.
+        self.may_record = example.plan.is_asynchronous and not self.guard.is_resized
         self.layout, self.is_checked = inputs.layout, example.checks_steps
         stops, stop_eps = read_stops(request.stops, inputs.layout)
         self._stepping = stepping._replace(max_steps=min(stepping.max_steps, _RETRY_AFTER)) if may_retry else stepping

@@ -1,4 +1,4 @@
-"""Recognising a solve that repeats, and so can run from a recording."""
+"""Recognising a solve that repeats, and so can take a short way through the host."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from odeadjoint.api.autograd_inputs import AutogradInputs
-from odeadjoint.api.recorded import RecordedSolver
+from odeadjoint.api.short_way import ShortWay
 from odeadjoint.api.request import Request, Trusted
 from odeadjoint.api.run import ForwardResult
 from odeadjoint.api.solution import Solution
@@ -21,18 +21,20 @@ from odeadjoint.sensitivity import memory
 
 
 def solve_if_repeated(request: Request, inputs: AutogradInputs) -> Solution | EagerField | None:
-    """The solution from a recording. Otherwise the caller must solve, with the field if it gets one."""
-    table = _table(request)
-    site = table.get(_key(request, inputs)) if len(table) else None
-    return site.solver.solve(request, inputs) if site and site.solver else None
+    """The solution by the short way. Otherwise the caller must solve, with the field if it gets one."""
+    tables = [request.trusted.repeated] if request.trusted else [x for x in repeated_solves().values() if len(x)]
+    key = _key(request, inputs) if tables else None
+    solver = next((site.solver for table in tables if (site := table.get(key)) and site.solver), None)
+    return solver.solve(request, inputs) if solver else None
 
 
 def note_solve(request: Request, inputs: AutogradInputs, result: ForwardResult) -> None:
-    """Learn from an ordinary solve. The second to pass the same guard, or a plan's first, gets ready to record."""
-    guard, tape, table = result.guard, result.tape, _table(request)
-    if guard is None or not tape.problem.plan.is_asynchronous or (key := _key(request, inputs)) is None:
+    """Learn from an ordinary solve. The second to pass the same guard, or a plan's first, prepares the short way."""
+    guard, tape, plan = result.guard, result.tape, result.tape.problem.plan
+    if guard is None or not (plan.is_asynchronous or plan.name == "fused") or (key := _key(request, inputs)) is None:
         return
-    # A long solve gains nothing by a recording.
+    table = request.trusted.repeated if request.trusted else repeated_solves()[plan.name]
+    # A long solve gains nothing by it.
     if (
         result.status.any()
         or tape.step_count > memory.LONGEST_BLOCK
@@ -43,10 +45,12 @@ def note_solve(request: Request, inputs: AutogradInputs, result: ForwardResult) 
         return
     if (site := table.get(key)) is None:
         table.put(key, site := _Site())
-    is_repeat = site.meet(guard)
+    is_repeat = site.meet(guard) or guard.is_resized
     if site.solver is None and (trusted := request.trusted or (_trusted(guard) if is_repeat else None)):
-        table.drop(lambda x: x is not site and x.guard and not x.guard.target())  # whose model has gone
-        site.solver = RecordedSolver(request.trusting(trusted), inputs, result.engine_reason, site.slots)
+        if not guard.is_resized:
+            for other in [table] if request.trusted else repeated_solves().values():
+                other.drop(lambda x: x is not site and x.guard and not x.guard.target())  # whose model has gone
+        site.solver = ShortWay(request.trusting(trusted), inputs, result.engine_reason, site.slots)
         site.solver.launcher.passes.doubts.fit(tape, None)
     if solver := site.solver:
         solver.launcher.expect(tape.step_count, tape=tape)
@@ -57,7 +61,7 @@ class _Site:
 
     def __init__(self) -> None:
         self.guard: Any = None
-        self.solver: RecordedSolver | None = None
+        self.solver: ShortWay | None = None
         self.slots = RecordingSlot(), RecordingSlot()
 
     def meet(self, guard: Guard) -> bool:
@@ -70,17 +74,13 @@ class _Site:
         return False
 
 
-def _table(request: Request) -> LRU[_Site]:
-    return request.trusted.repeated if request.trusted else repeated_solves()
-
-
 def _trusted(guard: Guard) -> Trusted | None:
     target = guard.target()
     return target and Trusted(guard, *target, None, LRU(0))
 
 
 def _key(request: Request, inputs: AutogradInputs) -> Hashable | None:
-    """What a recording depends on, but for `f` and PyTorch's switches, or None if the solve needs the host."""
+    """What the short way depends on, but for `f` and PyTorch's switches, or None if the solve needs the host."""
     stepping, adjoint, y0 = request.forward, request.adjoint, inputs.y0
     features = request.event, request.stops, request.hook, request.drive, request.adapt, stepping.step_times
     if any(x is not None for x in (*features, stepping.observer, stepping.patience, adjoint.checkpoints)):

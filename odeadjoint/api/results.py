@@ -59,6 +59,7 @@ class Results:
         inputs, problem, field = self._inputs, self._problem, self._problem.field
         ys, status = self._states(), self._per_row(self._status)
         events = self._event_fields(self._stop) if self._stop else {}
+        field.advance_counters()
         self._stats.f_evals = field.usage.slopes + field.usage.linearizations
         return Solution(
             ts=self._output_times(),

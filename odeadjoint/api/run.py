@@ -157,6 +157,7 @@ class Run:
             tape = problem.plan.forward(problem, on_step)
         self._times.confirm(has_waited=tape.step_count > 0)
         self._field.end_stepping()
+        self._field.advance_counters()
         check_time_resolution(tape.problem)
         if problem.plan.fallback_reason:
             reason = f"{reason}. The host repeats each step, because {problem.plan.fallback_reason}"

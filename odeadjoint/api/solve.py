@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from odeadjoint.api import options
+from odeadjoint.api.default_engine import UNNAMED, read_engine
 from odeadjoint.api.execution import execute
 from odeadjoint.api.request import Request
 from odeadjoint.api.solution import Solution
@@ -34,7 +35,7 @@ def solve(
     dense: bool = False,
     max_steps: int = 100_000,
     controller: PID | None = None,
-    engine: str = "auto",
+    engine: str = UNNAMED,
     throw: bool = True,
     progress: bool = False,
 ) -> Solution:
@@ -60,7 +61,7 @@ def solve(
         dense: Keep every step, so that the solution can be called with further times.
         max_steps: The most steps to attempt.
         controller: The gains of the step size controller.
-        engine: "eager", "graph", "fused" or "auto".
+        engine: "eager", "graph", "fused" or "auto". `set_default_engine` changes the default.
         throw: If False, a failed solve or row gives NaN instead of an exception.
         progress: Show a progress bar.
 
@@ -79,7 +80,6 @@ def make_request(f: Callable[..., Any], y0: Any, t: Any, **given: Any) -> Reques
 def _request(f: Callable[..., Any], y0: Any, t: Any, **given: Any) -> Request:
     if not callable(f):
         raise TypeError(f"f must be callable, not {type(f).__name__}. The order is solve(f, y0, t).")
-    options.check_engine(given["engine"])
     stepping = options.read_stepping(given["method"], given["dt"], given["controller"], given["max_steps"])
     return Request(
         f=f,
@@ -90,7 +90,8 @@ def _request(f: Callable[..., Any], y0: Any, t: Any, **given: Any) -> Request:
         backward=stepping,
         adjoint=options.read_adjoint(given["adjoint"]),
         event=options.read_event(given["event"]),
-        **{name: given[name] for name in ("rtol", "atol", "stops", "engine")},
+        **{name: given[name] for name in ("rtol", "atol", "stops")},
+        engine=read_engine(given["engine"]),
         **{name: bool(given[name]) for name in ("switches", "per_sample", "dense", "throw", "progress")},  # type: ignore[arg-type]
     )
 

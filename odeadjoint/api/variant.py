@@ -140,6 +140,8 @@ def _why_guarded(trace: FieldTrace, leaves: list[Any], device: torch.device) -> 
     """Why each call must run `f` once, if it must."""
     if others := [x for x in leaves if not isinstance(x, (Tensor, *PLAIN_VALUES))]:
         return f"args holds a {type(others[0]).__name__}, so each call runs f once to see what is in it"
+    if trace.counts:
+        return "f counts its evaluations, so each call runs f once to find its counters"
     if trace.reads_the_host or any(isinstance(x, Tensor) and x.device != device for x in leaves):
         return "f reads a tensor on another device than y0, so each call runs f once to see its values"
     return ""

@@ -90,7 +90,7 @@ class _Trial:
         if refusal := _refusal(lambda: selection.require_compiling_allowed(name, self._fallback_reason, self._size)):
             return "eager", refusal
         when, not_fused = "once the problem repeats" if name == "auto" else "at once", None
-        if name == "fused" or (name == "auto" and eligibility.is_candidate(self._job, self._layout)):
+        if name != "graph":
             if (not_fused := _refusal(lambda: self._require_kernels(name == "auto"))) is None:
                 return "fused", f"f fuses, so it is compiled {when}"
             if name == "fused":

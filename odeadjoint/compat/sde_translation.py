@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from odeadjoint.api.options import check_engine
+from odeadjoint.api.default_engine import UNNAMED, read_engine
 from odeadjoint.api.request import Request
 from odeadjoint.compat import brownian, sde_checks
 from odeadjoint.compat.milstein_checks import check_milstein
@@ -52,7 +52,7 @@ class Translation:
     def __init__(self, call: SdeintCall) -> None:
         self._call, given = call, sde_checks.read_equation(call.sde, call.names)
         sde_checks.check_method(call.method, given)
-        check_engine(call.options.get("engine", "auto"))
+        self._engine = read_engine(call.options.get("engine", UNNAMED))
         self._functions = tuple(given.functions.values())
         time_dtype = call.ts.dtype if isinstance(call.ts, Tensor) else call.y0.dtype
         if time_dtype in (torch.float16, torch.bfloat16):
@@ -89,7 +89,7 @@ class Translation:
             adjoint=adjoint,
             rtol=None,
             atol=None,
-            engine=call.options.get("engine", "auto"),
+            engine=self._engine,
             args=self._functions,
             stops=np.arange(path.block_length, steps, path.block_length),
             adapt=_stepper(self._change(), self._equation, self._noise_shape, call.y0.dtype),

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from odeadjoint.api.default_engine import UNNAMED, read_engine
 from odeadjoint.api.execution import execute
-from odeadjoint.api.options import check_engine, read_max_steps, read_step
+from odeadjoint.api.options import read_max_steps, read_step
 from odeadjoint.api.request import Request
 from odeadjoint.api.solution import Solution
 from odeadjoint.compat import failures, methods, user_code
@@ -84,8 +85,8 @@ class OdeintCall:
             raise TypeError(f"func must be callable, not {type(func).__name__}")
         self.func, self.y0, self.forward, self.backward, self._shown = func, y0, forward, backward, shown
         self.layout = Layout(y0, per_sample=False)
-        self._engine = forward.options.get("engine", backward.options.get("engine", "eager") if backward else "eager")
-        check_engine(self._engine)
+        named = forward.options.get("engine", backward.options.get("engine", UNNAMED) if backward else UNNAMED)
+        self._engine = read_engine(named, usual="eager")
 
     def grid(self, t: Any) -> Any:
         """That of fixed forward steps, or None."""

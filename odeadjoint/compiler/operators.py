@@ -11,6 +11,7 @@ COPIES = ("clone", "detach", "alias", "lift_fresh_copy")
 CONCATS = ("cat", "stack")
 SLICE_SCATTERS = ("slice_backward", "select_backward", "slice_scatter", "select_scatter")
 REDUCTIONS = ("sum", "mean", "linalg_vector_norm")
+INDEXING = ("index", "_unsafe_index", "index_select", "gather")
 UNINITIALIZED = ("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided")
 FILLS: dict[str, int | str] = {  # the value, or the name of the argument that holds the value
     **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero"), 0),
@@ -26,11 +27,11 @@ MATMULS = {  # the name of each factor, and its dimensions in a loop over (batch
 }
 BILINEAR = ("mul", *MATMULS)
 LINEAR = {  # the positions of the arguments in which an operator is jointly linear
-    **dict.fromkeys(("neg", "sum", "mean", "_to_copy", "div", "index", "index_select", "diagonal"), (0,)),
+    **dict.fromkeys(("neg", "sum", "mean", "_to_copy", "div", *INDEXING, "diagonal", "cumsum"), (0,)),
     **dict.fromkeys(("add", "sub", "copy", "slice_scatter", "select_scatter", "as_strided_scatter"), (0, 1)),
-    **dict.fromkeys(("masked_fill", "index_put", "constant_pad_nd"), (0, 2)),
+    **dict.fromkeys(("masked_fill", "index_put", "_unsafe_index_put", "constant_pad_nd"), (0, 2)),
     "where": (1, 2),
-    "index_add": (0, 3),
+    **dict.fromkeys(("index_add", "scatter", "scatter_add"), (0, 3)),
 }
 
 
@@ -49,9 +50,17 @@ _GELU_TANH = "tanh({T}(0.7978845608028654{f}) * {self} * (1 + {T}(0.044715{f}) *
 _GELU_TANH_RATE = "({T}(0.7978845608028654{f}) * (1 + {T}(0.134145{f}) * {self} * {self}))"
 _MISH_TANH = "tanh(log1p(exp({self})))"
 FUNCTIONS = (
-    *("sqrt", "exp", "expm1", "log", "log1p", "erf", "floor", "ceil"),
-    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"),
+    *("sqrt", "exp", "expm1", "log", "log1p", "erf", "floor", "ceil", "trunc", "rint"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+    *("exp2", "log2", "log10", "erfc"),
 )
+_REMAINDER = "fmod({self}, {other})"
+_SIGNS_DIFFER = "({self} < 0 && {other} > 0 || {self} > 0 && {other} < 0)"
+_TRUNCATED_QUOTIENT = "rint(({self} - " + _REMAINDER + ") / {other})"
+_QUOTIENTS = {
+    "trunc": "trunc({self} / {other})",
+    "floor": f"{_TRUNCATED_QUOTIENT} - {{T}}({_REMAINDER} != 0 && {_SIGNS_DIFFER})",
+}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _POWERS = {
     0: "1",
@@ -76,6 +85,7 @@ LOGICAL = {
     **dict.fromkeys(("bitwise_and", "logical_and"), "{self} != 0 && {other} != 0"),
     **dict.fromkeys(("bitwise_or", "logical_or"), "{self} != 0 || {other} != 0"),
     **dict.fromkeys(("bitwise_not", "logical_not"), "{self} == 0"),
+    **dict.fromkeys(("bitwise_xor", "logical_xor"), "{T}({self} != 0) != {T}({other} != 0)"),
     "copy": "{src}",
     "where": "{condition} != 0 ? {self} : {other}",
 }
@@ -95,6 +105,11 @@ ARITHMETIC = {
     "div": "{self} / {other}",
     "addcmul": "{self} + {value} * {tensor1} * {tensor2}",
     "addcdiv": "{self} + {value} * {tensor1} / {tensor2}",
+    "round": "rint({self})",
+    "fmod": _REMAINDER,
+    "remainder": f"{_REMAINDER} != 0 && {_SIGNS_DIFFER} ? {_REMAINDER} + {{other}} : {_REMAINDER}",
+    "floor_divide": _QUOTIENTS["floor"],
+    "isnan": "{self} != {self}",
     "atan2": "atan2({self}, {other})",
     "neg": "-{self}",
     "abs": "fabs({self})",
@@ -127,6 +142,17 @@ ARITHMETIC = {
 }
 
 
+# The templates that also give PyTorch's result for integers which floats hold exactly.
+INTEGER_SAFE = (
+    *("add", "sub", "rsub", "mul", "div", "neg", "abs", "sign", "sgn", "fmod", "remainder", "floor_divide"),
+    *("clamp", "clamp_min", "clamp_max", "maximum", "minimum", "where", "masked_fill", "fill", "copy", "_to_copy"),
+)
+
+
+def is_elementwise(name: str, arguments: dict[str, Any]) -> bool:
+    return template(name, arguments, boolean=False) is not None
+
+
 def needs_no_library(name: str) -> bool:
     """Whether PyTorch runs the operator as plain kernels, with no workspace and no wait for the device."""
     others = (*COPIES, *CONCATS, *SLICE_SCATTERS, *REDUCTIONS, "clamp", "clamp_min", "clamp_max", "_unsafe_view")
@@ -137,7 +163,9 @@ def template(name: str, arguments: dict[str, Any], boolean: bool) -> str | None:
     """Return the C template of an elementwise call, or None if no kernel can be generated for the call."""
     if name in LOGICAL or boolean:
         return LOGICAL.get({"mul": "logical_and", "add": "logical_or"}.get(name, name))
-    if arguments.get("rounding_mode") is not None:
+    if (mode := arguments.get("rounding_mode")) is not None:
+        return _QUOTIENTS[mode]
+    if arguments.get("decimals"):
         return None
     if arguments.get("approximate") == "tanh":
         return _APPROXIMATIONS.get(name)

@@ -30,6 +30,12 @@ _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 Variable = tuple[Any, Any]  # a dict and a key, a sequence and an index, or any other object and an attribute
 
 
+class StandIn:
+    """What a variable holds for the length of one call. To a snapshot, as in another thread, it is the `origin`."""
+
+    origin: Any
+
+
 class ClosureSnapshot:
     def __init__(self, f: Any, args: tuple[Any, ...]) -> None:
         self._variables: list[tuple[Variable, str, Any]] = []
@@ -37,6 +43,7 @@ class ClosureSnapshot:
         self._arrays: list[tuple[Array, str, Array]] = []
         self._own: set[int] | None = None  # the ids of the variables that `f` rebinds, once that is known
         self._displaced: list[tuple[Variable, Any, Any]] | None = None  # in `restored`: the old and the present value
+        self._ignored: list[Variable] = []  # whose changes `first_change` overlooks
         self._room = _MAX_ITEMS_IN_ALL
         self._pending = deque([(f, "", 0), (args, "args", 0)])
         visited = {}
@@ -52,11 +59,30 @@ class ClosureSnapshot:
     def first_change(self) -> str | None:
         """The name of a variable that has changed since the snapshot, if any has."""
         for variable, path, value in self._variables:
-            if value_of(variable) is not value:
+            if value_of(variable) is not value and not self._is_ignored(variable):
                 return path
         resized = (path for container, path, length in self._lengths if len(container) != length)
         rewritten = (path for array, path, copy in self._arrays if array.tobytes() != copy.tobytes())
         return next(itertools.chain(resized, rewritten), None)
+
+    def changed_numbers(self) -> list[tuple[int, str]]:
+        """The position and the name of each variable that has changed from one Python number to another."""
+        changed = [(place, x) for place, x in enumerate(self._variables) if value_of(x[0]) is not x[2]]
+        numbers = [(place, x) for place, x in changed if {type(x[2]), type(value_of(x[0]))} <= {int, float}]
+        distinct = {(id(x[0][0]), x[0][1]): (place, x[1]) for place, x in numbers if not self._is_ignored(x[0])}
+        return list(distinct.values())
+
+    def numbers_at(self, places: list[tuple[int, str]]) -> list[Variable]:
+        """The variables that `changed_numbers` gave for an alike snapshot, or none unless all are found."""
+        entries = [x for place, name in places for x in self._variables[place : place + 1] if x[1] == name]
+        found = [variable for variable, _, _ in entries if type(value_of(variable)) in (int, float)]
+        return found if len(found) == len(places) else []
+
+    def ignore(self, variables: list[Variable]) -> None:
+        self._ignored = variables
+
+    def _is_ignored(self, variable: Variable) -> bool:
+        return any(container is variable[0] and key == variable[1] for container, key in self._ignored)
 
     def refresh(self) -> None:
         """Take every variable's present value as the one to go back to."""
@@ -67,7 +93,7 @@ class ClosureSnapshot:
         """Give every variable its value from the snapshot."""
         for variable, _, value in self._variables:
             if value_of(variable) is not value:
-                _set(variable, value)
+                set_value(variable, value)
         for array, _, copy in self._arrays:
             _overwrite(array, copy)
 
@@ -135,13 +161,13 @@ class ClosureSnapshot:
             if (present := value_of(variable)) is not value or self._is_own(variable):
                 self._displaced.append((variable, value, present))
             if present is not value:
-                _set(variable, value)
+                set_value(variable, value)
 
     def _give_back(self) -> None:
         displaced, self._displaced = self._displaced or [], None
         for variable, value, present in reversed(displaced):
             if (now := value_of(variable)) is not present and (now is value or self._is_own(variable)):
-                _set(variable, present)
+                set_value(variable, present)
 
     def tensor_names(self) -> dict[int, str]:
         """The shortest path from `f` to each tensor, by the tensor's id."""
@@ -274,6 +300,11 @@ def _overwrite(array: Array, values: Array) -> None:
 
 
 def value_of(variable: Variable) -> Any:
+    value = raw_value_of(variable)
+    return value.origin if issubclass(type(value), StandIn) else value
+
+
+def raw_value_of(variable: Variable) -> Any:
     container, key = variable
     if isinstance(container, dict):
         return dict.get(container, key, _MISSING)
@@ -285,7 +316,7 @@ def value_of(variable: Variable) -> Any:
         return _MISSING
 
 
-def _set(variable: Variable, value: Any) -> None:
+def set_value(variable: Variable, value: Any) -> None:
     container, key = variable
     if isinstance(container, dict):
         container[key] = value

@@ -55,6 +55,10 @@ class AccuracyWarning(UserWarning):
     _kind = "accuracy"
 
 
+class PerformanceWarning(UserWarning):
+    """A solve that repeats stays eager, because of something in `f` that can be rewritten."""
+
+
 def warn_accuracy(message: str, kind: str = "accuracy") -> None:
     """Issue an `AccuracyWarning`. The audit files it under `kind`."""
     warning = AccuracyWarning(message)

@@ -12,7 +12,7 @@ from odeadjoint.core.closure import ClosureSnapshot
 from odeadjoint.core.cpu_kernels import OneDnnKernels, onednn_pays
 from odeadjoint.core.discovery import Edge, Watcher, needs_tracking, owner, walk_graph
 from odeadjoint.core.errors import FieldChanged
-from odeadjoint.core.flat_function import Adapter, FlatFunction, Mode, autocast_off
+from odeadjoint.core.flat_function import Adapter, FlatFunction, Mode, Tracing, autocast_off
 from odeadjoint.core.history_check import HistoryCheck
 from odeadjoint.core.host import unit_of, widened
 from odeadjoint.core.inference import CopiesOfInferenceTensors
@@ -128,13 +128,18 @@ class EagerField:
         if probe := self._first_probe:
             self._first, self._first_probe = (self._result(t, y, probe[0]), probe[1]), None
 
-    def dry_run(self, t: Tensor, y: Tensor, mode: Mode) -> list[Tensor]:
+    def dry_run(self, t: Tensor, y: Tensor, mode: Mode, tracing: Tracing) -> list[Tensor]:
         """Call `f` as `probe` would, but learn nothing from it."""
         self.guard.before_first_call()
         self.usage.slopes += 1
         leaves = [x.detach().requires_grad_(self.collecting) for x in self.function.layout.leaves_of(_lent(y))]
-        with torch.autograd.set_multithreading_enabled(False), torch.set_grad_enabled(self.collecting):
+        with torch.autograd.set_multithreading_enabled(False), torch.set_grad_enabled(self.collecting), self.function.traced(tracing):
             return self.function.on_leaves(t, leaves, mode)
+
+    def advance_counters(self) -> None:
+        """Add to the counters of `f` the evaluations that compiled code has made."""
+        if self.function.counters:
+            self.function.counters.advance_to(self.usage.slopes + self.usage.linearizations - self.function.calls)
 
     def assume(
         self,

@@ -9,11 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from odeadjoint.core.counters import EvaluationCounters
+from odeadjoint.core.value_reads import Path, on_every_path
+from contextlib import contextmanager
+from collections.abc import Iterator
+from typing import NamedTuple
 from odeadjoint.core.effects import Draws
 from odeadjoint.core.interrupts import interruptible
 from odeadjoint.core.layout import Layout, Leaf
 from odeadjoint.core.switches.holding import HeldCall, Holding
 from odeadjoint.core.switches.table import Switches
+from odeadjoint.core.switches.sites import Site
 from odeadjoint.core.switches.watch import SwitchOptions, SwitchWatch
 from odeadjoint.core.torch_private import version
 
@@ -52,6 +58,13 @@ Adapter = Callable[[Callable[..., Any]], Callable[..., Any]]
 Mode = Callable[[list[Tensor]], AbstractContextManager[Any]]
 
 
+class Tracing(NamedTuple):
+    """How `f` is called when the call must show all that any call can do."""
+
+    takes_every_path: bool = False  # as in `on_every_path`
+    observe: Callable[[list[Tensor]], None] = lambda results: None  # told the results of each path
+
+
 class HoldsItself(ABC):
     """An adapted `f` that holds the switches on its own, because it calls the user's code in another frame."""
 
@@ -76,12 +89,21 @@ class FlatFunction:
     ) -> None:
         self.watch = SwitchWatch(switches)
         self._f, self._args, self.layout = adapt(f) if adapt else f, args, layout
-        self.site = site_of(f)
+        self.site, self._given = site_of(f), f
         self.autocast = autocast_dtype(layout.device)
         self.set_inner_dtype(None)
         self.draws: Draws | None = None  # set if `f` is random, to make it deterministic
         self.inference: Callable[[], Any] = nullcontext  # replaced if tensors from inference mode get in the way
         self.last_time: Tensor | None = None
+        self.calls = 0  # of `f` itself
+        self.counters = EvaluationCounters()
+        self.tracing: Tracing | None = None  # while calls stand for those of compiled code
+        self.paths: list[Path] = []  # of the latest call that took every path
+
+    def definition(self) -> Site | None:
+        """Return where `f` is defined, if it is Python code."""
+        code = getattr(getattr(self._given, "forward", self._given), "__code__", None)
+        return code and Site(code, 0, code.co_firstlineno)
 
     def set_inner_dtype(self, dtype: torch.dtype | None) -> None:
         """Record the 16-bit dtype, if any, to which `f` itself rounds the state and the time, and update `eps`."""
@@ -89,6 +111,14 @@ class FlatFunction:
         dtypes = {leaf.dtype.to_real() for leaf in self.layout.leaves} | {x for x in (self.autocast, dtype) if x}
         self.eps = max(torch.finfo(x).eps for x in dtypes)
         self.uses_float16 = torch.float16 in dtypes
+
+    @contextmanager
+    def traced(self, tracing: Tracing) -> Iterator[None]:
+        self.tracing = tracing
+        try:
+            yield
+        finally:
+            self.tracing = None
 
     def __call__(self, t: Tensor, y: Tensor) -> Tensor:
         return self.flatten(self.on_leaves(t, self.layout.leaves_of(y)))
@@ -108,6 +138,20 @@ class FlatFunction:
 
     def on_leaves(self, t: Tensor, leaves: list[Tensor], mode: Mode = nullcontext) -> list[Tensor]:
         """Call `f` on the leaves of a state. Returns the slope of each leaf, and then any readings of switches."""
+        if self.tracing and self.tracing.takes_every_path:
+            results, self.paths = on_every_path(partial(self._on_forced_path, mode), t, leaves, self.watch.is_surveying)
+            return results
+        return self._on_one_path(mode, t, leaves)
+
+    def _on_forced_path(self, mode: Mode, forcing: Callable[[], Any], t: Tensor, leaves: list[Tensor]) -> list[Tensor]:
+        @contextmanager
+        def both(inputs: list[Tensor]) -> Iterator[None]:
+            with forcing(), mode(inputs):
+                yield
+
+        return self._on_one_path(both, t, leaves)
+
+    def _on_one_path(self, mode: Mode, t: Tensor, leaves: list[Tensor]) -> list[Tensor]:
         is_held = self.watch.is_surveying or (self.watch.slots and t.shape[1] > 1)
         self.last_time = time = self.layout.time_of(t[:, :1] if is_held else t)
         writes = sum(map(version, (t, *leaves)))
@@ -119,11 +163,14 @@ class FlatFunction:
             results = self._call(mode, [time, *leaves])
         if sum(map(version, (t, *leaves))) != writes:
             raise ValueError("f must not change t or y in place. Work on a clone.")
+        if self.tracing:
+            self.tracing.observe(results)
         return results
 
     def _call(self, mode: Mode, inputs: list[Tensor], switches: Switches | None = None, levels: Any = None) -> Any:
         same_draws = self.draws.repeated() if self.draws else nullcontext()
-        with self._precision(), same_draws, self.inference():
+        counting, self.calls = self.counters.watched() if self.tracing and self.counters else nullcontext(), self.calls + 1
+        with self._precision(), same_draws, self.inference(), counting:
             t, state = inputs[0], self.layout.assemble(inputs[1:])
             if switches:
                 with mode([*inputs, levels]):

@@ -4,6 +4,7 @@ The solver sees one real matrix of shape (rows, width). Each row has its own clo
 with shared steps has a single row and a per-sample solve has one for each sample.
 """
 
+import functools
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -46,7 +47,7 @@ class Layout:
         self._is_plain = len(tensors) == 1 and tensors[0].dtype == self.dtype and tensors[0].ndim > 0
         self._structure = _rebuild(y0, iter([None] * len(named)))
 
-    @property
+    @functools.cached_property
     def signature(self) -> Hashable:
         """Equal for states that are alike in all but their values."""
         return self.device, tuple(self.leaves), repr(self._structure)

@@ -29,3 +29,4 @@ def _find_parallel_region() -> Callable[..., object] | None:
 
 
 parallel_region = _find_parallel_region()  # `GOMP_parallel`, or None where it is absent or unsafe
+team_size = parallel_region and ctypes.cast(ctypes.CDLL(None).omp_get_num_threads, ctypes.c_void_p).value  # its address

@@ -36,6 +36,22 @@ class DispatchMode(TorchDispatchMode):
         return False
 
 
+def decomposition_of(operator: Operator) -> Callable[..., Any] | None:
+    """PyTorch's way to write `operator` with simpler ones, if it has one. Call that under `AtenOnly`."""
+    if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd"):
+        return operator.decompose
+    return torch._decomp.decomposition_table.get(operator)
+
+
+class AtenOnly(DispatchMode):
+    """Runs ATen's operators in place of the `prims` that some decompositions call."""
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return (func.impl_aten if func.namespace == "prims" else func)(*args, **(kwargs or {}))
+
+
 def next_node_number() -> int:
     """The number that this thread's next autograd node will get."""
     return torch._C._autograd._get_sequence_nr()  # type: ignore[attr-defined]
@@ -87,6 +103,11 @@ def storage_id(tensor: Tensor) -> int:
 
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
+
+
+def is_zero_tangent(tensor: Tensor) -> bool:
+    """Whether this is one of forward mode's zeros, which have no memory."""
+    return tensor._is_zerotensor()
 
 
 def vector_jacobian(

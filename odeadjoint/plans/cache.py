@@ -1,4 +1,4 @@
-"""Compiled fields by what they compute, and the rule for when compiling one pays."""
+"""Compiled fields by what they compute, and what is known of each call site."""
 
 import threading
 from collections.abc import Hashable
@@ -7,11 +7,13 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from odeadjoint.compiler.tracing.field_trace import CannotCompile, FieldTrace
+from odeadjoint.plans.budget import Budget, Deferred
 from odeadjoint.plans.guard import CompiledField, Guard
 from odeadjoint.plans.lru import LRU
+from odeadjoint.plans.resizing import Resizer
 
-_MAX_FIELDS = 8
-_SOLVES_BEFORE_RECOMPILING = 32  # keeps many alternating shapes from compiling over and over
+_CAPACITIES = {"graph": 8, "fused": 256}  # graphs hold buffers as large as a step's activations, and kernels do not
+_MOST_SITES = 256
 _WAITING = "a problem is compiled only once it repeats"
 
 
@@ -22,15 +24,41 @@ class Compiler(Protocol):
     chosen: str  # the reason, when "auto" chooses it
     context: Any  # hashable: all but the trace that the result depends on
 
-    def is_urgent(self, trace: FieldTrace) -> bool:
-        """Whether compiling pays even if the problem never repeats."""
+    def pays(self, trace: FieldTrace, budget: Budget, has_repeated: bool) -> bool:
+        """Whether "auto" should try to compile now. `has_repeated` says whether it has seen this very trace before."""
 
-    def compile(self, trace: FieldTrace, other_time: Tensor) -> CompiledField:
-        """Raises `CannotCompile` if that is impossible."""
+    def compile(self, trace: FieldTrace, other_time: Tensor, budget: Budget | None) -> CompiledField:
+        """Raises `CannotCompile` if that is impossible, or beyond the `budget`."""
+
+
+class CallSite:
+    """The solves of one `f` with one set of options, whatever their shapes."""
+
+    def __init__(self) -> None:
+        self.budget, self.resizer = Budget(), Resizer()
+        self.has_warned = False
+        self.refusals: LRU[CannotCompile] = LRU(_MOST_SITES)  # by trace. Another `f` may start alike, and be fine.
+        self._guards: LRU[tuple[Guard, bool]] = LRU(_MOST_SITES)  # with whether the last two solves did the same
+
+    def predict(self, shape: Hashable) -> Guard | None:
+        """The guard of what the last two solves with this state `shape` both did, if they did the same."""
+        guard, has_repeated = self._guards.get(shape) or (None, False)
+        return guard if has_repeated else None
+
+    def has_seen(self, shape: Hashable) -> bool:
+        return self._guards.get(shape) is not None
+
+    def observe(self, shape: Hashable, guard: Guard, trace: FieldTrace | None) -> None:
+        """Note a solve with this `trace`. None says that its guard has failed."""
+        last, _ = self._guards.get(shape) or (None, False)
+        self._guards.put(shape, (guard, bool(last and trace and last.matches(trace))))
+
+    def expect(self, shape: Hashable, guard: Guard) -> None:
+        self._guards.put(shape, (guard, True))
 
 
 class Cache:
-    """Compiled fields by trace, and for each call site the guard of its last solve."""
+    """Compiled fields by engine and trace, and the call sites."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -38,55 +66,39 @@ class Cache:
 
     def clear(self) -> None:
         with self._lock:
-            self.fields: LRU[CompiledField] = LRU(_MAX_FIELDS)
-            self.repeated: LRU[Any] = LRU(_MAX_FIELDS)  # solves that may be recorded
-            self._refusals: LRU[str] = LRU(256)
-            self._countdowns: LRU[int] = LRU(256)  # eager solves left until "auto" compiles
-            self._guards: LRU[tuple[Guard, bool]] = LRU(256)  # with whether the last two solves did the same
+            self.fields = {name: LRU[CompiledField](count) for name, count in _CAPACITIES.items()}
+            self.repeated = {name: LRU[Any](count) for name, count in _CAPACITIES.items()}  # see api/repeated.py
+            self._seen: LRU[bool] = LRU(_MOST_SITES)  # traces that "auto" has not compiled
+            self._sites: LRU[CallSite] = LRU(_MOST_SITES)
 
-    def find(self, key: Hashable) -> CompiledField | None:
+    def site(self, key: Hashable) -> CallSite:
         with self._lock:
-            return self.fields.get(key)
+            if (site := self._sites.get(key)) is None:
+                self._sites.put(key, site := CallSite())
+        return site
+
+    def find(self, compiler: Compiler, trace: FieldTrace) -> CompiledField | None:
+        with self._lock:
+            return self.fields[compiler.name].get((trace.signature, compiler.context))
 
     def compile(
-        self,
-        key: Hashable,
-        site: Hashable,
-        compiler: Compiler,
-        trace: FieldTrace,
-        other_time: Tensor,
-        defer_compile: bool,
+        self, site: CallSite, compiler: Compiler, trace: FieldTrace, other_time: Tensor, is_optional: bool
     ) -> CompiledField:
-        """Raises `CannotCompile` if that is impossible, or if `defer_compile` and the problem has not yet repeated."""
-        self._require_worthwhile(key, site, defer_compile and not compiler.is_urgent(trace))
+        """Raises `CannotCompile` if that is impossible, or if it `is_optional` and would not pay yet."""
+        key = trace.signature, compiler.context
+        with self._lock:
+            refusal, has_repeated = site.refusals.get(key), bool(self._seen.get(key))
+            self._seen.put(key, True)
+        if refusal and not (isinstance(refusal, Deferred) and site.budget.can_afford(refusal.seconds)):
+            raise refusal.again()
+        if is_optional and not compiler.pays(trace, site.budget, has_repeated):
+            raise Deferred(_WAITING)
         try:
-            compiled = compiler.compile(trace, other_time)
+            compiled = compiler.compile(trace, other_time, site.budget if is_optional else None)
         except CannotCompile as refusal:
             with self._lock:
-                self._refusals.put((key, site), str(refusal))  # another `f` may start alike, and be fine
+                site.refusals.put(key, refusal.again())
             raise
         with self._lock:
-            if (evicted := self.fields.put(key, compiled)) is not None:
-                self._countdowns.put(evicted, _SOLVES_BEFORE_RECOMPILING)
+            self.fields[compiler.name].put(key, compiled)
         return compiled
-
-    def predict(self, site: Hashable) -> Guard | None:
-        """The guard of what the last two solves from `site` both did, if they did the same."""
-        with self._lock:
-            guard, has_repeated = self._guards.get(site) or (None, False)
-        return guard if has_repeated else None
-
-    def observe(self, site: Hashable, guard: Guard, trace: FieldTrace | None) -> None:
-        """Note a solve from `site` with this `trace`. None says that its guard has failed."""
-        with self._lock:
-            last, _ = self._guards.get(site) or (None, False)
-            self._guards.put(site, (guard, bool(last and trace and last.matches(trace))))
-
-    def _require_worthwhile(self, key: Hashable, site: Hashable, defer_compile: bool) -> None:
-        with self._lock:
-            if refusal := self._refusals.get((key, site)):
-                raise CannotCompile(refusal)
-            countdown = self._countdowns.get(key)
-            if defer_compile and countdown != 0:
-                self._countdowns.put(key, (countdown or 1) - 1)
-                raise CannotCompile(_WAITING)

@@ -12,7 +12,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from odeadjoint.core.backward_guard import Evaluation
+from odeadjoint.core.counters import CounterRead
 from odeadjoint.core.field import EagerField
+from odeadjoint.core.flat_function import Tracing
+from odeadjoint.core.value_reads import TooManyPaths
 from odeadjoint.core.torch_private import hooks_registered, version
 
 _PLAIN = frozenset(
@@ -27,7 +30,7 @@ class _Departed(BaseException):
 class CallTrace(TorchFunctionMode):
     """The functions in one call of `f`. If it is complete, equal `entries` mean that two calls did the same."""
 
-    def __init__(self, field: EagerField, t: Tensor, y: Tensor, expected: list[Any] | None) -> None:
+    def __init__(self, field: EagerField, t: Tensor, y: Tensor, expected: list[Any] | None, has_branches: bool) -> None:
         super().__init__()
         self._expected = expected
         self.entries: list[Any] = [field.state_requires_grad, field.function.autocast]
@@ -38,11 +41,10 @@ class CallTrace(TorchFunctionMode):
         hooks = hooks_registered()
         try:
             t = field.watch.widened(t)
-            slopes = field.dry_run(t, y, self._given)
-        except (Exception, _Departed):  # a trace knows which errors mean that `f` must be called in another way
+            slopes = field.dry_run(t, y, self._given, Tracing(has_branches, self._describe))
+        except (Exception, _Departed, CounterRead, TooManyPaths):  # a trace knows which errors mean that `f` must be called in another way
             self.is_complete = False
             return
-        self._describe(slopes)
         is_pure = hooks_registered() == hooks and field.guard.closure.first_change() is None
         self.is_complete &= is_pure and not any(map(version, self._made[len(slopes) + 1 :]))
         self.spot_check = Evaluation(t, y, field.function.flatten([x.detach() for x in slopes]))

@@ -1,5 +1,6 @@
 """The plan that compiles a whole solve into one kernel, and its gradient into another."""
 
+import copy
 import math
 from collections.abc import Callable
 from functools import cached_property
@@ -11,11 +12,14 @@ from torch import Tensor
 
 from odeadjoint.compiler.operators import needs_no_library
 from odeadjoint.compiler.per_row.compiled import BoundKernels, FusedField
+from odeadjoint.compiler.per_row.instructions import RowProgram
+from odeadjoint.compiler.tracing.program import Program
 from odeadjoint.compiler.targets.target import Graphs
 from odeadjoint.compiler.tracing.field_trace import FieldTrace
 from odeadjoint.compiler.tracing.traced_field import TracedField
 from odeadjoint.core.field import EagerField
 from odeadjoint.core.host import Array
+from odeadjoint.core.vector_field import Usage
 from odeadjoint.plans.eager import HostLoops, in_place_of_compiled
 from odeadjoint.plans.fused_tape import FusedTape
 from odeadjoint.sensitivity import memory
@@ -36,10 +40,17 @@ class FusedKernels:
     graphs: Graphs | None = None
 
     def __init__(
-        self, field: FusedField, trace: FieldTrace, other_time: Tensor, activation_bytes: int, is_asynchronous: bool
+        self,
+        field: FusedField,
+        trace: FieldTrace,
+        other_time: Tensor,
+        activation_bytes: int,
+        is_asynchronous: bool,
+        check_size: Callable[[RowProgram], None] | None,
     ) -> None:
         self.field, self.activation_bytes, self.is_asynchronous = field, activation_bytes, is_asynchronous
-        (self.program, self.literals), self.parameters = trace.verified_program(other_time), trace.parameters
+        self.traced: tuple[Program, list[Tensor]] | None = trace.verified_program(other_time)  # unless it was resized
+        self.parameters, self._check_size, self._operators = trace.parameters, check_size, trace.shapeless_signature()
         around = [*field.program.prologue.ops, *field.program.epilogue.ops]
         is_plain = all(op.name != "as_strided" if op.is_view else needs_no_library(op.name) for op in around)
         self.can_be_recorded = is_plain and all(x.device == field.like.device for x in field.literals)
@@ -47,18 +58,33 @@ class FusedKernels:
     def plan(self, constants: list[Tensor], field: EagerField, check: Callable[[], None] | None) -> "FusedPlan":
         return FusedPlan(self, constants, field, check)
 
+    def differs_only_in_rows(self, other: Any) -> bool:
+        is_alike = isinstance(other, FusedKernels) and self._operators == other._operators
+        is_alike = is_alike and self.field.program.geometry.rows != other.field.program.geometry.rows
+        return is_alike and self.field.program.differs_only_in_rows(other.field.program)
+
+    def for_rows(self, rows: int) -> "FusedKernels":
+        twin = copy.copy(self)
+        twin.field, twin.traced = self.field.for_rows(rows), None
+        twin.activation_bytes = self.activation_bytes * rows // self.field.program.geometry.rows
+        if self._check_size:
+            self._check_size(twin.field.program)
+        return twin
+
 
 class _TracedPlan(HostLoops):
-    """Runs the trace of `f` one operator at a time."""
+    """Runs the trace of `f` one operator at a time, or `f` itself if this batch size has no trace."""
 
     def __init__(self, compiled: FusedKernels, constants: list[Tensor], field: EagerField) -> None:
         self._compiled, self._constants, self._field = compiled, constants, field
         self.differentiable, self.activation_bytes = bool(compiled.field.program.backward), compiled.activation_bytes
 
     @cached_property
-    def _f(self) -> TracedField:
-        compiled, constants = self._compiled, [x.detach() for x in self._constants]
-        f = TracedField(compiled.program, [*constants, *compiled.literals], compiled.parameters)
+    def _f(self) -> Any:
+        if self._compiled.traced is None:
+            return self._field
+        (program, literals), constants = self._compiled.traced, [x.detach() for x in self._constants]
+        f = TracedField(program, [*constants, *literals], self._compiled.parameters)
         f.usage = self._field.usage
         return f
 
@@ -142,7 +168,8 @@ class FusedPlan(_TracedPlan):
         problem, y0_gradient = tape.problem, torch.empty_like(tape.problem.y0)
         launches = (x._replace(cotangent=cotangent, y0_gradient=y0_gradient) for x in tape.launches())
         found, h_lambda = self._kernels.sweep(launches)
-        problem.field.usage.vjps += tape.evaluations(0 if problem.no_wait else tape.step_count, is_forward=False)
+        count = tape.evaluations(0 if problem.no_wait else tape.step_count, is_forward=False)
+        problem.field.usage.add(Usage(linearizations=count, vjps=count))
         problem.field.usage.per_step = problem.field.usage.per_attempt
         pairs = zip(found, problem.field.parameters, strict=True)
         return Gradients(y0_gradient, [torch.zeros_like(x) if grad is None else grad for grad, x in pairs], h_lambda)

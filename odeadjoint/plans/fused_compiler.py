@@ -1,5 +1,6 @@
 """Compiling a trace for the fused engine."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +12,11 @@ from odeadjoint.compiler.targets.nvidia import is_nvidia, require_nvrtc
 from odeadjoint.compiler.targets.target import Target
 from odeadjoint.compiler.tracing.field_trace import CannotCompile, FieldTrace
 from odeadjoint.core.field import EagerField
+from odeadjoint.plans.budget import BUILDING_SECONDS, Budget
 from odeadjoint.plans.fused import FusedKernels
 
 NEEDS_CPU_OR_NVIDIA = "the kernels need a CPU or an NVIDIA GPU"
+_built: set[int] = set()  # the hashes of the sources that this process has built
 
 
 class FusedCompiler:
@@ -28,16 +31,28 @@ class FusedCompiler:
         self._target = find_target(layout.device, layout.dtype)
         self.context: Any = (self._target, job.scheme, layout.per_sample, is_optional)
 
-    def is_urgent(self, trace: FieldTrace) -> bool:
-        return eligibility.pays_at_once(self._job, trace, self._field)
+    def pays(self, trace: FieldTrace, budget: Budget, has_repeated: bool) -> bool:
+        """The kernels serve any sizes, so it is enough that the call site repeats, or that this solve is long."""
+        seconds = budget.evaluation_seconds * eligibility.usual_evaluations(self._job, self._field)
+        return has_repeated or budget.solves > 1 or seconds > BUILDING_SECONDS
 
-    def compile(self, trace: FieldTrace, other_time: Tensor) -> FusedKernels:
+    def compile(self, trace: FieldTrace, other_time: Tensor, budget: Budget | None) -> FusedKernels:
+        if budget:
+            budget.spend_on_lowering()
         job = self._job.holding(trace)
         program, literals = eligibility.plan(job, trace, self._field, other_time)
-        if self._is_optional:
-            eligibility.require_worthwhile(program, job, other_time.device.type)
-        fused = FusedField(program, literals, job.scheme, self._target, trace.inputs[1])
-        return FusedKernels(fused, trace, other_time, self._field.activation_bytes, self._target.is_asynchronous)
+        check = partial(eligibility.require_worthwhile, job=job, device_type=other_time.device.type)
+        check = check if self._is_optional else None
+        if check:
+            check(program)
+        fused = FusedField(program, literals, job.scheme, self._target, trace.inputs[1], partial(_approve, budget))
+        return FusedKernels(fused, trace, other_time, self._field.activation_bytes, self._target.is_asynchronous, check)
+
+
+def _approve(budget: Budget | None, source: str) -> None:
+    if budget:
+        budget.spend_on_building(0.0 if hash(source) in _built else BUILDING_SECONDS)
+    _built.add(hash(source))
 
 
 def find_target(device: torch.device, dtype: torch.dtype) -> Target:

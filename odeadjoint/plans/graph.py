@@ -10,13 +10,14 @@ import numpy as np
 from torch import Tensor
 
 from odeadjoint.compiler.targets.target import Graphs
-from odeadjoint.compiler.tracing.field_trace import FieldTrace
+from odeadjoint.compiler.tracing.field_trace import CannotCompile, FieldTrace
 from odeadjoint.core.capture import is_capturing
 from odeadjoint.core.field import EagerField
 from odeadjoint.core.host import upload
 from odeadjoint.core.interrupts import allow_interrupt
 from odeadjoint.plans import no_wait
 from odeadjoint.plans.batched import BatchedPlan
+from odeadjoint.plans.budget import BUILDING_SECONDS, Budget
 from odeadjoint.plans.device_loop import Control, DeviceLoop, Move, output_arguments
 from odeadjoint.plans.eager import in_place_of_compiled
 from odeadjoint.plans.graph_cache import GraphCache, library_settings
@@ -237,6 +238,12 @@ class GraphField:
     def plan(self, constants: list[Tensor], field: EagerField, check: Callable[[], None] | None) -> GraphPlan:
         return GraphPlan(self._cache, self._settings, constants, field, check)
 
+    def differs_only_in_rows(self, other: Any) -> bool:
+        return False
+
+    def for_rows(self, rows: int) -> "GraphField":
+        raise CannotCompile("graphs serve one shape alone")
+
 
 class GraphCompiler:
     name = "graph"
@@ -246,11 +253,14 @@ class GraphCompiler:
         self._graphs = graphs
         self.context: Any = (graphs, library_settings())
 
-    def is_urgent(self, trace: FieldTrace) -> bool:
-        return False
+    def pays(self, trace: FieldTrace, budget: Budget, has_repeated: bool) -> bool:
+        """Graphs serve one shape alone."""
+        return has_repeated
 
-    def compile(self, trace: FieldTrace, other_time: Tensor) -> GraphField:
+    def compile(self, trace: FieldTrace, other_time: Tensor, budget: Budget | None) -> GraphField:
         program, literals = trace.verified_program(other_time)
         with self._graphs.lock:
             self._graphs.check_capture(lambda: program.run([*trace.inputs, *trace.constants, *literals]))
+        if budget:
+            budget.spend_on_building(BUILDING_SECONDS)
         return GraphField(GraphCache(trace, program, literals, self._graphs), self.context[1])

@@ -26,8 +26,8 @@ class LRU(Generic[V]):
 
     def put(self, key: Hashable, value: V) -> Hashable | None:
         """Returns the key that was dropped to make room, if one was."""
+        self._entries.pop(key, None)
         self._entries[key] = value
-        self._entries.move_to_end(key)
         return self._entries.popitem(last=False)[0] if len(self._entries) > self._capacity else None
 
     def drop(self, is_useless: Callable[[V], bool]) -> None:

@@ -104,9 +104,6 @@ class RecordingSlot:
         """The recording for `key`, unless it is in use or not worth making yet. `record` may raise `CannotCompile`."""
         with self._lock:
             self._repeats, self._last_key = self._repeats + 1 if key == self._last_key else 0, key
-            if self._pause:
-                self._pause -= 1
-                return None
             if self._recording is None or key != self._key:
                 if self._repeats < self._patience:
                     return None
@@ -114,8 +111,15 @@ class RecordingSlot:
             if self._recording is None or self._lease():
                 return None
             lease = Lease(self._recording)
-            self._lease, self._uses = weakref.ref(lease), self._uses + 1
+            self._lease = weakref.ref(lease)
             return lease
+
+    def is_paused(self) -> bool:
+        """Count a solve, and return whether it falls in a pause."""
+        with self._lock:
+            self._pause -= 1
+            self._uses += self._pause < 0
+            return self._pause >= 0
 
     def pause(self) -> None:
         """Note that a replay was wasted."""

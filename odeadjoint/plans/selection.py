@@ -9,14 +9,16 @@ import torch
 from torch import Tensor
 
 from odeadjoint.compiler.fallback import forget_refusals
-from odeadjoint.compiler.per_row.eligibility import Job, is_candidate
+from odeadjoint.compiler.per_row.eligibility import Job
 from odeadjoint.compiler.targets.nvidia import is_nvidia, require_nvrtc
 from odeadjoint.compiler.targets.target import Graphs
 from odeadjoint.compiler.tracing.field_trace import CannotCompile, FieldTrace
 from odeadjoint.core.field import EagerField
 from odeadjoint.core.torch_private import current_stream_handle
 from odeadjoint.core.vector_field import Mispredicted
-from odeadjoint.plans.cache import Cache, Compiler
+from odeadjoint.core.errors import PerformanceWarning, warn_caller
+from odeadjoint.plans.budget import Deferred, evaluation_seconds
+from odeadjoint.plans.cache import Cache, CallSite, Compiler
 from odeadjoint.plans.eager import EagerPlan
 from odeadjoint.plans.fused_compiler import FusedCompiler
 from odeadjoint.plans.graph import GraphCompiler
@@ -28,7 +30,11 @@ from odeadjoint.sensitivity.schedule import forget_schedules
 NEEDS_NVIDIA = "graphs need an NVIDIA GPU"
 NEEDS_AUTOGRAD = 'adjoint="direct" needs autograd to see every step'
 
+_REFUSALS_BEFORE_WARNING = 3
 _cache = Cache()
+
+
+Refusals = dict[str, CannotCompile]  # by engine
 
 
 class Spec(NamedTuple):
@@ -54,7 +60,8 @@ def clear_graph_cache() -> None:
     forget_schedules()
 
 
-def repeated_solves() -> LRU[Any]:
+def repeated_solves() -> dict[str, LRU[Any]]:
+    """For each engine, the solves that may take the short way."""
     return _cache.repeated
 
 
@@ -63,13 +70,13 @@ def select_plan(spec: Spec, field: EagerField, times: Tensor, y0: Tensor) -> Sel
 
     `times` are the start and another time at which `f` may be called.
     """
-    name, refusals = spec.engine, dict[str, str]()
+    name, refusals = spec.engine, dict[str, CannotCompile]()
     try:
         require_compiling_allowed(name, spec.fallback_reason, y0.numel())
         compilers = _compilers(name, field, spec.job, refusals)
         if compilers and (chosen := _compiled_plan(spec, compilers, field, times, y0, refusals)):
             return chosen
-        reason = explain(refusals.get(name) or refusals["graph"], refusals.get("fused"))
+        reason = explain(str(refusals.get(name) or refusals["graph"]), refusals.get("fused"))
     except CannotCompile as refusal:
         reason = str(refusal)
     if name not in ("auto", "eager"):
@@ -78,8 +85,8 @@ def select_plan(spec: Spec, field: EagerField, times: Tensor, y0: Tensor) -> Sel
     return Selection(EagerPlan(field), reason)
 
 
-def explain(reason: str, not_fused: str | None) -> str:
-    return reason if not_fused in (None, reason) else f"{reason}. It is not fused, because {not_fused}"
+def explain(reason: str, not_fused: object) -> str:
+    return reason if not_fused is None or str(not_fused) == reason else f"{reason}. It is not fused, because {not_fused}"
 
 
 def require_compiling_allowed(name: str, fallback_reason: str, state_size: int) -> None:
@@ -110,53 +117,100 @@ def has_graphs(device: torch.device) -> bool:
     return False
 
 
-def _compilers(name: str, field: EagerField, job: Job, refusals: dict[str, str]) -> list[Compiler]:
+def _compilers(name: str, field: EagerField, job: Job, refusals: Refusals) -> list[Compiler]:
     """Those that may serve, fastest first."""
     layout, compilers = field.function.layout, list[Compiler]()
-    if name == "fused" or (name == "auto" and is_candidate(job, layout)):
+    if name != "graph":
         try:
             compilers.append(FusedCompiler(job, field, is_optional=name == "auto"))
         except CannotCompile as refusal:
-            refusals["fused"] = str(refusal)
+            refusals["fused"] = refusal.again()
     if name != "fused":
         try:
             compilers.append(GraphCompiler(find_graphs(layout.device)))
         except CannotCompile as refusal:
-            refusals["graph"] = str(refusal)
+            refusals["graph"] = refusal.again()
     return compilers
 
 
 def _compiled_plan(
-    spec: Spec, compilers: list[Compiler], field: EagerField, times: Tensor, y0: Tensor, refusals: dict[str, str]
+    spec: Spec, compilers: list[Compiler], field: EagerField, times: Tensor, y0: Tensor, refusals: Refusals
 ) -> Selection | None:
+    needs = field.collecting, field.needs_jacobian, field.watch.options[:2], y0.dtype
     contexts = tuple([x.context for x in compilers])
-    shapes, needs = (times.shape, y0.shape, y0.dtype), (field.collecting, field.needs_jacobian, field.watch.options[:2])
-    site = (field.function.site, shapes, needs, contexts, spec.engine, *refusals.values())
-    is_prepared = spec.is_prepared
-    if not (field.probed or is_prepared) and (guard := _cache.predict(site)) and (target := guard.target()):
-        # The GPU starts on what this call site did the last two times, while the host checks that it still does.
-        check = partial(_check, guard, site, field, target[1], times, y0)
-        return Selection(guard.plan(*target, field, check), guard.reason, guard)
-    trace, is_optional = FieldTrace(field, times[0], y0), spec.engine == "auto"
+    site = _cache.site((field.function.site, needs, contexts, spec.engine, *map(str, refusals.values())))
+    site.budget.note_solve(field.usage)
+    if not (field.probed or spec.is_prepared) and (predicted := _predicted_plan(site, field, times, y0)):
+        return predicted
+    is_optional = spec.engine == "auto" and not spec.is_prepared
+    if is_optional and site.budget.refusal and site.budget.skips_trace():
+        raise site.budget.refusal.again()
+    try:
+        chosen = _traced_plan(spec, compilers, site, FieldTrace(field, times[0], y0), field, times, refusals)
+    except CannotCompile as refusal:
+        _note_refusal(site, field, refusal if is_optional else None)
+        raise
+    last = None if chosen else refusals[compilers[-1].name]
+    _note_refusal(site, field, last if is_optional and last and last.rewrite else None)
+    return chosen
+
+
+def _predicted_plan(site: CallSite, field: EagerField, times: Tensor, y0: Tensor) -> Selection | None:
+    """The plan for what this call site did the last two times. It starts, and then the host checks that it still does."""
+    shape = field.function.layout.signature
+    if not site.has_seen(shape) and (resized := site.resizer.guard_for(field.function.layout)):
+        site.expect(shape, resized)
+    if not ((guard := site.predict(shape)) and (target := guard.target())):
+        return None
+    check = partial(_check, guard, site, shape, field, target[1], times, y0)
+    return Selection(guard.plan(*target, field, check), guard.reason, guard)
+
+
+def _traced_plan(
+    spec: Spec, compilers: list[Compiler], site: CallSite, trace: FieldTrace, field: EagerField, times: Tensor, refusals: Refusals
+) -> Selection | None:
+    y0, is_auto, is_prepared = trace.inputs[1], spec.engine == "auto", spec.is_prepared
+    site.budget.evaluation_seconds = evaluation_seconds(trace, field)
     for compiler in compilers:
-        key = (trace.signature, compiler.context)
         try:
-            if (compiled := _cache.find(key)) is None:
-                compiled = _cache.compile(key, site, compiler, trace, times[1].clone(), is_optional and not is_prepared)
+            if is_new := (compiled := _cache.find(compiler, trace)) is None:
+                compiled = _cache.compile(site, compiler, trace, times[1].clone(), is_auto and not is_prepared)
             elif trace.uses_host_values or is_prepared:
                 trace.repeated(times[1].clone())
         except CannotCompile as refusal:
-            refusals[compiler.name] = str(refusal)
+            refusals[compiler.name] = refusal.again()
+            if isinstance(refusal, Deferred):  # a slower engine must not take what this one is waiting for
+                refusals.update({x.name: refusal.again() for x in compilers if x.name not in refusals})
+                return None
             continue
+        assert compiled is not None
         cause = explain("the solve was prepared" if is_prepared else compiler.chosen, refusals.get("fused"))
-        guard = Guard(compiled, trace, field, cause if is_optional else f'engine="{compiler.name}" was requested')
+        guard = Guard(compiled, trace, field, cause if is_auto else f'engine="{compiler.name}" was requested', site.budget)
         if not is_prepared:
-            _cache.observe(site, guard, trace)
+            site.observe(field.function.layout.signature, guard, trace)
+        if is_new and compiler.name == "fused" and not is_prepared:
+            guard.learn_call_trace(trace, field, times, y0)
+            site.resizer.learn(field.function.layout, guard)
         return Selection(compiled.plan(trace.constants, field, None), guard.reason, guard, trace)
     return None
 
 
-def _check(guard: Guard, site: Hashable, field: EagerField, constants: list[Tensor], times: Tensor, y0: Tensor) -> None:
+def _check(
+    guard: Guard, site: CallSite, shape: Hashable, field: EagerField, constants: list[Tensor], times: Tensor, y0: Tensor
+) -> None:
     if not guard.check(field, constants, times, y0):
-        _cache.observe(site, guard, None)
+        site.observe(shape, guard, None)
         raise Mispredicted
+
+
+def _note_refusal(site: CallSite, field: EagerField, refusal: CannotCompile | None) -> None:
+    """Note what in `f` keeps an "auto" solve eager, if anything does. Once that has repeated, say how to change it."""
+    site.budget.note_refusal(refusal)
+    if refusal and refusal.rewrite and site.budget.refusals >= _REFUSALS_BEFORE_WARNING and not site.has_warned:
+        site.has_warned, place = True, refusal.site or field.function.definition()
+        warn_caller(
+            PerformanceWarning(
+                f"this solve repeats, but runs eagerly and so several times slower, because {refusal}"
+                f'{f", at {place}" if place else ""}. {refusal.rewrite}. engine="eager" accepts the cost.'
+            )
+        )

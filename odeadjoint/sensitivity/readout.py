@@ -140,6 +140,7 @@ class SweptReadout:
                 self._tape, outputs, cotangent.contiguous(), self._failed
             )
         self._on_backward(field.usage.evaluations - before, verdict)
+        field.advance_counters()
         pairs = zip(gradients.parameters, self._problem.parameters, strict=True)
         return [gradients.y0, *(as_gradient_of(x, total) for total, x in pairs)]
 

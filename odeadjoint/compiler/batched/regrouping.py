@@ -10,8 +10,8 @@ from torch import Tensor
 
 from odeadjoint.compiler.batched.access import resolve_views
 from odeadjoint.compiler.batched.split_k import MM_OR_SUM, sums_many_rows
-from odeadjoint.compiler.tracing.program import Meta, Op, Program, Ref, substitute
-from odeadjoint.compiler.tracing.rewrites import decompose
+from odeadjoint.compiler.tracing.program import Op, Program, Ref, substitute
+from odeadjoint.compiler.tracing.rewrites import decompose, with_strides
 
 _aten = torch.ops.aten
 _FULL_PRECISION = (torch.float32, torch.float64)  # narrower types would round their partial results
@@ -37,18 +37,13 @@ def run_regrouped(program: Program, inputs: Sequence[Tensor]) -> list[Any]:
     for op in program.ops:
         result, parts = op.results[0], decompose(op, metas) if _is_rewritable(op, program) else [op]
         if result is not None and (batches := sums.batches(result)):
-            values[result] = _with_strides(sums.add_up(batches, values), metas[result])
+            values[result] = with_strides(sums.add_up(batches, values), metas[result])
         elif parts != [op] and not any(part.operator in _LIBRARY_MATMULS for part in parts):
             for part in parts:
-                values.update({ref: _with_strides(x, metas[ref]) for ref, x in part.call(values.__getitem__)})
+                values.update({ref: with_strides(x, metas[ref]) for ref, x in part.call(values.__getitem__)})
         else:
             values.update(op.call(values.__getitem__))
     return [None if ref is None else values[ref] for ref in program.outputs]
-
-
-def _with_strides(x: Tensor, meta: Meta) -> Tensor:
-    """Return `x` with the strides that later views expect."""
-    return x if x.stride() == meta.stride else _aten.copy(x.new_empty_strided(meta.shape, meta.stride), x)
 
 
 def _is_rewritable(op: Op, program: Program) -> bool:
@@ -92,7 +87,7 @@ class _Sums:
             is_long = sums_many_rows(ops[0], firsts[0].shape)
             operand = torch.cat(firsts) if is_long else functools.reduce(torch.add, firsts)
             total = ops[0].operator(operand, *ops[0].args[1:])
-        return _with_strides(total, self._program.metas[view.root]).as_strided(view.shape, view.stride, view.offset)
+        return with_strides(total, self._program.metas[view.root]).as_strided(view.shape, view.stride, view.offset)
 
     def _terms(self, result: Ref, transposed: bool) -> Iterator[_Term]:
         for ref in self._producers[result].args:

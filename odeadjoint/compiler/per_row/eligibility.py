@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from odeadjoint.compiler.per_row.expansion import expanded
 from odeadjoint.compiler.per_row.field_source import Storage
 from odeadjoint.compiler.per_row.instructions import Geometry, RowProgram
 from odeadjoint.compiler.per_row.lowering.linearity import require_linear
@@ -13,7 +14,6 @@ from odeadjoint.compiler.per_row.lowering.roles import Roles
 from odeadjoint.compiler.per_row.source import trajectory_bytes
 from odeadjoint.compiler.tracing.field_trace import CannotCompile, FieldTrace
 from odeadjoint.compiler.tracing.program import Program
-from odeadjoint.compiler.tracing.rewrites import normal_form
 from odeadjoint.core.field import EagerField
 from odeadjoint.core.layout import Layout
 from odeadjoint.solvers.control import Control, Scheme
@@ -23,8 +23,10 @@ _MOST_INSTRUCTIONS = 2000  # more take too long to compile
 _MOST_WEIGHTS = 2**17
 _LITTLE_WORK, _MOST_WORK_ON_A_GPU = 512, 24_000  # operations in one row's evaluation
 _MOST_WORK_IN_STEP = 2**25  # in that of all rows
+_MOST_ROWS_ON_A_GPU = 4096  # that share their steps. Each block adds up the norms of all.
+_FEW_ROWS, _MOST_WORK_IN_FEW_ROWS = 4, 2**17
+_MOST_WORK_OFF_THE_DEVICE = 2**23  # in all rows' evaluation, for a state on MPS that the CPU's kernels take over
 _USUAL_STEPS = 20
-_COMPILING_SECONDS = 2.0
 
 
 class Job(NamedTuple):
@@ -39,11 +41,6 @@ class Job(NamedTuple):
         return self._replace(scheme=self.scheme._replace(slots=trace.slots, has_terms=trace.has_terms))
 
 
-def is_candidate(job: Job, layout: Layout) -> bool:
-    """Whether "auto" considers it. Adaptive steps that a batch shares would make one long trajectory of it."""
-    return layout.per_sample or job.scheme.control is None
-
-
 def require_plain(job: Job, field: EagerField) -> None:
     """Raises `CannotCompile` for the reasons that need no trace."""
     layout, rule = field.function.layout, job.scheme.control
@@ -55,20 +52,24 @@ def require_plain(job: Job, field: EagerField) -> None:
         raise CannotCompile("the kernels need a state that is all float32 or all float64, and no autocast")
 
 
-def pays_at_once(job: Job, trace: FieldTrace, field: EagerField) -> bool:
-    """A rough guess at the seconds that one eager solve would take."""
-    bandwidth = 2e9 if field.function.layout.device.type == "cpu" else 2e11
-    evaluation = (trace.length + 10) * 1e-5 + (field.activation_bytes + 10 * trace.inputs[1].nbytes) / bandwidth
-    evaluations = (job.fixed_steps or _USUAL_STEPS) * len(job.scheme.tableau.b) * (3 if field.differentiable else 1)
-    return evaluation * evaluations > _COMPILING_SECONDS
+def usual_evaluations(job: Job, field: EagerField) -> float:
+    """A rough guess at those of one solve and its gradient."""
+    return (job.fixed_steps or _USUAL_STEPS) * len(job.scheme.tableau.b) * (3 if field.differentiable else 1)
 
 
 def require_worthwhile(program: RowProgram, job: Job, device_type: str) -> None:
-    """On a GPU, matrix products over the batch overtake the kernels. They do so sooner where rows keep in step."""
+    """Raises `CannotCompile` where matrix products over the batch would overtake the kernels."""
     work, rows = program.work, program.geometry.rows
-    is_large_batch = job.fixed_steps is not None and work > _LITTLE_WORK and rows * work > _MOST_WORK_IN_STEP
-    if device_type == "cuda" and (work > _MOST_WORK_ON_A_GPU or is_large_batch):
-        raise CannotCompile(f"f takes {work:,} operations for each of {rows:,} rows, for which graphs are faster")
+    keeps_step = job.fixed_steps is not None or program.geometry.shares_steps
+    if device_type == "cpu":  # where a few rows leave most lanes of a vector idle
+        is_large = rows < _FEW_ROWS and work > _MOST_WORK_IN_FEW_ROWS
+    elif device_type == "cuda":
+        is_large = work > _MOST_WORK_ON_A_GPU or (keeps_step and work > _LITTLE_WORK and rows * work > _MOST_WORK_IN_STEP)
+        is_large |= program.geometry.shares_steps and rows > _MOST_ROWS_ON_A_GPU
+    else:
+        is_large = rows * work > _MOST_WORK_OFF_THE_DEVICE
+    if is_large:
+        raise CannotCompile(f"f takes {work:,} operations for each of {rows:,} rows, for which whole batches are faster")
 
 
 def plan(job: Job, trace: FieldTrace, field: EagerField, other_time: Tensor) -> tuple[RowProgram, list[Tensor]]:
@@ -77,7 +78,8 @@ def plan(job: Job, trace: FieldTrace, field: EagerField, other_time: Tensor) -> 
         raise CannotCompile("the kernels hold switches only for a method whose last stage is the new state")
     program, literals = trace.verified_program(other_time)
     layout = field.function.layout
-    program = normal_form(program, layout.device)
+    program, further = expanded(program, [*trace.inputs, *trace.constants, *literals])
+    literals = literals + further
     if field.custom_backward:
         require_linear(program, Roles(program, []).linear)
     best, *others = geometries(layout, shares_steps=job.scheme.control is not None)

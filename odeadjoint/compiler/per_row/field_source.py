@@ -8,6 +8,7 @@ import torch
 
 from odeadjoint.compiler.per_row.instructions import (
     COTANGENT,
+    REDUCERS,
     SLOPE,
     STATE,
     STATE_VJP,
@@ -27,7 +28,7 @@ _ARRAYS = {
     Space.SHARED_TOTAL: "shared_totals",
     Space.OUTER_TOTAL: "products",
 }
-_INPUTS = "const real* own, real* scratch, const scalar* __restrict__ shared"
+_INPUTS = "const real* own, real* scratch, const scalar* __restrict__ shared, Tables tables"
 
 
 def literal(number: float, dtype: torch.dtype) -> str:
@@ -54,7 +55,7 @@ class Storage:
         residuals = {x.target for x in program.forward} & {y.block for x in program.backward for y in x.operands}
         for block in (STATE, TIME, *sorted(used - {STATE, TIME, *self.places})):
             space, size, _ = program.blocks[block]
-            if space not in (Space.LITERAL, Space.COUNTER):
+            if space not in (Space.LITERAL, Space.COUNTER, Space.ROW):
                 array = _ARRAYS.get(space, "frame" if block in (STATE, TIME, *residuals) else "scratch")
                 self.places[block] = array, self.sizes[array]
                 self.sizes[array] += size
@@ -129,7 +130,7 @@ class FieldSource:
         return False
 
     def _statement(self, instruction: Instruction) -> str:
-        kind, target, start, shape, operands, template, summed = instruction
+        kind, target, start, shape, operands, template, summed, reduction = instruction
         if kind != "loop":
             pointers = ", ".join(f"&{self._entry(x.block, str(x.offset))}" for x in operands)
             if kind == "outer":
@@ -140,7 +141,8 @@ class FieldSource:
         value, entry = f"rounded(number({expression}))", self._entry(target, f"{start} + i")
         if summed:
             terms = instruction.work // instruction.results
-            body = f"real sum = number(0); EACH_TERM(j, {terms}) {{ {loads}sum += {value}; }} {entry} = sum;"
+            first, update = (x.format(total="sum", term=value) for x in REDUCERS[reduction])
+            body = f"real sum = {first}; EACH_TERM(j, {terms}) {{ {loads}sum = {update}; }} {entry} = sum;"
         elif self._program.blocks[target].space == Space.WORK:
             body = f"{loads}{entry} = {value};"
         else:
@@ -151,6 +153,8 @@ class FieldSource:
         (space, _, number), shape = self._program.blocks[operand.block], instruction.shape
         if space == Space.LITERAL:
             return f"number({literal(number, self._dtype)})"
+        if space == Space.ROW:
+            return "own[OWN_USED]"
         cut = len(shape) - instruction.summed
         terms = [*_index("i", shape[:cut], operand.strides[:cut]), *_index("j", shape[cut:], operand.strides[cut:])]
         index = " + ".join([str(operand.offset), *terms])

@@ -3,7 +3,7 @@
 import enum
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,7 @@ class Space(enum.Enum):
     SHARED = enum.auto()  # a tensor that all rows read
     LITERAL = enum.auto()
     COUNTER = enum.auto()  # each entry is its own index
+    ROW = enum.auto()  # the number of the row
     OWN_TOTAL = enum.auto()  # a gradient that is summed over a row's evaluations
     SHARED_TOTAL = enum.auto()  # a gradient that is summed over rows too
     OUTER_TOTAL = enum.auto()  # a shared total for a matrix that is a sum of outer products
@@ -44,10 +45,19 @@ class Operand(NamedTuple):
     strides: tuple[int, ...]
 
 
+# The first value of each reduction, and its value after one more `term`.
+REDUCERS = {
+    "sum": ("number(0)", "{total} + {term}"),
+    "prod": ("number(1)", "{total} * {term}"),
+    "amax": ("number(-infinite())", "larger({total}, {term})"),
+    "amin": ("number(infinite())", "smaller({total}, {term})"),
+}
+
+
 class Instruction(NamedTuple):
     """One loop that writes consecutive entries of the block `target` from `start`, or adds to them in a total.
 
-    - "loop" evaluates `expression` over `shape`, and sums over the last `summed` dimensions.
+    - "loop" evaluates `expression` over `shape`, and reduces the last `summed` dimensions by `reduction`.
     - "linear" has shape (n, k, m), and multiplies contiguous (n, k) values by shared (k, m) weights.
     - "outer" has shape (k, n, m), and multiplies the transpose of contiguous (k, n) values by (k, m) values.
     """
@@ -59,6 +69,7 @@ class Instruction(NamedTuple):
     operands: tuple[Operand, ...]
     expression: str = ""  # with `{0}`, `{1}`, ... for the operands
     summed: int = 0
+    reduction: str = "sum"  # a key of `REDUCERS`
 
     @property
     def work(self) -> int:
@@ -71,10 +82,13 @@ class Instruction(NamedTuple):
         return self.work // self.shape[self.kind == "linear"]
 
 
+NUMBERS = -1  # stands for the Python numbers of `f`, which follow the prologue's results
+
+
 class DataSource(NamedTuple):
     """Location of an `OWN` or `SHARED` block in one of the prologue's flattened results."""
 
-    tensor: int
+    tensor: int  # or `NUMBERS`
     offsets: Array
     row_stride: int
 
@@ -92,6 +106,7 @@ class Geometry(NamedTuple):
 
     rows: int
     widths: tuple[int, ...]
+    shares_steps: bool = False  # whether one error norm over all rows chooses the steps
 
     @property
     def width(self) -> int:
@@ -107,6 +122,8 @@ class RowProgram(NamedTuple):
     forward: list[Instruction]  # from `TIME` and `STATE` to `SLOPE`
     backward: list[Instruction]  # from residuals and `COTANGENT` to `STATE_VJP` and totals. Empty without gradients.
     sources: dict[int, DataSource]  # by block
+    numbers: list[float]  # are data rather than literals, so that other values need no new kernels
+    tables: list[int]  # those of the prologue's results that the kernels index at run time
     totals: list[Total]
     prologue: Program  # from the trace's constants to the sources, followed by what the epilogue needs
     source_count: int
@@ -116,6 +133,19 @@ class RowProgram(NamedTuple):
     def work(self) -> int:
         """Approximate number of multiplications in one evaluation of `f`."""
         return sum(x.work for x in self.forward)
+
+    def for_rows(self, rows: int) -> "RowProgram":
+        return self._replace(geometry=self.geometry._replace(rows=rows))
+
+    def differs_only_in_rows(self, other: "RowProgram") -> bool:
+        """Return whether `other` is this program for another number of rows, on which nothing else depends."""
+        return not any(x.row_stride for x in self.sources.values()) and self._apart_from_rows() == other._apart_from_rows()
+
+    def _apart_from_rows(self) -> tuple[Any, ...]:
+        sources = [(block, x.tensor, x.offsets.tolist(), x.row_stride) for block, x in self.sources.items()]
+        around = [(x.inputs, x.ops, x.outputs) for x in (self.prologue, self.epilogue)]
+        shapes = [self.prologue.metas[ref].shape for ref in self.prologue.outputs if ref is not None]
+        return self.geometry[1:], *self[1:5], sources, self.numbers, self.tables, self.totals, around, shapes
 
 
 def strided(offset: int, shape: Sequence[int], strides: Sequence[int]) -> Array:

@@ -23,6 +23,7 @@ _LN2_REMAINDER = -2.1219444005469058e-4  # ln(2) - 355 / 512
 _MOST_FOR_A_THREAD = 900  # operations in a step
 _MOST_TO_UNROLL = 28  # slopes' entries in a step, for a CPU. It then compiles twice as long.
 _WARP, _LARGEST_TEAM = 32, 256
+_CUDA_HEADERS = ("cuda.h",), "cuda_shared_steps.h"
 _INDICES = ("counters", "counts", "own_places", "order")
 
 
@@ -30,6 +31,7 @@ class Shape(NamedTuple):
     """How trajectories are laid over the hardware."""
 
     headers: tuple[str, ...]
+    shared_steps: str  # the header with the forward kernel for rows that share their steps
     lanes: int  # trajectories in a SIMD vector
     team: int  # threads for a trajectory
     threads: int  # in a block
@@ -48,6 +50,7 @@ class Binding(NamedTuple):
     data: Tensor  # the sources, joined
     shared: Tensor
     own_places: Tensor
+    workspace: Tensor | None = None  # of a forward kernel whose rows share their steps
     own_totals: Tensor | None = None
     sums: Tensor | None = None
     order: Tensor | None = None  # in which rows are taken
@@ -81,13 +84,15 @@ def trajectory_bytes(program: RowProgram, storage: Storage, scheme: Scheme, dtyp
 
 
 def kernel_source(program: RowProgram, storage: Storage, scheme: Scheme, dtype: torch.dtype, shape: Shape) -> str:
-    driver = ["dense.h", "step.h", "control.h", "switches.h", "solve.h", *(["sweep.h"] if program.backward else [])]
+    driver = ["dense.h", "step.h", "control.h", "switches.h", "solve.h"]
+    driver += [shape.shared_steps] * program.geometry.shares_steps + ["sweep.h"] * bool(program.backward)
     return "\n".join(
         [
             *_precision(dtype),
             *_structure(),
             *_sizes(program, storage, len(scheme.tableau.b), shape),
             *map(_header, shape.headers),
+            _header("field.h"),
             *_method(scheme, dtype),
             *_switching(scheme, dtype),
             FieldSource(program, storage, dtype, shape.team).text(),
@@ -119,6 +124,7 @@ def _structure() -> Iterator[str]:
 
 def _sizes(program: RowProgram, storage: Storage, stages: int, shape: Shape) -> Iterator[str]:
     yield f"#define TEAM {shape.team}"
+    yield f"#define SHARES_STEPS {int(program.geometry.shares_steps)}"
     is_tiny = program.geometry.width * stages <= _MOST_TO_UNROLL and program.work * stages <= _MOST_FOR_A_THREAD
     yield f"#define IS_TINY {int(is_tiny)}"
     counts = {"LANES": shape.lanes, "THREADS": shape.threads, "WIDTH": program.geometry.width}
@@ -165,7 +171,16 @@ def cuda_shape(program: RowProgram, stages: int) -> Shape:
     """A thread for each trajectory while its numbers fit in registers, or else a block as wide as the widest layer."""
     work = sum(x.work for x in program.forward if x.expression != "{0}") + 4 * program.geometry.width
     if work * stages <= _MOST_FOR_A_THREAD:
-        return Shape(("cuda.h",), lanes=1, team=1, threads=64)
+        return Shape(*_CUDA_HEADERS, lanes=1, team=1, threads=64)
     widest = max(x.results for x in program.forward)
     team = min(_LARGEST_TEAM, -(widest // -_WARP) * _WARP)
-    return Shape(("cuda.h",), lanes=1, team=team, threads=team)
+    return Shape(*_CUDA_HEADERS, lanes=1, team=team, threads=team)
+
+
+def cuda_blocks(shape: Shape, workers: int) -> int:
+    return -(workers * shape.team // -shape.threads)
+
+
+def cuda_workspace(workers: int, like: Tensor) -> Tensor:
+    """The workspace of cuda_shared_steps.h: a counter, and two rounds of three norms for each row."""
+    return like.new_zeros(1 + 6 * workers)

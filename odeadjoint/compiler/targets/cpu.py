@@ -2,14 +2,17 @@
 
 import ctypes
 import functools
+import itertools
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from odeadjoint.compiler.per_row.instructions import RowProgram
 from odeadjoint.compiler.per_row.source import Shape
 from odeadjoint.compiler.targets import cxx
-from odeadjoint.compiler.targets.target import RowLaunch
 from odeadjoint.core import openmp
 from odeadjoint.core.interrupts import allow_interrupt
 
@@ -26,6 +29,8 @@ _FLAGS = [
 _FLAGS += ["-ffp-contract=fast", "-fno-tree-vectorize", "-w"]
 # Bytes in a vector, and the flags for it. `-march=native` would make binaries that another machine cannot share.
 _VECTORS = {"AVX512": (64, ["-mavx512f", "-mavx512dq", "-mfma"]), "AVX2": (32, ["-mavx2", "-mfma"])}
+_LARGEST_WORKSPACE = 2**30  # bytes
+_NEXT, _TICKETS, _ARRIVALS, _THREADS, _CALLS, _TEAM_SIZE, _QUEUE_WORDS = 0, 1, 2, 3, 4, 8, 9  # in `Queue` of cpu.h
 _MOST_WORKERS = 256  # not the number of threads, on which the order of summation must not depend
 
 
@@ -37,13 +42,13 @@ class CpuTarget:
         self._lanes, self._command = size // dtype.itemsize, (*compiler, *_FLAGS, *flags)
 
     def shape(self, program: RowProgram, stages: int) -> Shape:
-        return Shape(("cpu.h", "cpu_math.h"), self._lanes, team=1, threads=1)
+        return Shape(("cpu.h", "cpu_math.h"), "cpu_shared_steps.h", self._lanes, team=1, threads=1)
 
     def most_workers(self, shape: Shape) -> int:
         return _MOST_WORKERS
 
-    def load(self, source: str, shape: Shape) -> RowLaunch:
-        return functools.partial(_launch, cxx.build(self._command, source, "solve"))
+    def load(self, source: str, shape: Shape) -> "_RowKernels":
+        return _RowKernels(cxx.build(self._command, source, "solve"))
 
 
 def cpu_target(dtype: torch.dtype) -> CpuTarget:
@@ -53,17 +58,44 @@ def cpu_target(dtype: torch.dtype) -> CpuTarget:
 _target = functools.cache(CpuTarget)
 
 
-def _launch(library: ctypes.CDLL, name: str, arguments: bytes, workers: int) -> None:
-    kernel, threads = getattr(library, name), min(torch.get_num_threads(), workers)
-    queue = (ctypes.c_int64 * (1 + len(arguments) // 8)).from_buffer_copy(bytes(8) + arguments)
-    while (taken := queue[0]) < workers:
-        if threads == 1:
-            kernel(queue)
-        elif openmp.parallel_region:  # PyTorch's threads spin while they wait, and so would compete with any others
-            openmp.parallel_region(kernel, queue, threads, 0)
-        else:
-            with ThreadPoolExecutor(threads) as pool:
-                list(pool.map(kernel, [queue] * threads))
-        allow_interrupt()
-        if queue[0] == taken:
-            raise MemoryError("the fused kernel could not allocate its working memory")
+class _RowKernels:
+    """The per-row kernels in one library."""
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._library = library
+
+    @functools.cached_property
+    def _worker_bytes(self) -> int:
+        return int(self._library.worker_bytes())
+
+    def most_together(self) -> int:
+        return _LARGEST_WORKSPACE // self._worker_bytes
+
+    def workspace(self, workers: int, like: Tensor) -> Tensor:
+        return torch.empty(workers * self._worker_bytes, dtype=torch.uint8, device="cpu")
+
+    def launch(self, name: str, arguments: bytes, workers: int, together: bool) -> None:
+        kernel, threads = getattr(self._library, name), min(torch.get_num_threads(), workers)
+        queue = (ctypes.c_int64 * (_QUEUE_WORDS + len(arguments) // 8)).from_buffer_copy(
+            bytes(8 * _QUEUE_WORDS) + arguments
+        )
+        queue[_THREADS], queue[_TEAM_SIZE] = threads, (threads > 1 and openmp.team_size) or 0
+        for calls in itertools.count():
+            taken, queue[_CALLS], queue[_TICKETS], queue[_ARRIVALS] = queue[_NEXT], calls, 0, 0
+            run_in_threads(kernel, queue, threads)
+            allow_interrupt()
+            if queue[_NEXT] >= workers:
+                return
+            if queue[_NEXT] == taken and not together:
+                raise MemoryError("the fused kernel could not allocate its working memory")
+
+
+def run_in_threads(kernel: Callable[[Any], None], argument: Any, threads: int) -> None:
+    """Call a C function in so many threads at once."""
+    if threads == 1:
+        kernel(argument)
+    elif openmp.parallel_region:  # PyTorch's threads spin while they wait, and so would compete with any others
+        openmp.parallel_region(kernel, argument, threads, 0)
+    else:
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(kernel, [argument] * threads))

@@ -1,21 +1,23 @@
 """The CUDA target: NVRTC, and a thread or a block for each trajectory."""
 
 import functools
+import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 
 from odeadjoint.compiler.per_row.instructions import RowProgram
-from odeadjoint.compiler.per_row.source import Shape, cuda_shape
+from odeadjoint.compiler.per_row.source import Shape, cuda_blocks, cuda_shape, cuda_workspace
 from odeadjoint.compiler.targets import disk_cache, nvrtc
-from odeadjoint.compiler.targets.target import RowLaunch
 from odeadjoint.compiler.tracing.field_trace import CannotCompile
 from odeadjoint.core.capture import keep_if_capturing
 
 _THREADS_PER_PROCESSOR = 1024
 _MOST_COMPILERS = 12
+_modules: "weakref.WeakValueDictionary[tuple[str, torch.device], nvrtc.Module]" = weakref.WeakValueDictionary()
 
 
 class CudaTarget:
@@ -31,15 +33,34 @@ class CudaTarget:
     def most_workers(self, shape: Shape) -> int:
         return self._processors * _THREADS_PER_PROCESSOR // shape.team
 
-    def load(self, source: str, shape: Shape) -> RowLaunch:
+    def load(self, source: str, shape: Shape) -> "_RowKernels":
         with _refusing():
-            (module,) = load_modules([source], self._device)
+            return _RowKernels(_module(source, self._device), shape, self._device, self._processors)
 
-        def launch(name: str, arguments: bytes, workers: int) -> None:
-            keep_if_capturing(self._device, module)
-            module.launch_with(name, -(workers * shape.team // -shape.threads), shape.threads, arguments)
 
-        return launch
+class _RowKernels:
+    """The per-row kernels in one module."""
+
+    def __init__(self, module: nvrtc.Module, shape: Shape, device: torch.device, processors: int) -> None:
+        self._module, self._shape, self._device, self._processors = module, shape, device, processors
+
+    def most_together(self) -> int:
+        blocks = self._processors * self._module.resident_blocks("solve", self._shape.threads)
+        return blocks * self._shape.threads // self._shape.team
+
+    def workspace(self, workers: int, like: Tensor) -> Tensor:
+        return cuda_workspace(workers, like)
+
+    def launch(self, name: str, arguments: bytes, workers: int, together: bool) -> None:
+        keep_if_capturing(self._device, self._module)
+        self._module.launch_with(name, cuda_blocks(self._shape, workers), self._shape.threads, arguments, together)
+
+
+def _module(source: str, device: torch.device) -> nvrtc.Module:
+    """Fields that differ only in their sizes have the same source, and share its module."""
+    if (module := _modules.get((source, device))) is None:
+        module = _modules[source, device] = load_modules([source], device)[0]
+    return module
 
 
 def load_modules(sources: Sequence[str], device: torch.device) -> list[nvrtc.Module]:

@@ -101,17 +101,28 @@ class Module:
         addresses = np.arange(start := ctypes.addressof(values), start + 8 * len(pointers), 8)
         self._launch(name, blocks, threads, addresses.ctypes.data)
 
-    def launch_with(self, name: str, blocks: int, threads: int, structure: bytes) -> None:
-        """For a kernel whose one argument is a structure."""
+    def launch_with(self, name: str, blocks: int, threads: int, structure: bytes, together: bool) -> None:
+        """For a kernel whose one argument is a structure. Blocks that run `together` are all resident at once."""
         address = ctypes.c_char_p(structure)
-        self._launch(name, blocks, threads, ctypes.addressof(address))
+        self._launch(name, blocks, threads, ctypes.addressof(address), together)
 
-    def _launch(self, name: str, blocks: int, threads: int, addresses: int) -> None:
-        stream = driver.CUstream(current_stream_handle(self._device))
+    def resident_blocks(self, name: str, threads: int) -> int:
+        """Return how many blocks of a kernel fit on one multiprocessor."""
         with self._context:
-            if name not in self._functions:
-                self._functions[name] = checked(driver.cuModuleGetFunction(self._handle, name.encode()))
-            checked(driver.cuLaunchKernel(self._functions[name], blocks, 1, 1, threads, 1, 1, 0, stream, addresses, 0))
+            return checked(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(self._function(name), threads, 0))
+
+    def _launch(self, name: str, blocks: int, threads: int, addresses: int, together: bool = False) -> None:
+        arguments = blocks, 1, 1, threads, 1, 1, 0, driver.CUstream(current_stream_handle(self._device)), addresses
+        with self._context:
+            if together and blocks > 1:
+                checked(driver.cuLaunchCooperativeKernel(self._function(name), *arguments))
+            else:
+                checked(driver.cuLaunchKernel(self._function(name), *arguments, 0))
+
+    def _function(self, name: str) -> Any:
+        if name not in self._functions:
+            self._functions[name] = checked(driver.cuModuleGetFunction(self._handle, name.encode()))
+        return self._functions[name]
 
 
 _retired: list[tuple[Context, Callable[[Any], Any], Any]] = []

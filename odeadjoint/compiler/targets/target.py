@@ -12,8 +12,20 @@ from odeadjoint.compiler.per_row.source import Shape
 from odeadjoint.core.capture import is_capturing
 from odeadjoint.core.interrupts import allow_interrupt
 
-RowLaunch = Callable[[str, bytes, int], None]  # a kernel's name, its packed arguments, and the number of workers
 Launch = Callable[[int, int, Sequence[Tensor | int]], None]  # a kernel's blocks, threads and pointer arguments
+
+
+class RowKernels(Protocol):
+    """The per-row kernels "solve" and "sweep" of one source."""
+
+    def launch(self, name: str, arguments: bytes, workers: int, together: bool) -> None:
+        """Run a kernel on its packed `arguments`. Workers that run `together` may wait for each other."""
+
+    def most_together(self) -> int:
+        """Return how many workers of "solve" can run together."""
+
+    def workspace(self, workers: int, like: Tensor) -> Tensor:
+        """Return the memory for one launch of workers that run together."""
 
 
 class Target(Protocol):
@@ -26,7 +38,7 @@ class Target(Protocol):
 
     def shape(self, program: RowProgram, stages: int) -> Shape: ...
 
-    def load(self, source: str, shape: Shape) -> RowLaunch:
+    def load(self, source: str, shape: Shape) -> RowKernels:
         """Compile per-row kernels. Raises `CannotCompile` if the compiler fails."""
 
 

@@ -1,14 +1,24 @@
 """Tracing `f` and its vector-Jacobian product, and proving that the trace stands for them."""
 
 from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
+import copy
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from odeadjoint.compiler.tracing.fallback_reasons import EscapeWatcher
+from odeadjoint.compiler.tracing.fallback_reasons import DIFFERS, READS_A_VALUE, SIDE_EFFECT, WRITES_OUTSIDE, EscapeWatcher, rewrite_for
+from odeadjoint.compiler.tracing.paths import may_avoid_reads, run_with_paths_masked
 from odeadjoint.compiler.tracing.program import Program
-from odeadjoint.compiler.tracing.recorder import Recorder, rerecorded
+from odeadjoint.compiler.tracing.recorder import Recorder, SpeculativeRecorder, rerecorded
+from odeadjoint.core.counters import CounterRead
+from odeadjoint.core.discovery import Watcher
+from odeadjoint.core.flat_function import Tracing
+from odeadjoint.core.switches.sites import Site
+from odeadjoint.core.value_reads import MOST_PATHS, TooManyPaths
 from odeadjoint.core.backward_guard import Evaluation
 from odeadjoint.core.effects import host_generator_states
 from odeadjoint.core.field import EagerField
@@ -19,7 +29,22 @@ Fill = Callable[[Tensor], Tensor]  # makes a cotangent like its argument
 
 
 class CannotCompile(Exception):
-    """An engine that compiles `f` cannot run this solve. The message says why."""
+    """An engine that compiles `f` cannot run this solve. The message says why.
+
+    If a user can change that, `rewrite` says how, and `site` says where if that is known.
+    """
+
+    def __init__(self, reason: str, rewrite: str = "", site: Site | None = None) -> None:
+        super().__init__(reason)
+        self.rewrite, self.site = rewrite, site
+
+    def again(self) -> "CannotCompile":
+        """A copy without the traceback, which would keep the tensors of a solve alive."""
+        return copy.copy(self)
+
+
+def _refusal(fallback_reason: str, site: Site | None = None) -> CannotCompile:
+    return CannotCompile(f"f {fallback_reason}", rewrite_for(fallback_reason), site)
 
 
 class FieldTrace:
@@ -27,30 +52,30 @@ class FieldTrace:
 
     The forward half is recorded at once. With what required grad, it determines the backward half,
     so that is put off until the program is needed, unless user code or host values have a say in it.
-    `whole` overrides that choice.
+    A trace that is `like` an earlier one makes the same choices.
 
     If switches are held, the time, the slope and the cotangent are wide, as in `FlatFunction`.
     """
 
     def __init__(
-        self, field: EagerField, t: Tensor, y: Tensor, fill: Fill = torch.ones_like, whole: bool | None = None
+        self, field: EagerField, t: Tensor, y: Tensor, fill: Fill = torch.ones_like, like: "FieldTrace | None" = None
     ) -> None:
-        self._field, self.slots = field, -1
-        while self.slots != field.watch.slots:  # the first call may find switches, which the second then holds
-            self.slots, wide = field.watch.slots, field.watch.widened(t)
-            cotangent = fill(y.new_empty(len(y), y.shape[1] + 2 * self.slots))
-            self.inputs = [wide, y, cotangent]
-            self._recorder, slope, activations = field.probe(wide, y, partial(Recorder, self.inputs, y.device))
-        t, self.has_terms = wide, field.has_terms
-        field.guard.spot_checks = [Evaluation(t, y, slope)] if field.collecting else []
+        self._field, self._fill, self.takes_every_path = field, fill, bool(like and like.takes_every_path)
+        try:
+            slope, activations = self._record_forward(t, y)
+        except CannotCompile:
+            field.function.counters.forget(field.guard.closure)  # an eager solve leaves them to `f`
+            raise
+        self.has_terms, self.counts = field.has_terms, bool(field.function.counters)
+        field.guard.spot_checks = [Evaluation(self.inputs[0], y, slope)] if field.collecting else []
         self.outputs: list[Tensor | None] = [slope]
         self.inner_dtype = field.function.inner_dtype
         self._met_compiler = self._met_host_tensor = False
         self.length = len(self._recorder.calls)
-        self._verdict: tuple[Program, list[Tensor]] | str | None = None
+        self._verdict: tuple[Program, list[Tensor]] | CannotCompile | None = None
         has_backward = field.differentiable or field.needs_jacobian
         self._activations = activations if has_backward else None
-        self._whole = (field.custom_backward or self._recorder.uploads > 0) if whole is None else whole
+        self._whole = (field.custom_backward or self._recorder.uploads > 0) if like is None else like._whole
         if self._whole:
             self._record_backward()
         self._require_replayable()
@@ -59,6 +84,61 @@ class FieldTrace:
         self.constants = list(self._recorder.constants)
         # Equal signatures say nothing about how such values come about, so `repeated` must vouch for them each time.
         self.uses_host_values = self._recorder.uploads > 0
+
+    def _record_forward(self, t: Tensor, y: Tensor) -> tuple[Tensor, Any]:
+        """Record `f` as it is, and again if it has turned out to count its calls, or to read only what it need not."""
+        field, counters = self._field, self._field.function.counters
+        result, places = self._record_call(t, y), field.guard.closure.changed_numbers()
+        lifts = self._recorder.fallback_reason == READS_A_VALUE and not self.takes_every_path
+        lifts = lifts and may_avoid_reads(self._recorder.calls, y)
+        if lifts or (places and not self._recorder.fallback_reason):
+            counters.adopt(field.guard.closure, places)
+            self._require_no_side_effect()
+            self.takes_every_path |= lifts
+            if lifts and field.watch.slots:  # other paths may have further switches
+                with self._tracing():
+                    field.watch.survey(lambda t, y: field.probe(t, y, partial(SpeculativeRecorder, [], y.device))[1], t, y)
+            result = self._record_call(t, y)
+        counters.tensors = self._recorder.counters
+        return result
+
+    def _record_call(self, t: Tensor, y: Tensor) -> tuple[Tensor, Any]:
+        field, self.slots = self._field, -1
+        while self.slots != field.watch.slots:  # the first call may find switches, which the second then holds
+            self.slots, wide = field.watch.slots, field.watch.widened(t)
+            self.inputs = [wide, y, self._fill(y.new_empty(len(y), y.shape[1] + 2 * self.slots))]
+            recorder = partial(SpeculativeRecorder if self.takes_every_path else Recorder, self.inputs, y.device)
+            with self._tracing():
+                self._recorder, slope, activations = field.probe(wide, y, recorder)
+        self._paths, field.function.paths = field.function.paths, []
+        return slope, activations
+
+    @contextmanager
+    def _tracing(self) -> Iterator[None]:
+        """The context of a call. What `f` raises only because of how it is called here means that it stays eager."""
+        field, names = self._field, [name for _, name in self._field.function.counters.places]
+        try:
+            with field.function.traced(Tracing(self.takes_every_path)):
+                yield
+        except TooManyPaths:
+            raise _refusal(f"{READS_A_VALUE}, and has over {MOST_PATHS} ways through such branches") from None
+        except (CounterRead, Exception) as error:
+            if not (names or self.takes_every_path):
+                raise
+            if names and isinstance(error, CounterRead | TypeError):
+                raise _refusal(f"{SIDE_EFFECT}: it changes `{names[0]}`") from None
+            cause = f"{READS_A_VALUE}, and one way through it raises {type(error).__name__}: {error}"
+            raise _refusal(cause if self.takes_every_path else f"{SIDE_EFFECT}: it changes `{names[0]}`") from None
+        if self.takes_every_path and (variable := field.guard.closure.first_change()):
+            field.guard.closure.rewind()  # the solve may never take that path
+            raise _refusal(f"{SIDE_EFFECT}: it changes `{variable}`")
+
+    def shapeless_signature(self) -> Hashable:
+        return self._recorder.shapeless_signature()
+
+    @property
+    def has_branches(self) -> bool:
+        return bool(self._paths)
 
     @property
     def reads_the_host(self) -> bool:
@@ -82,9 +162,14 @@ class FieldTrace:
 
     def _require_replayable(self) -> None:
         if self._recorder.fallback_reason:
-            raise CannotCompile(f"f {self._recorder.fallback_reason}")
+            raise _refusal(self._recorder.fallback_reason, self._recorder.site)
+        if self._recorder.reads_a_counter():
+            raise _refusal(WRITES_OUTSIDE)
+        self._require_no_side_effect()
+
+    def _require_no_side_effect(self) -> None:
         if (variable := self._field.guard.closure.first_change()) is not None:
-            raise CannotCompile(f"f has a side effect: it changes `{variable}`")
+            raise _refusal(f"{SIDE_EFFECT}: it changes `{variable}`")
 
     def repeated(self, other_time: Tensor) -> "FieldTrace":
         """A second trace, at another time and state, which must show the same program with the same constants."""
@@ -92,16 +177,16 @@ class FieldTrace:
         noise = fixed_noise(y)
         with EscapeWatcher(y.device) as escapes:
             # Hooks are counted for the whole process, so another thread could make the two traces choose differently.
-            second = FieldTrace(self._field, other_time, y * (0.99 + 0.01 * noise), fixed_noise, self._whole)
+            second = FieldTrace(self._field, other_time, y * (0.99 + 0.01 * noise), fixed_noise, self)
         self._met_compiler, self._met_host_tensor = escapes.met_compiler, escapes.met_host_tensor
         if escapes.fallback_reason:
-            raise CannotCompile(f"f {escapes.fallback_reason}")
+            raise _refusal(escapes.fallback_reason, escapes.site)
         if host_generator_states() != generators:
-            raise CannotCompile("f draws random numbers on the host")
+            raise _refusal("draws random numbers on the host")
         if second.signature != self.signature:
             raise self._unlike(second)
         if not _agree(second.constants, self.constants, 0.0):
-            raise CannotCompile("f does not do the same in every call: it reads tensors with other values")
+            raise _refusal(f"{DIFFERS}: it reads tensors with other values")
         return second
 
     def allows_call_traces(self, other_time: Tensor) -> bool:
@@ -112,7 +197,7 @@ class FieldTrace:
         return not self._met_compiler
 
     def _unlike(self, other: "FieldTrace") -> CannotCompile:
-        return CannotCompile(f"f does not do the same in every call: {self._recorder.difference(other._recorder)}")
+        return _refusal(f"{DIFFERS}: {self._recorder.difference(other._recorder)}")
 
     def verified_program(self, other_time: Tensor) -> tuple[Program, list[Tensor]]:
         """The program, free of mutation, after checking it against a second real call at another point.
@@ -123,9 +208,9 @@ class FieldTrace:
             try:
                 self._verdict = self._verify(other_time)
             except CannotCompile as refusal:
-                self._verdict = str(refusal)
-        if isinstance(self._verdict, str):
-            raise CannotCompile(self._verdict)
+                self._verdict = refusal.again()
+        if isinstance(self._verdict, CannotCompile):
+            raise self._verdict.again()
         return self._verdict
 
     def _verify(self, other_time: Tensor) -> tuple[Program, list[Tensor]]:
@@ -141,29 +226,36 @@ class FieldTrace:
             raise self._unlike(second)
         inputs = [*second.inputs, *(x.clone() for x in self.constants), *literals]
         try:
-            program = self._recorder.program(self.outputs)
-            program = _without_mutation(program, inputs) if self._recorder.mutates else program.simplified()
+            program = self._pure_program(inputs)
             program = program.without_copies_of(program.inputs[1])  # `f` was lent one, in case it wrote to it
             replayed = program.run(inputs)
         except RuntimeError as error:
             raise CannotCompile(f"the trace of f cannot be run: {error}") from error
-        if not _agree(replayed, second.outputs, self._field.function.eps**0.5):
+        if not _agree(replayed, second.outputs, self._field.function.eps**0.5, self.has_branches):
             raise CannotCompile("f computes something that PyTorch's operators do not show")
         return program, literals
 
 
-def _without_mutation(program: Program, inputs: Sequence[Tensor]) -> Program:
-    result = rerecorded(torch.func.functionalize(program.run), inputs)
+    def _pure_program(self, inputs: Sequence[Tensor]) -> Program:
+        paths = [self._recorder.refs([path.is_taken, *path.inputs]) for path in self._paths]
+        program = self._recorder.program(self.outputs)
+        if paths:
+            return without_mutation(partial(run_with_paths_masked, program, paths), inputs)
+        return without_mutation(program.run, inputs) if self._recorder.mutates else program.simplified()
+
+
+def without_mutation(run: Callable[[Sequence[Tensor]], list[Any]], inputs: Sequence[Tensor]) -> Program:
+    result = rerecorded(torch.func.functionalize(run), inputs)
     if result is None:
         raise CannotCompile("f works in place in a way that cannot be rewritten")
     return result
 
 
-def _agree(found: Sequence[Tensor | None], expected: Sequence[Tensor | None], tolerance: float) -> bool:
+def _agree(found: Sequence[Tensor | None], expected: Sequence[Tensor | None], tolerance: float, may_mend_nan: bool = False) -> bool:
     for a, b in zip(found, expected, strict=True):
         if a is None or b is None or a.numel() == 0 or a.data_ptr() == b.data_ptr():
             continue
         scale = float(b.where(torch.isfinite(b), 0).abs().max()) if tolerance else 0.0
-        if not torch.allclose(a, b, rtol=0, atol=tolerance * scale, equal_nan=True):
+        if not torch.allclose(a.where(b == b, b) if may_mend_nan else a, b, rtol=0, atol=tolerance * scale, equal_nan=True):
             return False
     return True

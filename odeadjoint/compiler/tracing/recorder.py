@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from odeadjoint.compiler.tracing.fallback_reasons import MOVES_A_TENSOR, is_routine, operator_fallback_reason
+from odeadjoint.compiler.tracing.fallback_reasons import MOVES_A_TENSOR, WRITES_OUTSIDE, is_needless, is_routine, operator_fallback_reason
 from odeadjoint.compiler.tracing.program import Meta, Op, Program, Ref, flatten, substitute
 from odeadjoint.core.discovery import OperatorCall, Watcher, tensors_in
-from odeadjoint.core.torch_private import named_arguments, operator_name, written_arguments
+from odeadjoint.core.switches.sites import Site, user_site
+from odeadjoint.core.torch_private import Operator, is_zero_tangent, named_arguments, operator_name, written_arguments
 
 _aten = torch.ops.aten
+_SIZES = ("size", "shape", "repeats", "split_sizes", "input_sizes")
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 
 
@@ -25,6 +27,8 @@ class Recorder(Watcher):
     def __init__(self, inputs: Sequence[Tensor], device: torch.device) -> None:
         super().__init__()
         self.fallback_reason: str | None = None
+        self.site: Site | None = None  # where the user's code gave that reason
+        self.counters: list[tuple[Tensor, float]] = []  # older tensors to which the call adds a number, and that number
         self.constants: list[Tensor] = []
         self.uploads = 0  # how many of the constants are values from the host
         self.mutates = False
@@ -38,8 +42,11 @@ class Recorder(Watcher):
 
     def note(self, call: OperatorCall) -> None:
         super().note(call)
-        if self.fallback_reason is not None:
-            return
+        if self.fallback_reason is None:
+            self._record(call)
+            self.site = user_site() if self.fallback_reason else None
+
+    def _record(self, call: OperatorCall) -> None:
         refs, device = self._refs, self._device
         for x in call.results + [x for x in call.operands if id(x) not in refs]:
             if type(x) not in _PLAIN_TYPES or x.layout != torch.strided or x.is_nested:
@@ -77,6 +84,11 @@ class Recorder(Watcher):
             tuple(self._tracking),
         )
 
+    def shapeless_signature(self) -> Hashable:
+        """Return a key for the recorded operators that leaves out the sizes of the tensors they make."""
+        calls = [(op.operator, {x: y for x, y in op.arguments.items() if x not in _SIZES}) for op in self._ops]
+        return repr(calls), tuple(self._tracking)
+
     def difference(self, other: "Recorder") -> str:
         """Describe the first difference from a recording with another signature."""
         for mine, theirs in zip_longest(map(str, self._ops), map(str, other._ops), fillvalue="nothing"):
@@ -93,6 +105,16 @@ class Recorder(Watcher):
     def _note_special(self, call: OperatorCall) -> str | None:
         """Record a call that may mutate, involve the host or prevent replay. Return the fallback reason, if any."""
         name = operator_name(call.operator)
+        if is_needless(call):
+            return None
+        if name == "_efficientzerotensor":  # a tangent that has no memory
+            name, call = "zeros", call._replace(operator=_aten.zeros.default)
+            if call.results[0].device == self._device:
+                self._append(call)
+                return None
+        if self._is_count(call):
+            self.counters.append((call.args[0], call.args[1]))
+            return None
         on_device = name != "lift_fresh" and any(x.device == self._device for x in call.operands)
         if fallback_reason := operator_fallback_reason(call, on_device) or self._note_writes(call):
             return fallback_reason
@@ -107,6 +129,18 @@ class Recorder(Watcher):
         else:
             self._append(call)
         return None
+
+    def _is_count(self, call: OperatorCall) -> bool:
+        """Return whether `call` adds a Python number to a single number that outlives the call."""
+        is_increment = operator_name(call.operator) == "add_" and len(call.args) == 2 and not call.kwargs
+        if not (is_increment and type(call.args[1]) in (int, float) and (x := call.args[0]).numel() == 1):
+            return False
+        return not (x.requires_grad or self._storages.tensors_over(x))
+
+    def reads_a_counter(self) -> bool:
+        """Return whether any other operator uses the memory of one of `counters`."""
+        addresses = {_address(x) for x, _ in self.counters}
+        return bool(addresses) and any(_address(x) in addresses for call in self.calls if not self._is_count(call) for x in call.operands)
 
     def _without_seed(self, x: Tensor) -> Tensor:
         """Replace attention's random seed, a host tensor, by device zeros. Without dropout nothing reads the seed."""
@@ -123,11 +157,12 @@ class Recorder(Watcher):
         return self._define_constant(x.detach().to(self._device, copy=True))
 
     def _note_writes(self, call: OperatorCall) -> str | None:
-        arguments = named_arguments(*call[:3])
-        written = tensors_in(arguments[name] for name in written_arguments(call.operator))
+        written = _written(*call[:3])
         self.mutates |= bool(written)
-        are_local = all(self._storages.tensors_over(x) for x in written if x.numel())
-        return None if are_local else "writes to a tensor that outlives the call"
+        return None if self._are_local(written) else WRITES_OUTSIDE
+
+    def _are_local(self, tensors: list[Tensor]) -> bool:
+        return all(self._storages.tensors_over(x) for x in tensors if x.numel())
 
     def _append(self, call: OperatorCall) -> None:
         args = tuple([self._ref(x) if isinstance(x, Tensor) else substitute(x, self._ref, Tensor) for x in call.args])
@@ -175,6 +210,23 @@ class Recorder(Watcher):
         )
 
 
+class SpeculativeRecorder(Recorder):
+    """A `Recorder` for paths of `f` that a solve may never take. It raises before a write that would outlast them."""
+
+    def __torch_dispatch__(
+        self, func: Operator, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        call = OperatorCall(func, args, kwargs or {}, None, [], [])
+        if not (self._are_local(_written(*call[:3])) or self._is_count(call)):
+            raise RuntimeError(f"it {WRITES_OUTSIDE}")
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+def _written(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    arguments = named_arguments(operator, args, kwargs)
+    return tensors_in(arguments[name] for name in written_arguments(operator))
+
+
 def rerecorded(run: Callable[[Sequence[Tensor]], Sequence[Tensor | None]], inputs: Sequence[Tensor]) -> Program | None:
     """Record and simplify `run(inputs)`. Return None unless `run` is a pure function of `inputs` alone."""
     with Recorder(inputs, inputs[0].device) as recorder:
@@ -202,4 +254,4 @@ class _Storages:
 
 
 def _address(x: Tensor) -> int:
-    return x.untyped_storage().data_ptr()
+    return 0 if is_zero_tangent(x) else x.untyped_storage().data_ptr()

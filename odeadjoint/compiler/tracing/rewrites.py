@@ -1,6 +1,7 @@
 """Rewrites of a traced program: the decompositions that both schedules use, and the per-row normal form."""
 
 import torch
+from torch import Tensor
 
 from odeadjoint.compiler.operators import FILLS, UNINITIALIZED
 from odeadjoint.compiler.tracing.program import Meta, Op, Program, new_ref
@@ -17,6 +18,11 @@ def decompose(op: Op, metas: list[Meta]) -> list[Op]:
         addition = Op(_aten.add.Tensor, terms, {"alpha": alpha}, op.results)
         return [Op(_WITHOUT_BIAS[op.name], op.args[1:3], {}, (product,)), addition]
     return [op]
+
+
+def with_strides(x: Tensor, meta: Meta) -> Tensor:
+    """Return `x` with the strides that later views expect."""
+    return x if x.stride() == meta.stride else _aten.copy(x.new_empty_strided(meta.shape, meta.stride), x)
 
 
 def normal_form(program: Program, device: torch.device) -> Program:

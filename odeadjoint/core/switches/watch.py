@@ -78,7 +78,7 @@ class SwitchWatch:
         if findings:
             self.table.learn(findings, set())
         if not self.options.refusal:
-            self._survey(f, t, y)
+            self.survey(f, t, y)
 
     def _interpolated(self, f: Function, y: Tensor) -> set[Site]:
         """The sites that only look up the pieces of a continuous function of time. Ending steps there gains little."""
@@ -99,13 +99,14 @@ class SwitchWatch:
             return before is not None and before.holds_kinks
         self.table, slots = before.copy() if before else Switches(""), self.slots
         self.table.holds_kinks = True
-        self._survey(f, t, y)
+        self.survey(f, t, y)
         self.table.is_frozen = True
         if not 0 < self.slots - slots <= _MOST_KINKS:
             self.table = before
         return self.table is not before
 
-    def _survey(self, f: Function, t: Tensor, y: Tensor) -> None:
+    def survey(self, f: Function, t: Tensor, y: Tensor) -> None:
+        """Assign slots to the switches that a call of `f` meets."""
         assert self.table is not None
         self.is_surveying = True
         try:

@@ -9,6 +9,10 @@ struct SolveMemory : MarchMemory {
   real changes[SLOT_ROOM], slot_terms[SLOT_ROOM];
 };
 
+// Squared norms over one row. If rows share their steps, these are summed over all rows.
+template <int COUNT> struct Norms { real at[COUNT]; };
+constexpr int MOST_NORMS = 3;
+
 struct Proposal { real size, last_error, earlier_error; };  // the errors are logarithms
 
 INLINE real root(real x, int degree) { return exp(log(x) / scalar(degree)); }
@@ -28,19 +32,26 @@ template <class Entry> INLINE real squared_norm(SolveMemory& m, Entry entry) {
   return total(m.terms);
 }
 
-INLINE real first_step(SolveMemory& m, const Arguments& a, const SegmentBounds& bounds, real span) {
-  const auto scale = [&](int i) { return m.atol[i] + m.rtol[i] * fabs(m.y[i]); };
-  const real size = sqrt(squared_norm(m, [&](int i) { return m.y[i] / scale(i); }));
-  const real rate = sqrt(squared_norm(m, [&](int i) { return m.slopes[0][i] / scale(i); }));
-  const real cautious = span * 1e-6f, safe_rate = larger(rate, number(TINY));
-  const real guess = smaller(larger(size > 1 && rate > TINY ? 0.01f * size / rate : cautious, cautious * 1e-6f), span);
+INLINE real start_scale(const SolveMemory& m, int i) { return m.atol[i] + m.rtol[i] * fabs(m.y[i]); }
+
+// A rough first step, from the norms of the state and of its slope.
+INLINE real first_guess(real size, real rate, real span) {
+  const real cautious = span * 1e-6f;
+  return smaller(larger(size > 1 && rate > TINY ? 0.01f * size / rate : cautious, cautious * 1e-6f), span);
+}
+
+// The squared norm of the slope's change over an Euler step of size `guess`.
+INLINE real squared_change(SolveMemory& m, const Arguments& a, const SegmentBounds& bounds, real guess) {
   EACH_ENTRY(i) m.frames[0][i] = m.y[i] + guess * bounds.direction * m.slopes[0][i];
   slope_at(m, a, bounds, bounds.start + guess, m.frames[0], m.spare);
-  const real curvature = sqrt(squared_norm(m, [&](int i) { return (m.spare[i] - m.slopes[0][i]) / scale(i); })) / guess;
-  const real pace = larger(curvature / safe_rate, 1 / span);
+  return squared_norm(m, [&](int i) { return (m.spare[i] - m.slopes[0][i]) / start_scale(m, i); });
+}
+
+INLINE real first_step(real guess, real rate, real change, real span) {
+  const real safe_rate = larger(rate, number(TINY)), pace = larger(change / guess / safe_rate, 1 / span);
   const real accurate = root(FIRST_ERROR * pace / safe_rate, ERROR_POWER) / pace;
   const real chosen = smaller(smaller(100 * guess, accurate), span);
-  return chosen > cautious * 1e-6f ? chosen : guess;
+  return chosen > span * 1e-6f * 1e-6f ? chosen : guess;
 }
 
 // Fit a step size to the `remaining` time without leaving a sliver. `lands` says whether the step reaches the end.
@@ -55,18 +66,24 @@ INLINE real fit(const SegmentBounds& bounds, real size, real longest, real remai
   return lands ? remaining : size;
 }
 
-// Squared error norm in units of the tolerances, or WILD if the step is not finite.
-INLINE real squared_error(SolveMemory& m, real dt) {
-  const auto estimate = [&](const scalar* weights) {
-    return squared_norm(m, [&](int i) {
+// The squared norm of each error estimate, in units of the tolerances.
+INLINE Norms<ESTIMATE_COUNT> squared_estimates(SolveMemory& m, real dt) {
+  Norms<ESTIMATE_COUNT> norms;
+  UNROLL for (int k = 0; k < ESTIMATE_COUNT; ++k) {
+    norms.at[k] = squared_norm(m, [&](int i) {
       // A slope that is not finite reaches the sum even through a weight of zero.
-      const real sum = weighted(m, weights, STAGES, i), poison = m.next[i] - m.next[i];
+      const real sum = weighted(m, ESTIMATES[k], STAGES, i), poison = m.next[i] - m.next[i];
       if (!ADAPTIVE) return sum + poison;
       return dt / (m.atol[i] + m.rtol[i] * larger(fabs(m.y[i]), fabs(m.next[i]))) * sum + poison;
     });
-  };
-  real error = estimate(ESTIMATES[0]);
-  if (ESTIMATE_COUNT > 1) error *= error / (error + 0.01f * estimate(ESTIMATES[ESTIMATE_COUNT - 1]) + TINY);
+  }
+  return norms;
+}
+
+// The squared error of a step, or WILD if the step is not finite.
+INLINE real squared_error(Norms<ESTIMATE_COUNT> estimates) {
+  real error = estimates.at[0];
+  if (ESTIMATE_COUNT > 1) error *= error / (error + 0.01f * estimates.at[ESTIMATE_COUNT - 1] + TINY);
   return error < WILD ? error : number(WILD);
 }
 

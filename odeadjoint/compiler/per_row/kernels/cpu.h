@@ -23,14 +23,18 @@
        first < (worker + 1) * groups / a.workers * LANES; first += LANES)
 
 typedef scalar real __attribute__((vector_size(LANES * sizeof(scalar))));
-typedef decltype(real{} < real{}) mask;
+typedef decltype(real{} < real{}) mask, whole;
 
 extern "C" int posix_memalign(void**, __SIZE_TYPE__, __SIZE_TYPE__);
 extern "C" void free(void*);
 extern "C" long time(long*);
 
 // Each thread takes workers from the queue. The kernel returns after a second or two, so Ctrl-C can be handled.
-struct Queue { long long next; Arguments arguments; };
+struct Queue {
+  long long next, tickets, arrivals, threads, calls, segment, is_late[2];  // all but `next` serve shared steps
+  int (*team_size)();
+  Arguments arguments;
+};
 
 #define KERNEL(name, Memory) \
   extern "C" void name(Queue* queue) { \
@@ -55,6 +59,14 @@ INLINE real fma(real a, real b, real c) { return a * b + c; }
 INLINE scalar get(real x, int lane) { return x[lane]; }
 INLINE bool get(mask x, int lane) { return x[lane]; }
 INLINE void put(real& x, int lane, scalar value) { x[lane] = value; }
+
+INLINE whole to_whole(real x) { return __builtin_convertvector(x, whole); }
+
+INLINE real gather(const scalar* data, whole offsets) {
+  real x;
+  UNROLL for (int lane = 0; lane < LANES; ++lane) x[lane] = data[offsets[lane]];
+  return x;
+}
 
 INLINE bool any(mask x) {
   auto found = x[0];

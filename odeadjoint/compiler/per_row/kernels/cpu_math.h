@@ -5,8 +5,9 @@
   return x;
 #define UNARY(name) static inline real name(real x) { BY_LANE(name) }
 #define BINARY(name) static inline real name(real x, real y) { BY_LANE(name, y[lane]) }
-UNARY(sqrt) UNARY(erf) UNARY(floor) UNARY(ceil) UNARY(sin) UNARY(cos) UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan)
-UNARY(sinh) UNARY(cosh) BINARY(pow) BINARY(atan2)
+UNARY(sqrt) UNARY(floor) UNARY(ceil) UNARY(trunc) UNARY(rint) UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan)
+UNARY(sinh) UNARY(cosh) UNARY(asinh) UNARY(acosh) UNARY(atanh) UNARY(exp2) UNARY(log2) UNARY(log10) UNARY(erfc)
+BINARY(pow) BINARY(atan2) BINARY(fmod)
 
 constexpr bool SINGLE = sizeof(scalar) == 4;
 constexpr int FRACTION_BITS = SINGLE ? 23 : 52, BIAS = SINGLE ? 127 : 1023;
@@ -65,4 +66,38 @@ static inline real log(real x) {
 static inline real log1p(real x) {
   const real sum = rounded(1 + x);
   return sum == 1 || x == infinite() ? x : log(sum) * (x / (sum - 1));
+}
+
+// erf(x) = 1 - exp(-x P(x)), where P is a weighted least-squares fit on [0, 4] for single precision.
+static inline real erf(real x) {
+  if (!SINGLE) { BY_LANE(erf) }
+  constexpr scalar FIT[] = {
+    -6.11626319e-6f, 8.99914812e-5f, -5.37905144e-4f, 1.50422927e-3f, -1.22507017e-5f, -1.92230232e-2f, 0.102793284f,
+    0.636618137f, 1.12837923f};
+  const real size = fabs(limited(x, 4));
+  real sum = real{};
+  UNROLL for (scalar coefficient : FIT) sum = sum * size + coefficient;
+  const real result = -bounded_expm1(-size * sum);
+  return x < 0 ? -result : result;
+}
+
+constexpr scalar LARGEST_ANGLE = 8192;  // up to which multiples of the first two parts of pi are exact
+
+// sin(x + pi * half_turns) in single precision, by Taylor's series within a quarter turn of a zero.
+INLINE real shifted_sine(real x, scalar half_turns) {
+  const real shifted = rounded(rounded(x * 0.318309886f + half_turns) + SHIFTER), n = shifted - SHIFTER - half_turns;
+  const real r = ((x - n * 3.140625f) - n * 9.67502593994140625e-4f) - n * 1.509957990978376432e-7f;
+  real sum = real{};
+  UNROLL for (int k = 13; k > 1; k -= 2) sum = (sum + 1) * (r * r * (scalar(-1) / (k * (k - 1))));
+  return (mask(shifted) & 1) != 0 ? -(sum * r + r) : sum * r + r;
+}
+
+static inline real sin(real x) {
+  if (!SINGLE || any(fabs(x) > LARGEST_ANGLE)) { BY_LANE(sin) }
+  return shifted_sine(x, 0);
+}
+
+static inline real cos(real x) {
+  if (!SINGLE || any(fabs(x) > LARGEST_ANGLE)) { BY_LANE(cos) }
+  return shifted_sine(x, 0.5f);
 }

@@ -6,8 +6,13 @@
 #define TABLE __device__ const
 #define UNROLL _Pragma("unroll")
 
+#ifndef WAIT_FOR_OTHER_BLOCKS
+#define WAIT_FOR_OTHER_BLOCKS
+#endif
+
 typedef scalar real;
 typedef bool mask;
+typedef int whole;
 
 #if TEAM == 1
 // Every index must be a constant, or the arrays spill out of registers.
@@ -39,6 +44,8 @@ INLINE void barrier() { __syncthreads(); }
 template <class T> INLINE real number(T x) { return real(x); }
 INLINE real infinite() { return __int_as_float(0x7f800000); }
 INLINE real rounded(real x) { return x; }  // FMA contraction is off in the compiler options
+INLINE whole to_whole(real x) { return whole(x); }
+INLINE real gather(const scalar* data, whole offset) { return __ldg(data + offset); }
 INLINE bool any(mask x) { return x; }
 template <class T> INLINE T get(T x, int) { return x; }
 INLINE void put(real& x, int, scalar value) { x = value; }

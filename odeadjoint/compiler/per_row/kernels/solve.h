@@ -15,6 +15,14 @@ struct Motion {
   real span, longest, running;
 };
 
+// The rows in one worker's lanes.
+struct Group {
+  Rows rows;
+  Book books[LANES];
+  Motion now;
+  Attempt tried;
+};
+
 INLINE void hold(const SolveMemory& m, const Arguments& a, Index row, int lane, int first, int stop) {
   for (int output = first; output < stop; ++output) {
     EACH_ENTRY(i) a.values[output_place(a, output, row, i)] = get(m.y[i], lane);
@@ -31,11 +39,16 @@ INLINE void interpolate(
   }
 }
 
+// Rows that share their steps are all solved, although the tape may hold only some.
+INLINE bool is_recorded(const Arguments& a, const Book& book, Index row) {
+  return book.steps < a.capacity && (!SHARES_STEPS || (row >= a.first_row && row < a.first_row + a.row_count));
+}
+
 // Record an accepted step, and write the outputs in it.
 INLINE void keep_step(
     const SolveMemory& m, const Arguments& a, Index row, int lane, Book& book, const Motion& now, Clock end, real size,
     int segment) {
-  if (book.steps < a.capacity) write_record(record_at(a.tape, a, book.steps, row), lane, m.y, now.clock, size, segment);
+  if (is_recorded(a, book, row)) write_record(record_at(a.tape, a, book.steps, row), lane, m.y, now.clock, size, segment);
   ++book.steps;
   for (int& output = book.outputs.first; output < book.outputs.stop; ++output) {
     if (time_until(a, output, row, end, lane) > 0) break;
@@ -61,15 +74,26 @@ INLINE int status_after(const Arguments& a, Index row, Book& book, bool is_stuck
   return book.attempts % CHECK_EVERY == 0 && is_hopeless(a, row, book, now) ? MAX_STEPS : SUCCESS;
 }
 
-INLINE void open_segment(SolveMemory& m, const Arguments& a, const Rows& rows, Book* books, Motion& now, int segment) {
-  EACH_LANE load_segment(now.bounds, lane, a, segment, rows.row[lane]);
+// Evaluate a segment's first slope. The norms are: NaN unless all is finite, and those of the state and the slope.
+INLINE Norms<3> enter_segment(SolveMemory& m, const Arguments& a, Group& group, int segment) {
+  SegmentBounds& bounds = group.now.bounds;
+  EACH_LANE load_segment(bounds, lane, a, segment, group.rows.row[lane]);
   EACH_ENTRY(i) m.frames[0][i] = m.y[i];
-  slope_at(m, a, now.bounds, now.bounds.start, m.frames[0], m.slopes[0]);
-  if (ADAPTIVE && segment == 0) now.proposal.size = first_step(m, a, now.bounds, now.longest);
-  const real poison = squared_norm(m, [&](int i) { return (m.y[i] - m.y[i]) + (m.slopes[0][i] - m.slopes[0][i]); });
+  slope_at(m, a, bounds, bounds.start, m.frames[0], m.slopes[0]);
+  Norms<3> norms = {squared_norm(m, [&](int i) { return (m.y[i] - m.y[i]) + (m.slopes[0][i] - m.slopes[0][i]); })};
+  if (!ADAPTIVE || segment > 0) return norms;
+  norms.at[1] = squared_norm(m, [&](int i) { return m.y[i] / start_scale(m, i); });
+  norms.at[2] = squared_norm(m, [&](int i) { return m.slopes[0][i] / start_scale(m, i); });
+  return norms;
+}
+
+INLINE void start_rows(const Arguments& a, Group& group, real poison) {
+  Motion& now = group.now;
   EACH_LANE {
-    Book& book = books[lane];
-    bool runs = rows.exists[lane] && book.status == SUCCESS && get(now.bounds.end > now.bounds.start, lane);
+    Book& book = group.books[lane];
+    // A GPU's thread without a row must keep up with the others in its block.
+    bool runs = group.rows.exists[lane] || (SHARES_STEPS && LANES == 1);
+    runs = runs && book.status == SUCCESS && get(now.bounds.end > now.bounds.start, lane);
     if (runs) put(now.clock.high, lane, get(now.bounds.start, lane)), put(now.clock.low, lane, 0);
     if (runs && (get(poison != 0, lane) || book.attempts >= a.max_steps)) {
       book.status = get(poison != 0, lane) ? NOT_FINITE : MAX_STEPS, runs = false;
@@ -78,17 +102,38 @@ INLINE void open_segment(SolveMemory& m, const Arguments& a, const Rows& rows, B
   }
 }
 
-INLINE void attempt(SolveMemory& m, const Arguments& a, const Rows& rows, Book* books, Motion& now, int segment) {
-  const mask running = now.running != 0;
+template <class Batch> INLINE void open_segment(Batch& batch, const Arguments& a, int segment) {
+  const auto norms = batch.sum([&](SolveMemory& m, Group& group) { return enter_segment(m, a, group, segment); });
+  if (ADAPTIVE && segment == 0) {
+    const real span = batch.motion().longest, rate = sqrt(norms.at[2]);
+    const real guess = first_guess(sqrt(norms.at[1]), rate, span);
+    const auto change = batch.sum([&](SolveMemory& m, Group& group) {
+      return Norms<1>{squared_change(m, a, group.now.bounds, guess)};
+    });
+    const real size = first_step(guess, rate, sqrt(change.at[0]), span);
+    batch.each([&](SolveMemory&, Group& group) { group.now.proposal.size = size; });
+  }
+  batch.each([&](SolveMemory&, Group& group) { start_rows(a, group, norms.at[0]); });
+}
+
+INLINE Norms<ESTIMATE_COUNT> try_step(SolveMemory& m, const Arguments& a, Motion& now, Attempt& tried) {
   const real remaining = larger((now.bounds.end - now.clock.high) - now.clock.low, number(0));
-  mask lands;
-  real size = fit(now.bounds, now.proposal.size, now.longest, remaining, lands);
-  Attempt tried = {now.bounds, now.clock, smaller(now.proposal.size, now.longest), now.longest};
-  if constexpr (SLOTS > 0) hold_levels(m, a, tried);
-  if constexpr (SLOTS > 0) size = aim_at_switch(m, now.switching, tried, size), lands = lands && !tried.is_cut;
-  tried.size = size = running ? size : number(0);
-  take_step(m, a, now.bounds, now.clock, size, REUSES_SLOPE);
-  real error = squared_error(m, size * now.bounds.direction);
+  tried = Attempt{now.bounds, now.clock, smaller(now.proposal.size, now.longest), now.longest};
+  real size = fit(now.bounds, now.proposal.size, now.longest, remaining, tried.lands);
+  if constexpr (SLOTS > 0) {
+    hold_levels(m, a, tried);
+    size = aim_at_switch(m, now.switching, tried, size), tried.lands = tried.lands && !tried.is_cut;
+  }
+  tried.size = now.running != 0 ? size : number(0);
+  take_step(m, a, now.bounds, now.clock, tried.size, REUSES_SLOPE);
+  return squared_estimates(m, tried.size * now.bounds.direction);
+}
+
+// Accept or reject the step that has been tried, and propose the next one.
+INLINE void conclude_step(SolveMemory& m, const Arguments& a, Group& group, real error, int segment) {
+  auto& [rows, books, now, tried] = group;
+  const mask running = now.running != 0, lands = tried.lands;
+  const real size = tried.size;
   if constexpr (SLOTS > 0) error = examine(m, a, tried, error);
   const mask is_accurate = running && error <= 1, accepted = is_accurate && !tried.is_late, landed = accepted && lands;
   if constexpr (SLOTS > 0) observe(m, a, now.switching, tried, accepted && size > 0, running, error);
@@ -113,9 +158,9 @@ INLINE void attempt(SolveMemory& m, const Arguments& a, const Rows& rows, Book* 
     if (!get(running, lane)) continue;
     Book& book = books[lane];
     ++book.attempts;
-    if (get(accepted, lane) && get(recorded_size, lane) > 0) {
+    if (rows.exists[lane] && get(accepted, lane) && get(recorded_size, lane) > 0) {
       const Index row = rows.row[lane];
-      if (SLOTS && book.steps < a.capacity) write_holds(record_at(a.tape, a, book.steps, row), lane, m, tried);
+      if (SLOTS && is_recorded(a, book, row)) write_holds(record_at(a.tape, a, book.steps, row), lane, m, tried);
       keep_step(m, a, row, lane, book, now, end, recorded_size, segment);
     }
     if (!get(landed, lane)) {
@@ -132,11 +177,10 @@ INLINE void attempt(SolveMemory& m, const Arguments& a, const Rows& rows, Book* 
   }
 }
 
-INLINE mask is_at_rest(SolveMemory& m, const Arguments& a, const Rows& rows) {
+INLINE real squared_motion(SolveMemory& m, const Arguments& a, const Rows& rows) {
   real* const y0 = m.next;
   load_state(y0, a.y0, a, rows);
-  const real motion = squared_norm(m, [&](int i) { return (m.y[i] - y0[i]) / (m.atol[i] + m.rtol[i] * fabs(y0[i])); });
-  return motion <= a.stillness * a.stillness;
+  return squared_norm(m, [&](int i) { return (m.y[i] - y0[i]) / (m.atol[i] + m.rtol[i] * fabs(y0[i])); });
 }
 
 INLINE void report(
@@ -153,31 +197,66 @@ INLINE void report(
   a.last_steps[2 * a.rows + row] = get(now.switching.released, lane);
 }
 
+INLINE void start_group(SolveMemory& m, const Arguments& a, Group& group, Index first) {
+  auto& [rows, books, now, tried] = group;
+  rows = SHARES_STEPS ? rows_among(first, a.rows) : rows_from(a, first), now = Motion{};
+  load_start(m, a, rows);
+  if (ADAPTIVE) load_tolerances(m, a, rows);
+  for (int lane = 0; lane < LANES; ++lane) {
+    const Index row = rows.row[lane];
+    const scalar start = time_entry(a, a.segments, START, row);
+    books[lane] = {SUCCESS, 0, 0, a.values ? inside_outputs(a, row) : Inside{0, 0}, start, -1};
+    if (rows.exists[lane]) hold(m, a, row, lane, 0, books[lane].outputs.first);
+    put(now.span, lane, time_entry(a, a.spans, 0, row)), put(now.clock.high, lane, start);
+  }
+  now.longest = smaller((now.span > 0 ? now.span : number(1)) * (ADAPTIVE ? 1 : 2), number(a.longest_step));
+  now.proposal.size = now.longest, now.switching = start_switching(m);
+}
+
+// Integrate groups that have been started, from `segment` on. Returns false if the batch has paused.
+// A batch calls a function for `each` of its groups, or takes the `sum` of its norms over the rows that share steps.
+template <class Batch> INLINE bool integrate(Batch& batch, const Arguments& a, int& segment) {
+  for (; segment < a.segment_count; ++segment) {
+    if (!any(batch.motion().running != 0)) open_segment(batch, a, segment);
+    while (any(batch.motion().running != 0)) {
+      if (batch.pauses()) return false;
+      const real error = squared_error(batch.sum([&](SolveMemory& m, Group& x) { return try_step(m, a, x.now, x.tried); }));
+      batch.each([&](SolveMemory& m, Group& group) { conclude_step(m, a, group, error, segment); });
+    }
+  }
+  mask rests = {};
+  if (ADAPTIVE) {
+    const auto motion = batch.sum([&](SolveMemory& m, Group& group) { return Norms<1>{squared_motion(m, a, group.rows)}; });
+    rests = motion.at[0] <= a.stillness * a.stillness;
+  }
+  batch.each([&](SolveMemory& m, Group& group) {
+    for (int lane = 0; lane < LANES; ++lane) {
+      if (a.values && group.rows.exists[lane]) report(m, a, group.rows.row[lane], lane, group.books[lane], group.now, rests);
+    }
+  });
+  return true;
+}
+
+// A batch of one group, whose rows each take their own steps.
+struct OneGroup {
+  SolveMemory& m;
+  Group& group;
+  template <class Work> METHOD void each(Work work) { work(m, group); }
+  template <class Work> METHOD auto sum(Work work) { return work(m, group); }
+  METHOD const Motion& motion() const { return group.now; }
+  METHOD bool pauses() const { return false; }
+};
+
+#if !SHARES_STEPS
 INLINE void work(const Arguments& a, SolveMemory& m, Products&, Index worker) {
   EACH_GROUP(first) {
-    const Rows rows = rows_from(a, first);
-    Book books[LANES];
-    Motion now = {};
-    load_start(m, a, rows);
-    if (ADAPTIVE) load_tolerances(m, a, rows);
-    for (int lane = 0; lane < LANES; ++lane) {
-      const Index row = rows.row[lane];
-      const scalar start = time_entry(a, a.segments, START, row);
-      books[lane] = {SUCCESS, 0, 0, a.values ? inside_outputs(a, row) : Inside{0, 0}, start, -1};
-      if (rows.exists[lane]) hold(m, a, row, lane, 0, books[lane].outputs.first);
-      put(now.span, lane, time_entry(a, a.spans, 0, row)), put(now.clock.high, lane, start);
-    }
-    now.longest = smaller((now.span > 0 ? now.span : number(1)) * (ADAPTIVE ? 1 : 2), number(a.longest_step));
-    now.proposal.size = now.longest, now.switching = start_switching(m);
-    for (int segment = 0; segment < a.segment_count; ++segment) {
-      open_segment(m, a, rows, books, now, segment);
-      while (any(now.running != 0)) attempt(m, a, rows, books, now, segment);
-    }
-    const mask rests = ADAPTIVE ? is_at_rest(m, a, rows) : mask{};
-    for (int lane = 0; lane < LANES; ++lane) {
-      if (a.values && rows.exists[lane]) report(m, a, rows.row[lane], lane, books[lane], now, rests);
-    }
+    Group group;
+    OneGroup batch = {m, group};
+    int segment = 0;
+    start_group(m, a, group, first);
+    integrate(batch, a, segment);
   }
 }
 
 KERNEL(solve, SolveMemory)
+#endif

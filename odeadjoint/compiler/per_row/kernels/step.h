@@ -10,10 +10,6 @@ enum { HIGH, LOW, SIZE, SEGMENT, CLOCK_ENTRIES };
 enum { RELEASED = CLOCK_ENTRIES + WIDTH, DELAY, LEVELS, RECORD = SLOTS ? LEVELS + SLOTS : RELEASED };
 constexpr int RESULT = WIDTH + 2 * SLOTS;  // a slope, followed by the margins and the levels of the switches
 
-// Maximum and minimum that propagate NaN, as in PyTorch.
-INLINE real larger(real a, real b) { return a != a || a > b ? a : b; }
-INLINE real smaller(real a, real b) { return a != a || a < b ? a : b; }
-
 struct Rows {
   Index row[LANES];  // lanes past the last row repeat the last row
   bool exists[LANES];
@@ -27,7 +23,7 @@ struct Clock { real high, low; };
 template <int FRAMES> struct StepMemory {
   static constexpr int FRAME_COUNT = FRAMES;
   real frames[FRAMES][FRAME];  // each stage's state, its time, and the residuals that its vjp needs
-  real y[WIDTH], slopes[STAGES][RESULT], levels[SLOT_ROOM], own[OWN];
+  real y[WIDTH], slopes[STAGES][RESULT], levels[SLOT_ROOM], own[OWN_USED + 1];  // then the row's number
   alignas(16) alignas(real) real scratch[SCRATCH];  // so that a GPU can load four entries at once
 };
 
@@ -37,13 +33,15 @@ struct MarchMemory : StepMemory<1> {
   real low[WIDTH], next_low[WIDTH];  // the rounding errors of `y` and `next`
 };
 
-INLINE Rows rows_from(const Arguments& a, Index first) {
+INLINE Rows rows_among(Index first, Index count) {
   Rows rows;
-  EACH_LANE {
-    rows.exists[lane] = first + lane < a.row_count;
-    const Index position = rows.exists[lane] ? first + lane : a.row_count - 1;
-    rows.row[lane] = a.first_row + (a.order ? a.order[position] : position);
-  }
+  EACH_LANE rows.exists[lane] = first + lane < count, rows.row[lane] = rows.exists[lane] ? first + lane : count - 1;
+  return rows;
+}
+
+INLINE Rows rows_from(const Arguments& a, Index first) {
+  Rows rows = rows_among(first, a.row_count);
+  EACH_LANE rows.row[lane] = a.first_row + (a.order ? a.order[rows.row[lane]] : rows.row[lane]);
   return rows;
 }
 
@@ -80,6 +78,7 @@ template <class Memory> INLINE void load_own(Memory& m, const Arguments& a, cons
   EACH(i, OWN_USED) EACH_LANE {
     put(m.own[i], lane, a.data[a.own_places[2 * i] + a.own_places[2 * i + 1] * rows.row[lane]]);
   }
+  if (MEMBER == 0) EACH_LANE put(m.own[OWN_USED], lane, scalar(rows.row[lane]));
 }
 
 INLINE void load_start(MarchMemory& m, const Arguments& a, const Rows& rows) {
@@ -102,7 +101,7 @@ INLINE void evaluate_at(Memory& m, const Arguments& a, real t, real* frame, real
   if (MEMBER == 0) frame[WIDTH] = t;
   EACH(k, SLOTS) frame[WIDTH + 1 + k] = m.levels[k];
   barrier();
-  evaluate(frame, slope, m.own, m.scratch, a.shared);
+  evaluate(frame, slope, m.own, m.scratch, a.shared, tables_of(a));
   barrier();
 }
 

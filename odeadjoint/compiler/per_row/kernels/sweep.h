@@ -98,7 +98,7 @@ INLINE void reverse_step(SweepMemory& m, Products& products, const Arguments& a,
     const mask needs_vjp = stage ? active : first_needs_vjp;
     if (!any(needs_vjp)) continue;
     barrier();
-    vjp(m.frames[stage], m.seeds[stage], m.state_vjp, m.own, m.scratch, a.shared,
+    vjp(m.frames[stage], m.seeds[stage], m.state_vjp, m.own, m.scratch, a.shared, tables_of(a),
         m.own_totals, m.shared_totals, products, needs_vjp);
     barrier();
     EACH_ENTRY(i) {

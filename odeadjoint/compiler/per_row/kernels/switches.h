@@ -5,10 +5,10 @@ struct Switching { real limit, slack, returns, released; };
 
 // One attempt, and what it has shown.
 struct Attempt {
-  const SegmentBounds& bounds;
+  SegmentBounds bounds;
   Clock clock;
   real time_scale, longest, size, overshoot, released, delay;
-  mask is_cut, is_late, hops;
+  mask lands, is_cut, is_late, hops;
 };
 
 template <class Entry> INLINE real least(SolveMemory& m, Entry entry) {

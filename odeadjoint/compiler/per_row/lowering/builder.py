@@ -53,15 +53,22 @@ class Builder:
             self._literals[repr(number)] = self.allocate((), Space.LITERAL, number)
         return np.broadcast_to(self._literals[repr(number)], shape)
 
-    def compute(self, expression: str, operands: Sequence[Array], shape: Sequence[int], summed: int = 0) -> Array:
-        """Emit `expression` over operands that broadcast to `shape`, summed over the last `summed` dimensions."""
+    def counter(self, size: int, dim: int, ndim: int) -> Array:
+        """Return an operand that holds the position along `dim`, in a loop of `ndim` dimensions."""
+        return self.allocate([size if x == dim else 1 for x in range(ndim)], Space.COUNTER)
+
+    def compute(
+        self, expression: str, operands: Sequence[Array], shape: Sequence[int], summed: int = 0, reduction: str = "sum"
+    ) -> Array:
+        """Emit `expression` over operands that broadcast to `shape`, reduced over the last `summed` dimensions."""
         if not math.prod(shape):
-            return self.filled(shape[: len(shape) - summed], 0.0)
+            return self.filled(shape[: len(shape) - summed], float(reduction == "prod"))
         if expression == "{0}" and summed and math.prod(shape[-summed:]) == 1:  # as a sum over rows often is
             return np.broadcast_to(operands[0], shape).reshape(shape[:-summed])
         sources = tuple(self._strided(x) for x in operands)
         result = self.allocate(shape[: len(shape) - summed])
-        self.instructions.append(Instruction("loop", block_of(result), 0, tuple(shape), sources, expression, summed))
+        loop = Instruction("loop", block_of(result), 0, tuple(shape), sources, expression, summed, reduction)
+        self.instructions.append(loop)
         return result
 
     def matmul(self, values: Array, weights: Array) -> Array:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from odeadjoint.compiler.per_row.instructions import DataSource, Space, strided
+from odeadjoint.compiler.per_row.instructions import NUMBERS, DataSource, Space, strided
 from odeadjoint.compiler.per_row.lowering.builder import Builder, block_of
 from odeadjoint.compiler.tracing.program import Meta, Op, Ref, contiguous_strides, is_contiguous
 from odeadjoint.core.host import Array
@@ -23,6 +23,29 @@ class Constants:
         self._metas, self._builder, self._rows = metas, builder, rows
         self._loaded: dict[tuple[Ref, int | None, bool], Array] = {}
         self.sources: dict[int, DataSource] = {}  # with a `Ref` for each tensor
+        self.numbers: list[float] = []
+        self.tables: list[Ref] = []
+
+    def number(self, value: float) -> Array:
+        """Return the place of a Python number. Zero and one stay literals, which the compiler can fold."""
+        if value in (0, 1):
+            return self._builder.filled((), value)
+        place = self._builder.allocate((), Space.SHARED)
+        self.sources[block_of(place)] = DataSource(NUMBERS, np.array([len(self.numbers)]), 0)
+        self.numbers.append(value)
+        return place
+
+    def table(self, ref: Ref) -> int:
+        """Return where the layout of a table starts, among those that the kernels get."""
+        if ref not in self.tables:
+            self.tables.append(ref)
+        return sum(1 + len(self._metas[x].shape) for x in self.tables[: self.tables.index(ref)])
+
+    def is_range(self, ref: Ref) -> bool:
+        """Return whether the tensor holds 0, 1, 2, ... along its one dimension that is longer than one."""
+        if (op := self._producers.get(ref)) and op.name in ("unsqueeze", "reshape", "slice"):
+            return math.prod(self._metas[ref].shape) == math.prod(self._metas[op.args[0]].shape) and self.is_range(op.args[0])
+        return op is not None and op.name == "arange" and (op.arguments.get("start", 0), op.arguments.get("step", 1)) == (0, 1)
 
     def load(self, ref: Ref, axis: int | None, transposed: bool = False) -> Array:
         """Return one row's places, given the row `axis`. `transposed` stores the dimensions in reverse order."""

@@ -7,27 +7,35 @@ from contextlib import suppress
 import numpy as np
 import torch
 
+from odeadjoint.compiler.operators import is_elementwise
 from odeadjoint.compiler.per_row import instructions
-from odeadjoint.compiler.per_row.instructions import SLOPE, STATE_VJP, Geometry, RowProgram, Space, Total
-from odeadjoint.compiler.per_row.lowering import arithmetic, movement
+from odeadjoint.compiler.per_row.instructions import NUMBERS, SLOPE, STATE_VJP, Geometry, RowProgram, Space, Total
+from odeadjoint.compiler.per_row.lowering import arithmetic, indexing, movement
 from odeadjoint.compiler.per_row.lowering.builder import Builder, MixesRows, Unsupported, Value, block_of
 from odeadjoint.compiler.per_row.lowering.call import RuleCall, Tensors
 from odeadjoint.compiler.per_row.lowering.constants import Constants
 from odeadjoint.compiler.per_row.lowering.roles import Roles
 from odeadjoint.compiler.tracing.field_trace import CannotCompile
 from odeadjoint.compiler.tracing.program import Op, Program, Ref, is_contiguous, needed_for
+from odeadjoint.core.host import Array
 from odeadjoint.core.layout import Layout
 
-_RULES = movement.RULES | arithmetic.RULES
+_RULES = movement.RULES | arithmetic.RULES | indexing.RULES
+_EXACT = (torch.bool, torch.int32, torch.int64)  # dtypes that the kernels hold in floats
+
+
+def has_rule(op: Op) -> bool:
+    """Return whether an operator in normal form can be lowered as it is."""
+    return op.name in _RULES or is_elementwise(op.name, op.arguments)
 
 
 def geometries(layout: Layout, shares_steps: bool) -> list[Geometry]:
-    """Return the ways to split the state into trajectories, best first. `shares_steps`: no row chooses its steps."""
+    """Return the ways to split the state into trajectories, best first. `shares_steps`: steps are adaptive."""
     whole = Geometry(layout.rows, (sum(leaf.width for leaf in layout.leaves),))
     batches = {leaf.shape[0] if leaf.shape else 1 for leaf in layout.leaves}
-    if layout.per_sample or shares_steps or len(batches) > 1 or (rows := batches.pop()) == 1:
+    if layout.per_sample or len(batches) > 1 or (rows := batches.pop()) <= 1:
         return [whole]
-    return [Geometry(rows, tuple(leaf.width // rows for leaf in layout.leaves)), whole]
+    return [Geometry(rows, tuple(leaf.width // rows for leaf in layout.leaves), shares_steps), whole]
 
 
 def lower(program: Program, layout: Layout, geometry: Geometry) -> RowProgram:
@@ -50,8 +58,11 @@ class _Lowering:
         self._slots = program.metas[program.inputs[0]].shape[1] - 1
         self._producers = {ref: op for op in program.ops for ref in op.results}
         self._axis = None if geometry.rows == 1 else 0 if layout.per_sample else 1  # in the state matrix
-        self._slope, *self._state_vjp = [self._parts(ref) for ref in program.outputs[:2]]
-        self._roles = Roles(program, [*self._slope, *itertools.chain(*self._state_vjp)])
+        # Rows that share their steps share their switches too, so the readings of those have no row axis.
+        self._shares_readings, (slope, *state_vjp) = bool(self._slots) and self._axis == 1, program.outputs[:2]
+        slope, *self._readings = self._operands_of_cat(slope) if self._shares_readings else [slope]
+        self._slope, *self._state_vjp = [self._parts(ref) for ref in (slope, *state_vjp)]
+        self._roles = Roles(program, [*self._slope, *self._readings, *itertools.chain(*self._state_vjp)])
         self._builder = builder = Builder()
         self._constants = Constants(self._roles.constant_ops, program.metas, builder, geometry.rows)
         self._tensors = Tensors(program.metas, geometry.rows, builder, self._constants, {})
@@ -63,8 +74,9 @@ class _Lowering:
         for op in self._roles.varying_ops:
             if not all(ref in self._tensors.values for ref in op.outputs()):
                 self._lower(op)
-        for target, parts in zip((SLOPE, STATE_VJP), (self._slope, *self._state_vjp), strict=False):
-            self._write(target, parts)
+        self._write(SLOPE, self._slope, self._readings)
+        for parts in self._state_vjp:
+            self._write(STATE_VJP, parts, [])
         for ref in self._program.outputs[2:]:
             self._accumulate(ref)
         return self._assembled()
@@ -72,23 +84,36 @@ class _Lowering:
     def _parts(self, ref: Ref | None) -> list[Ref]:
         """Return the tensors that are concatenated to form a state matrix."""
         assert ref is not None
-        if len(self._geometry.widths) == 1:
-            return [ref]
+        return [ref] if len(self._geometry.widths) == 1 else self._operands_of_cat(ref)
+
+    def _operands_of_cat(self, ref: Ref | None) -> list[Ref]:
         op = self._producers[ref]
-        return list(op.args[0]) if op.name == "cat" else self._parts(op.args[0])
+        return list(op.args[0]) if op.name == "cat" else self._operands_of_cat(op.args[0])
 
     def _bind_inputs(self) -> None:
-        (t, y, cotangent), widths, values = self._program.inputs[:3], self._geometry.widths, self._tensors.values
-        width, readings = sum(widths), 2 * self._slots
+        (t, y, cotangent), values = self._program.inputs[:3], self._tensors.values
+        width, readings = self._geometry.width, 2 * self._slots
         values[t] = Value(self._builder.allocate((1, 1 + self._slots)), 0 if self._axis == 0 else None)
         state, _, seed, _ = (self._builder.allocate((1, width + x)) for x in (0, readings, readings, 0))
-        for ref, places in ((y, state), (cotangent, seed)):
-            if len(widths) == 1:
-                values[ref] = Value(places, self._axis)
-                continue
-            parts = [Value(x, self._axis) for x in np.split(places, np.cumsum(widths)[:-1], axis=1)]
-            for split in (op for op in self._program.ops if ref in op.operands()):
-                values.update((x, part) for x, part in zip(split.results, parts, strict=True) if x is not None)
+        self._bind_matrix(y, state)
+        if not self._shares_readings:
+            return self._bind_matrix(cotangent, seed)
+        for of_slope, of_readings in self._splits_of(cotangent):
+            self._bind_matrix(of_slope, seed[:, :width])
+            values[of_readings] = Value(seed[:, width:], None)
+
+    def _bind_matrix(self, ref: Ref, places: Array) -> None:
+        """Bind a state matrix. If it has several parts, only those have a row axis."""
+        widths, values = self._geometry.widths, self._tensors.values
+        if len(widths) == 1:
+            values[ref] = Value(places, self._axis)
+            return
+        parts = [Value(x, self._axis) for x in np.split(places, np.cumsum(widths)[:-1], axis=1)]
+        for results in self._splits_of(ref):
+            values.update(zip(results, parts, strict=True))
+
+    def _splits_of(self, ref: Ref) -> list[list[Ref]]:
+        return [op.outputs() for op in self._program.ops if ref in op.operands()]
 
     def _lower(self, op: Op) -> None:
         name, operands = op.name, list(op.operands())
@@ -131,12 +156,10 @@ class _Lowering:
         metas, working = self._program.metas, self._layout.dtype
         if any(ref in self._roles.varying and ref not in self._tensors.values for ref in op.operands()):
             raise Unsupported("on a result that the kernels do not keep")
-        foreign = [metas[x].dtype for x in op.outputs() if metas[x].dtype not in (working, torch.bool)]
+        foreign = [metas[x].dtype for x in op.outputs() if metas[x].dtype not in (working, *_EXACT)]
         for meta in (metas[ref] for ref in op.operands()):
             if meta.dtype.is_complex or (meta.shape and torch.promote_types(meta.dtype, working) != working):
                 foreign.append(meta.dtype)
-        if op.name in arithmetic.RULES and op.results[0] is not None:  # a sum of booleans could exceed one
-            foreign += [torch.bool] * (metas[op.results[0]].dtype == torch.bool)
         if foreign:
             raise Unsupported(f"with {foreign[0]}")
 
@@ -169,11 +192,12 @@ class _Lowering:
             self._builder.copy(places, block_of(total))
             self._totals[ref] = Total(block_of(total), places.shape, axis)
 
-    def _write(self, target: int, parts: list[Ref]) -> None:
+    def _write(self, target: int, parts: list[Ref], readings: list[Ref]) -> None:
         try:
             if any(map(self._is_summed, parts)):
                 raise MixesRows
             places = [self._tensors.local(ref, self._axis) for ref in parts if math.prod(self._tensors.shape(ref))]
+            places += [self._tensors.local(ref, None) for ref in readings]
         except MixesRows:
             raise CannotCompile("f mixes rows: those of its result are not those of the state") from None
         self._builder.copy(np.concatenate(places, axis=1), target)
@@ -185,7 +209,9 @@ class _Lowering:
         backward = instructions.needed_for([x for x in everything if x.target not in done], ends)
         used = {x.block for instruction in (*forward, *backward) for x in instruction.operands}
         sources = {block: x for block, x in self._constants.sources.items() if block in used}
-        bases = list(dict.fromkeys(Ref(x.tensor) for x in sources.values()))
+        tensors, tables = [Ref(x.tensor) for x in sources.values() if x.tensor != NUMBERS], self._constants.tables
+        bases = list(dict.fromkeys([*tensors, *tables]))
+        places = {NUMBERS: NUMBERS} | {int(ref): place for place, ref in enumerate(bases)}
         gradients = program.outputs[2:]
         operands = [*(ref for op in self._postponed for ref in op.operands()), *gradients]
         epilogue_constants = list(dict.fromkeys(x for x in operands if x is not None and x not in self._roles.varying))
@@ -196,7 +222,9 @@ class _Lowering:
             blocks=self._builder.blocks,
             forward=forward,
             backward=backward,
-            sources={block: x._replace(tensor=bases.index(Ref(x.tensor))) for block, x in sources.items()},
+            sources={block: x._replace(tensor=places[x.tensor]) for block, x in sources.items()},
+            numbers=self._constants.numbers,
+            tables=[places[ref] for ref in tables],
             totals=list(self._totals.values()),
             prologue=Program(program.inputs[3:], needed, [*bases, *epilogue_constants], program.metas),
             source_count=len(bases),

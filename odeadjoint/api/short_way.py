@@ -1,9 +1,12 @@
-"""A solve from a recording. Whenever anything is amiss, the ordinary solve runs in its place."""
+"""The short way for a solve that repeats: a recording, or the fused kernels, with nothing between them on the host.
+
+Whenever anything is amiss, the ordinary solve runs in its place.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +24,7 @@ from odeadjoint.core.flat_function import autocast_off
 from odeadjoint.core.host import Download
 from odeadjoint.core.timeline import make_timeline
 from odeadjoint.core.torch_private import saved_tensor_hooks_suspended, transforms_suspended, version
+from odeadjoint.core.vector_field import Usage
 from odeadjoint.plans.recording import Lease
 from odeadjoint.sensitivity import memory
 from odeadjoint.sensitivity.error_indicators import as_signs
@@ -31,7 +35,17 @@ from odeadjoint.sensitivity.schedule import schedule_of
 from odeadjoint.solvers.tape import Counters
 
 
-class RecordedSolver:
+class _Launched(NamedTuple):
+    """A forward pass, and what the ordinary solve would need to take it again."""
+
+    launch: Launch
+    sweep: Sweep
+    times: Times
+    constants: list[Tensor]
+    lease: Lease | None
+
+
+class ShortWay:
     """Launches first. Then it checks `f` and builds the solution while the device works, and waits once."""
 
     def __init__(self, request: Request, inputs: AutogradInputs, reason: str, slots: Slots) -> None:
@@ -44,30 +58,47 @@ class RecordedSolver:
         target = (trusted.compiled, trusted.constants) if trusted else launcher.passes.guard.target()
         if target is None:
             return None
-        constants, times = target[1], launcher.times(request.t, y0)
-        if times.fixed_steps > memory.LONGEST_BLOCK or not (lease := launcher.lease(y0, times, constants, has_tape)):
+        constants = target[1]
+        if (launched := self._launch(request.t, y0, constants, has_tape)) is None:
             return None
-        launch, sweep = launcher.replay(lease, y0, times, constants)
-        summary, field = Download(launch.summary), request.new_field(inputs)
-        if not self._is_same(request, field, constants, lease, y0):
+        (launch, _, times, _, _), field = launched, request.new_field(inputs)
+        summary = Download(launch.summary)
+        if not self._is_same(request, field, constants, launched, y0):
             launcher.pause(has_tape)
             return field
-        stats = Stats(0, 0, field.usage.slopes + field.usage.linearizations, 0, launcher.passes.engine, self._reason)
-        backward = _Backward(launcher, lease, sweep, field, y0, times, stats) if has_tape else None
+        stats = Stats(0, 0, 0, 0, launcher.passes.engine, self._reason)
+        backward = _Backward(launcher, launched, field, y0, stats) if has_tape else None
         solution = _solution(request, inputs, times, launch, field, stats, backward)
         most, doubts = launcher.passes.doubts.read(summary.result())
         if most.status or doubts:
             launcher.pause(has_tape)
             return None
-        _count(stats, most, launch, request.per_sample)
+        _count(stats, most, launch, field, request.per_sample)
+        launcher.passes.guard.budget.note_solve(field.usage)
         if backward:
             backward.most = most
         return solution
 
-    def _is_same(self, request: Request, field: EagerField, constants: list[Tensor], lease: Lease, y0: Tensor) -> bool:
-        """Whether `f` is what was recorded. If so, `field` has its parameters."""
-        guard, no_wait = self.launcher.passes.guard, lease.recording.result.tape.problem.no_wait
-        if not (request.trusted or lease.recording.has_same_settings()):
+    def _launch(self, t: Any, y0: Tensor, constants: list[Tensor], has_tape: bool) -> _Launched | None:
+        launcher = self.launcher
+        if launcher.is_paused(has_tape):
+            return None
+        if launcher.passes.may_record:
+            times = launcher.times(t, y0)
+            if times.fixed_steps <= memory.LONGEST_BLOCK and (lease := launcher.lease(y0, times, constants, has_tape)):
+                launch, sweep = launcher.replay(lease, y0, times, constants)
+                _, *copies = lease.recording.inputs
+                count = len(times.tensors)
+                return _Launched(launch, sweep, times._replace(tensors=copies[:count]), copies[count:], lease)
+        if launcher.passes.engine != "fused" or (times := launcher.host_times(t, y0)).fixed_steps > memory.LONGEST_BLOCK:
+            return None
+        return _Launched(*launcher.launch(y0, times, constants, has_tape), times, constants, None)
+
+    def _is_same(self, request: Request, field: EagerField, constants: list[Tensor], launched: _Launched, y0: Tensor) -> bool:
+        """Whether `f` is what was launched. If so, `field` has its parameters."""
+        guard, lease, no_wait = self.launcher.passes.guard, launched.lease, launched.launch.tape.problem.no_wait
+        assert no_wait is not None
+        if lease and not (request.trusted or lease.recording.has_same_settings()):
             return False
         guard.prime(field)
         if request.trusted:
@@ -103,29 +134,32 @@ def _solution(
     return Solution(ts, ys, success, status, stats, None, tuple(field.parameters))
 
 
-def _count(stats: Stats, most: Counters, launch: Launch, per_sample: bool) -> None:
-    stats.f_evals += launch.evaluations[0] + launch.evaluations[1] * most.attempts
+def _count(stats: Stats, most: Counters, launch: Launch, field: EagerField, per_sample: bool) -> None:
+    field.usage.slopes += launch.evaluations[0] + launch.evaluations[1] * most.attempts
+    stats.f_evals = field.usage.slopes + field.usage.linearizations
+    field.advance_counters()
     if not per_sample:
         stats.steps, stats.rejected = most.steps, most.rejected
 
 
 class _Backward:
-    """The derivative of one recorded solve. A checked or nested gradient comes from an ordinary tape."""
+    """The derivative of one such solve. A checked or nested gradient comes from an ordinary tape."""
 
     most: Counters
 
-    def __init__(
-        self, launcher: Launcher, lease: Lease, sweep: Sweep, field: EagerField, y0: Tensor, times: Times, stats: Stats
-    ) -> None:
-        self._launcher, self._lease, self._sweep, self._field = launcher, lease, sweep, field
-        self._y0, self._times, self._report = y0, times, partial(note_backward, stats, "")
+    def __init__(self, launcher: Launcher, launched: _Launched, field: EagerField, y0: Tensor, stats: Stats) -> None:
+        self._launcher, self._field, self._y0, self._report = launcher, field, y0, partial(note_backward, stats, "")
+        self._tape, (_, self._sweep, self._times, self._constants, self._lease) = launched.launch.tape, launched
 
     def sweep(self, cotangent: Tensor, last: bool) -> Sequence[Tensor | None]:
         gradients, signs, (fixed, per_step) = self._sweep(cotangent)
         self._field.guard.require_unwritten()
         if signs is not None and self._needs_finer_steps(signs.read()):
             return self._ordinary.sweep(cotangent, last)
-        self._report(fixed + per_step * self.most.steps, Verdict())
+        count = fixed + per_step * self.most.steps
+        self._field.usage.add(Usage(linearizations=count * (self._launcher.passes.engine == "fused"), vjps=count))
+        self._field.advance_counters()
+        self._report(count, Verdict())
         return gradients
 
     def replay(self, cotangent: Tensor) -> Sequence[Tensor | None]:
@@ -134,7 +168,7 @@ class _Backward:
 
     def _needs_finer_steps(self, numbers: list[list[float]]) -> bool:
         """Whether an estimate is due, or an earlier one has asked for them."""
-        tape, field = self._lease.recording.result.tape, self._field
+        tape, field = self._tape, self._field
         signs, schedule = (
             as_signs(tape, numbers, self.most.steps, self.most.at_rest),
             schedule_of(tape.problem, field.function.site),
@@ -148,12 +182,13 @@ class _Backward:
 
     @cached_property
     def _ordinary(self) -> Derivative:
-        """Takes the same steps again, from the recording's copies of the times and constants."""
+        """Takes the same steps again, from the times and constants of the launch."""
         passes, field, times = self._launcher.passes, self._field, self._times
-        y0, *copies = self._lease.recording.inputs
+        y0 = self._y0
+        field.guard.require_unwritten()
         with transforms_suspended(), autocast_off(y0.device), torch.no_grad(), saved_tensor_hooks_suspended():
-            timeline = make_timeline(copies[0] if times.on_host is None else times.on_host, None, field.function.layout)
-            plan = passes.guard.plan(passes.compiled, copies[len(times.tensors) :], field, None)
+            timeline = make_timeline(times.tensors[0] if times.on_host is None else times.on_host, None, field.function.layout)
+            plan = passes.guard.plan(passes.compiled, self._constants, field, None)
             problem = replace(passes.example, field=field, plan=plan, timeline=timeline, y0=self._y0.detach())
             with field.reopened():
                 tape = plan.forward(problem)
