@@ -15,7 +15,7 @@ from odeadjoint.compiler.tracing.field_trace import CannotCompile
 from odeadjoint.core.capture import is_capturing, keep_if_capturing
 from odeadjoint.core.flat_function import autocast_off
 from odeadjoint.core.host import Array, read_grid, upload
-from odeadjoint.core.timeline import check_shape, make_timeline
+from odeadjoint.core.timeline import Segment, check_shape, make_timeline, plain_tables
 from odeadjoint.core.torch_private import clone_all
 from odeadjoint.plans import selection
 from odeadjoint.plans.recording import Lease, Recording, RecordingSlot, has_room_for
@@ -66,20 +66,30 @@ class Launcher:
         return self.host_times(t, y0)
 
     def host_times(self, t: Any, y0: Tensor) -> Times:
-        numbers, stepping, times = read_grid(t, "t"), self.passes.example.forward, self._host_times
-        if not np.array_equal(numbers, times.on_host):  # type: ignore[arg-type]
+        numbers, times = read_grid(t, "t"), self._host_times
+        if times.on_host is None or _key(numbers) != _key(times.on_host):
             if is_capturing(y0.device):
                 raise RuntimeError(
                     "during a CUDA graph capture, times on the host must be those of the plan's last call. "
                     "Run the same step once before the capture, or pass t on the device of y0."
                 )
-            timeline = make_timeline(numbers, self.passes.stops, self.passes.layout)
-            fixed = math.ceil(timeline.longest_span / stepping.longest_step)
-            fixed = fixed and min(fixed + len(timeline.segments), stepping.max_steps)
-            tables = [upload(x, y0) for x in timeline.table_arrays()]
-            self._host_times = times = Times(tables, numbers, upload(numbers.astype(float), y0), fixed)
+            self._host_times = times = self._uploaded(numbers, y0)
+        if times.ts is None and not isinstance(t, Tensor):
+            self._host_times = times = times._replace(ts=upload(numbers.astype(float), y0))
         keep_if_capturing(y0.device, times)
         return times
+
+    def _uploaded(self, numbers: Array, y0: Tensor) -> Times:
+        stepping, stops = self.passes.example.forward, self.passes.stops
+        if stops is None and (plain := plain_tables(numbers, y0.dtype)):
+            table, span, segments = upload(plain[0], y0), plain[1], 1
+            entries, spans, outputs = table.split_with_sizes([len(Segment._fields), 1, 2 * len(numbers)])
+            tables = [entries.view(1, -1, 1), outputs.view(-1, 2, 1), spans]
+        else:
+            timeline = make_timeline(numbers, stops, self.passes.layout)
+            tables, span, segments = [upload(x, y0) for x in timeline.table_arrays()], timeline.longest_span, len(timeline.segments)
+        fixed = math.ceil(span / stepping.longest_step)
+        return Times(tables, numbers, None, fixed and min(fixed + segments, stepping.max_steps))
 
     def launch(self, y0: Tensor, times: Times, constants: list[Tensor], has_tape: bool) -> tuple[Launch, Sweep]:
         """Launch the solve piece by piece."""
@@ -122,7 +132,7 @@ class Launcher:
         return expected, None if self.passes.may_retry else most
 
     def _record(self, y0: Tensor, times: Times, constants: list[Tensor], has_tape: bool) -> Recording:
-        steps, outputs = self._steps(times), len(times.tensors[0] if times.ts is None else times.ts)
+        steps, outputs = self._steps(times), len(times.tensors[0] if times.on_host is None else times.on_host)
         nbytes = memory.with_headroom(steps[0]) * self._step_bytes * has_tape + 3 * sum(x.nbytes for x in constants)
         nbytes += 2 * (outputs + (steps[1] or 0) * has_tape) * y0.nbytes
         compiled = self.passes.compiled
@@ -141,6 +151,10 @@ class Launcher:
                 raise CannotCompile(reason)
             del launch
             return Recording(compiled.graphs or selection.find_graphs(y0.device), inputs, forward, backward, nbytes)
+
+
+def _key(numbers: Array) -> tuple[Any, ...]:
+    return numbers.shape, numbers.dtype, numbers.tobytes()
 
 
 def _replay_backward(lease: Lease, cotangent: Tensor) -> Swept:

@@ -1,5 +1,6 @@
 """Checking the options of a solve, before any work is done."""
 
+import functools
 import math
 import numbers
 from dataclasses import fields
@@ -28,8 +29,16 @@ NAMED_ADJOINTS: dict[str, Adjoint] = {kind.name: kind() for kind in (*_ADJOINTS.
 
 
 def read_stepping(method: Any, dt: Any, controller: Any, max_steps: Any) -> Stepping:
+    is_plain = type(method) is str and type(dt) in (float, type(None)) and controller is None and type(max_steps) is int
+    return (_read_plain_stepping if is_plain else _read_stepping)(method, dt, controller, max_steps)
+
+
+def _read_stepping(method: Any, dt: Any, controller: Any, max_steps: Any) -> Stepping:
     size = None if dt is None else read_step(dt, "dt")
     return Stepping(_read_scheme(method, size, controller), read_max_steps(max_steps), size or math.inf)
+
+
+_read_plain_stepping = functools.lru_cache(maxsize=64)(_read_stepping)
 
 
 def _read_scheme(method: Any, dt: float | None, controller: Any) -> Scheme:

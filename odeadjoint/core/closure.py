@@ -9,7 +9,7 @@ import functools
 import itertools
 import types
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -58,12 +58,17 @@ class ClosureSnapshot:
 
     def first_change(self) -> str | None:
         """The name of a variable that has changed since the snapshot, if any has."""
-        for variable, path, value in self._variables:
-            if value_of(variable) is not value and not self._is_ignored(variable):
+        for variable, path, _ in self._changed():
+            if not self._is_ignored(variable):
                 return path
         resized = (path for container, path, length in self._lengths if len(container) != length)
         rewritten = (path for array, path, copy in self._arrays if array.tobytes() != copy.tobytes())
         return next(itertools.chain(resized, rewritten), None)
+
+    def _changed(self) -> list[tuple[Variable, str, Any]]:
+        # Most variables are a dict's, and are asked for in every solve.
+        suspects = [x for x in self._variables if type(x[0][0]) is not dict or x[0][0].get(x[0][1], _MISSING) is not x[2]]
+        return [x for x in suspects if value_of(x[0]) is not x[2]]
 
     def changed_numbers(self) -> list[tuple[int, str]]:
         """The position and the name of each variable that has changed from one Python number to another."""
@@ -99,11 +104,13 @@ class ClosureSnapshot:
 
     def settle(self) -> None:
         """Accept the changes that `f` made. Numbers that it changed are counters, and are left to it from now on."""
+        self._arrays, self._own = [entry for entry in self._arrays if entry[0].tobytes() == entry[2].tobytes()], set()
+        if not self._changed():
+            return
         current = [(variable, path, value_of(variable), value) for variable, path, value in self._variables]
         kept = [entry for entry in current if entry[2] is entry[3] or type(entry[2]) not in (int, float)]
         self._variables = [entry[:3] for entry in kept]
         self._own = {id(entry[0]) for entry in kept if entry[2] is not entry[3]}
-        self._arrays = [entry for entry in self._arrays if entry[0].tobytes() == entry[2].tobytes()]
 
     @contextmanager
     def restored(self) -> Iterator[None]:
@@ -185,6 +192,16 @@ class ClosureSnapshot:
         self._variables.append(((container, key), path, value))
         self._follow(value, path, depth)
 
+    def _watch_all(self, entries: dict[str, Any], keys: Iterable[str], path: str, depth: int) -> None:
+        """`_watch` for many entries of one dict."""
+        prefix = path and f"{path}."
+        for key in keys:
+            value = entries[key]
+            if issubclass(type(value), _OPAQUE):
+                self._variables.append(((entries, key), f"{prefix}{key}", value))
+            else:
+                self._watch(entries, key, f"{prefix}{key}", depth)
+
     def _visit(self, value: Any, path: str, depth: int) -> None:
         if isinstance(value, types.FunctionType):
             self._visit_function(value, depth + 1)
@@ -237,12 +254,9 @@ class ClosureSnapshot:
         attributes = vars(module)
         self._lengths.append((attributes, path or "its attributes", len(attributes)))
         for table in _MODULE_TABLES:
-            if isinstance(attributes.get(table), dict):
-                for key in attributes[table]:
-                    self._watch(attributes[table], key, join_path(path, key), depth)
-        for key in attributes:
-            if key not in _MODULE_INTERNALS:
-                self._watch(attributes, key, join_path(path, key), depth + 1)
+            if isinstance(entries := attributes.get(table), dict) and entries:
+                self._watch_all(entries, entries, path, depth)
+        self._watch_all(attributes, [key for key in attributes if key not in _MODULE_INTERNALS], path, depth + 1)
         self._visit_class(type(module), module, path, depth)
         for hooks in (attributes.get("_forward_hooks"), attributes.get("_forward_pre_hooks")):
             if hooks:

@@ -18,6 +18,7 @@ from odeadjoint.core.layout import Layout
 from odeadjoint.core.torch_private import transforms_suspended
 
 _LARGEST_CACHED_GRID = 2**14
+_LARGEST_TIME = 1e38
 
 
 class Segment(NamedTuple):
@@ -93,8 +94,8 @@ class Timeline:
         self.outputs = self._to_local(times)
         self._divide(stops)
         self.end = self.segments[-1].end  # where each row's last step ends
-        start, end = self.outputs[[0, -1]]
-        self._probes = self.field_times(np.stack([start, 0.6 * start + 0.4 * end]))
+        start, end = self.outputs[0], self.outputs[-1]
+        self._probes = self.field_times(np.array([start, 0.6 * start + 0.4 * end]))
 
     def probe_times(self, like: Tensor) -> Tensor:
         """The start and a time further on, as `f` sees them, of shape (2, rows, 1)."""
@@ -217,6 +218,8 @@ class Timeline:
 
     def field_times(self, local: Array) -> Array:
         """The times to pass to `f` for `local`, of shape (count, rows). A stop counts as not yet passed."""
+        if len(self._table) == 1:
+            return np.minimum(np.maximum(self.absolute(local), self._table[0, 4]), self._table[0, 5])
         segments = [self.segment_before(row) for row in local]
         return np.clip(
             self.absolute(local), [segment.earliest for segment in segments], [segment.latest for segment in segments]
@@ -233,6 +236,11 @@ class Timeline:
 
     def _divide(self, stops: Array) -> None:
         """Cut the interval into segments at `stops`."""
+        if not len(stops):
+            entries = self._origin, self.direction, self.outputs[0], self.outputs[-1], *self._representable_interval()
+            self._table = np.array([entries], dtype=self._real)
+            self.segments = Segments(self._table)
+            return
         stops = np.take_along_axis(stops, np.argsort(self._to_local(stops), axis=0), axis=0)
         edges = np.concatenate([self._first[None], stops, self._last[None]])
         step_times = self.rounded(np.concatenate([self.outputs[:1], self._to_local(stops), self.outputs[-1:]]))
@@ -260,6 +268,26 @@ class Timeline:
         lowest = np.where(lowest < low, np.nextafter(lowest, self._real(np.inf)), lowest)
         highest = np.where(highest > high, np.nextafter(highest, self._real(-np.inf)), highest)
         return np.minimum(lowest, highest), highest
+
+
+def plain_tables(t: Array, dtype: torch.dtype) -> tuple[Array, float] | None:
+    """The entries of `TimeTables` for sorted times without stops, flattened and joined, and the span. Or else None.
+
+    It takes a tenth of the time of a `Timeline`, which matters where each of many short solves has times of its own.
+    """
+    if t.ndim != 1 or len(t) < 2 or t.dtype != np.float64:
+        return None
+    real, first, last = numpy_dtype(dtype), t.item(0), t.item(-1)
+    (low, high), direction = sorted([first, last]), -1.0 if last < first else 1.0
+    origin = first if min(abs(first), abs(last)) > high - low else 0.0
+    local = (t - origin) * direction
+    if not (-_LARGEST_TIME <= low <= high <= _LARGEST_TIME and (local[1:] >= local[:-1]).all()):
+        return None
+    table = np.empty(len(Segment._fields) + 1 + 2 * len(t), dtype=real)
+    table[:7] = origin, direction, local[0], local[-1], low, high, high - low
+    table[7::2] = local
+    table[8::2] = local - table[7::2]
+    return (table, high - low) if (table.item(4), table.item(5)) == (low, high) else None  # or ends need rounding inwards
 
 
 def gap_at(stops: Array, stop_eps: float) -> Array:
@@ -316,7 +344,7 @@ def read_times(times: Array, name: str, layout: Layout | Rows) -> Array:
             raise ValueError(f"{name} is too large for {layout.dtype}. Rescale time.")
         place = tuple(np.argwhere(~np.isfinite(times))[0].tolist())
         raise ValueError(f"{name} must be finite, but {name}{list(place)} is {times[place]}")
-    return times if times.ndim == 2 else np.broadcast_to(times[:, None], (len(times), layout.rows))
+    return times if times.ndim == 2 else times[:, None] if layout.rows == 1 else np.broadcast_to(times[:, None], (len(times), layout.rows))
 
 
 def _direction(times: Array) -> Array:

@@ -13,7 +13,7 @@ from torch import Tensor
 from odeadjoint.compiler.per_row import source
 from odeadjoint.compiler.per_row.arguments import Arguments
 from odeadjoint.compiler.per_row.epilogue import Epilogue
-from odeadjoint.compiler.per_row.field_source import Storage
+from odeadjoint.compiler.per_row.storage import Storage
 from odeadjoint.compiler.per_row.instructions import RowProgram
 from odeadjoint.compiler.targets.target import Target
 from odeadjoint.compiler.tracing.field_trace import CannotCompile
@@ -40,11 +40,11 @@ class FusedField:
         approve: Callable[[str], None],
     ) -> None:
         """`approve` is shown the source before it is built, and may raise `CannotCompile`."""
-        self.program, self.literals, self.storage = program, literals, Storage(program)
+        shape = target.shape(program, len(scheme.tableau.b))
+        self.program, self.literals, self.storage = program, literals, Storage(program, reuses=shape.lanes > 1)
         self.expected_steps, self.like = 0, like.new_empty(0)
         self.epilogue = Epilogue(program, self.storage)
         self.sum_count = source.sum_count(self.storage)
-        shape = target.shape(program, len(scheme.tableau.b))
         self.lanes, self.work = shape.lanes, program.work
         self._most_workers = max(1, min(target.most_workers(shape), _MOST_SUMS // self.sum_count))
         approve(text := source.kernel_source(program, self.storage, scheme, like.dtype, shape))

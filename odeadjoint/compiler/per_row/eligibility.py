@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from odeadjoint.compiler.per_row.expansion import expanded
-from odeadjoint.compiler.per_row.field_source import Storage
+from odeadjoint.compiler.per_row.storage import Storage
 from odeadjoint.compiler.per_row.instructions import Geometry, RowProgram
 from odeadjoint.compiler.per_row.lowering.linearity import require_linear
 from odeadjoint.compiler.per_row.lowering.program import geometries, lower

@@ -19,15 +19,9 @@ from odeadjoint.compiler.per_row.instructions import (
     Space,
     strided,
 )
+from odeadjoint.compiler.per_row.storage import Storage
 from odeadjoint.core.host import Array, numpy_dtype
 
-_ARRAYS = {
-    Space.OWN: "own",
-    Space.SHARED: "shared",
-    Space.OWN_TOTAL: "own_totals",
-    Space.SHARED_TOTAL: "shared_totals",
-    Space.OUTER_TOTAL: "products",
-}
 _INPUTS = "const real* own, real* scratch, const scalar* __restrict__ shared, Tables tables"
 
 
@@ -42,26 +36,6 @@ def literal(number: float, dtype: torch.dtype) -> str:
 
 def _suffix(dtype: torch.dtype) -> str:
     return "" if dtype == torch.float64 else "f"
-
-
-class Storage:
-    """Memory plan: the array and offset of each block. A stage's frame holds only the residuals that the vjp reads."""
-
-    def __init__(self, program: RowProgram) -> None:
-        self.places = {SLOPE: ("slope", 0), COTANGENT: ("cotangent", 0), STATE_VJP: ("state_vjp", 0)}
-        self.sizes = dict.fromkeys([*_ARRAYS.values(), "frame", "scratch"], 0)
-        instructions = [*program.forward, *program.backward]
-        used = {block for x in instructions for block in (x.target, *(operand.block for operand in x.operands))}
-        residuals = {x.target for x in program.forward} & {y.block for x in program.backward for y in x.operands}
-        for block in (STATE, TIME, *sorted(used - {STATE, TIME, *self.places})):
-            space, size, _ = program.blocks[block]
-            if space not in (Space.LITERAL, Space.COUNTER, Space.ROW):
-                array = _ARRAYS.get(space, "frame" if block in (STATE, TIME, *residuals) else "scratch")
-                self.places[block] = array, self.sizes[array]
-                self.sizes[array] += size
-
-    def blocks_in(self, array: str) -> list[int]:
-        return [block for block, place in self.places.items() if place[0] == array]
 
 
 class FieldSource:
@@ -102,7 +76,7 @@ class FieldSource:
         yield "  template <class Visit> METHOD void each(Visit visit) {"
         for x in outers:
             offset = self._storage.places[x.target][1]
-            yield f"    p{x.target}.each([&](scalar& entry, int i) {{ visit(entry, {offset} + i); }});"
+            yield f"    visit(p{x.target}, {offset});"
         yield "  }\n};"
 
     def _body(self, instructions: list[Instruction]) -> Iterator[str]:

@@ -99,6 +99,7 @@ class Total(NamedTuple):
     block: int
     local_shape: tuple[int, ...]
     axis: int | None  # the row axis, or None if the rows are summed
+    is_transposed: bool = False  # as an outer product is, if that puts its longer side last
 
 
 class Geometry(NamedTuple):

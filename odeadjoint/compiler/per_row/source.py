@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from odeadjoint.compiler.per_row.arguments import Arguments
-from odeadjoint.compiler.per_row.field_source import FieldSource, Storage, literal
+from odeadjoint.compiler.per_row.field_source import FieldSource, literal
+from odeadjoint.compiler.per_row.storage import Storage
 from odeadjoint.compiler.per_row.instructions import RowProgram
 from odeadjoint.core.errors import Status
 from odeadjoint.solvers import control, crossings
@@ -124,6 +125,7 @@ def _structure() -> Iterator[str]:
 
 def _sizes(program: RowProgram, storage: Storage, stages: int, shape: Shape) -> Iterator[str]:
     yield f"#define TEAM {shape.team}"
+    yield f"#define FOR_LANES(pick) {', '.join(f'pick({lane})' for lane in range(shape.lanes))}"
     yield f"#define SHARES_STEPS {int(program.geometry.shares_steps)}"
     is_tiny = program.geometry.width * stages <= _MOST_TO_UNROLL and program.work * stages <= _MOST_FOR_A_THREAD
     yield f"#define IS_TINY {int(is_tiny)}"

@@ -72,10 +72,11 @@ class _RowKernels:
         return _LARGEST_WORKSPACE // self._worker_bytes
 
     def workspace(self, workers: int, like: Tensor) -> Tensor:
-        return torch.empty(workers * self._worker_bytes, dtype=torch.uint8, device="cpu")
+        nbytes = workers * self._worker_bytes + _threads_for(workers) * self._library.thread_bytes()
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
 
     def launch(self, name: str, arguments: bytes, workers: int, together: bool) -> None:
-        kernel, threads = getattr(self._library, name), min(torch.get_num_threads(), workers)
+        kernel, threads = getattr(self._library, name), _threads_for(workers)
         queue = (ctypes.c_int64 * (_QUEUE_WORDS + len(arguments) // 8)).from_buffer_copy(
             bytes(8 * _QUEUE_WORDS) + arguments
         )
@@ -88,6 +89,10 @@ class _RowKernels:
                 return
             if queue[_NEXT] == taken and not together:
                 raise MemoryError("the fused kernel could not allocate its working memory")
+
+
+def _threads_for(workers: int) -> int:
+    return min(torch.get_num_threads(), workers)
 
 
 def run_in_threads(kernel: Callable[[Any], None], argument: Any, threads: int) -> None:

@@ -18,10 +18,8 @@ struct Proposal { real size, last_error, earlier_error; };  // the errors are lo
 INLINE real root(real x, int degree) { return exp(log(x) / scalar(degree)); }
 
 INLINE void load_tolerances(SolveMemory& m, const Arguments& a, const Rows& rows) {
-  EACH_ENTRY(i) EACH_LANE {
-    const Index where = a.tolerances_vary ? place(a.rows, rows.row[lane], i) : 0;
-    put(m.rtol[i], lane, a.rtol[where]), put(m.atol[i], lane, a.atol[where]);
-  }
+  if (a.tolerances_vary) return load_state(m.rtol, a.rtol, a, rows), load_state(m.atol, a.atol, a, rows);
+  EACH_ENTRY(i) m.rtol[i] = number(a.rtol[0]), m.atol[i] = number(a.atol[0]);
 }
 
 template <class Entry> INLINE real squared_norm(SolveMemory& m, Entry entry) {

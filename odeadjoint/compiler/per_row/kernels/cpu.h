@@ -14,6 +14,9 @@
 #define EACH_ENTRY(i) EACH(i, WIDTH)
 #endif
 #define MEMBER 0
+#if SHARES_STEPS
+#define BORROWS_TEMPORARIES
+#endif
 #define EACH(i, n) for (int i = 0; i < (n); ++i)
 #define EACH_TERM EACH
 
@@ -99,37 +102,64 @@ template <int N, int K, int M> FIELD void linear(real* out, const real* x, const
   }
 }
 
-// (N, M) accumulator of outer products. The sum runs over lanes too, so a vector lies along the longer side.
-template <int K, int N, int M> struct Outer {
-  static constexpr int SHORT = N < M ? N : M, LONG = N < M ? M : N, VECTORS = (LONG + LANES - 1) / LANES;
-  real entries[SHORT][VECTORS], turned[LANES][VECTORS];
+// Transpose LANES vectors by perfect shuffles.
+static __attribute__((noinline)) void transpose(real* square) {
+#define LOWER(lane) (lane % 2 ? b : a)[lane / 2]
+#define UPPER(lane) (lane % 2 ? b : a)[(LANES + lane) / 2]
+  for (int round = 1; round < LANES; round *= 2) {
+    real old[LANES];
+    UNROLL for (int i = 0; i < LANES; ++i) old[i] = square[i];
+    UNROLL for (int i = 0; i < LANES / 2; ++i) {
+      const real a = old[i], b = old[i + LANES / 2];
+      square[2 * i] = real{FOR_LANES(LOWER)}, square[2 * i + 1] = real{FOR_LANES(UPPER)};
+    }
+  }
+}
 
-  template <class Visit> void each(Visit visit) {
-    for (int i = 0; i < SHORT; ++i) for (int j = 0; j < LONG; ++j) {
-      scalar entry = entries[i][j / LANES][j % LANES];
-      visit(entry, N < M ? i * M + j : j * M + i);
-      entries[i][j / LANES][j % LANES] = entry;
+template <class T> INLINE T store_partial_sum(T total, T& sum, bool is_first);
+
+// (N, M) accumulator of outer products. The sum runs over lanes too, so a vector lies along M, the longer side.
+template <int K, int N, int M> struct Outer {
+  static constexpr int VECTORS = (M + LANES - 1) / LANES;
+  real entries[N][VECTORS];
+
+  void clear() { __builtin_memset(entries, 0, sizeof(entries)); }
+
+  // Hand each entry to `store_partial_sum`. Sums lie as the entries do, so that whole vectors can go at once.
+  void store(scalar* sums, bool is_first) {
+    typedef real unaligned __attribute__((aligned(sizeof(scalar))));
+    for (int i = 0; i < N; ++i, sums += M) {
+      for (int v = 0; v < M / LANES; ++v) {
+        real sum = ((unaligned*)sums)[v];
+        entries[i][v] = store_partial_sum(entries[i][v], sum, is_first), ((unaligned*)sums)[v] = sum;
+      }
+      for (int j = M / LANES * LANES; j < M; ++j) {
+        entries[i][j / LANES][j % LANES] = store_partial_sum(scalar(entries[i][j / LANES][j % LANES]), sums[j], is_first);
+      }
     }
   }
 
   __attribute__((noinline)) void add(const real* left, const real* right, mask active) {
     for (int k = 0; k < K; ++k, left += N, right += M) {
-      const real *across = N < M ? left : right, *along = N < M ? right : left;
-      for (int j = 0; j < VECTORS * LANES; ++j) {
-        const real x = j < LONG ? (active ? along[j] : real{}) : real{};
-        UNROLL for (int lane = 0; lane < LANES; ++lane) turned[lane][j / LANES][j % LANES] = x[lane];
-      }
-      real factors[SHORT];
-      for (int i = 0; i < SHORT; ++i) factors[i] = active ? across[i] : real{};
+      real factors[N];
+      for (int i = 0; i < N; ++i) factors[i] = active ? left[i] : real{};
       for (int v = 0; v < VECTORS; ++v) {
-        real column[LANES];
-        UNROLL for (int lane = 0; lane < LANES; ++lane) column[lane] = turned[lane][v];
-        for (int i = 0; i < SHORT; ++i) {
-          real sum = entries[i][v];
-          UNROLL for (int lane = 0; lane < LANES; ++lane) sum += column[lane] * ((const scalar*)&factors[i])[lane];
-          entries[i][v] = sum;
-        }
+        real square[LANES];
+        for (int j = 0; j < LANES; ++j) square[j] = v * LANES + j < M ? (active ? right[v * LANES + j] : real{}) : real{};
+        transpose(square);
+        for (int i = 0; i + 8 <= N; i += 8) add_rows<8>(i, v, square, factors);
+        if constexpr (N % 8 > 0) add_rows<N % 8>(N / 8 * 8, v, square, factors);
       }
     }
+  }
+
+  // Several rows at once hide the latency of each one's sum.
+  template <int COUNT> __attribute__((always_inline)) void add_rows(int first, int v, const real* square, const real* factors) {
+    real sums[COUNT];
+    UNROLL for (int i = 0; i < COUNT; ++i) sums[i] = entries[first + i][v];
+    UNROLL for (int lane = 0; lane < LANES; ++lane) {
+      UNROLL for (int i = 0; i < COUNT; ++i) sums[i] += square[lane] * ((const scalar*)&factors[first + i])[lane];
+    }
+    UNROLL for (int i = 0; i < COUNT; ++i) entries[first + i][v] = sums[i];
   }
 };

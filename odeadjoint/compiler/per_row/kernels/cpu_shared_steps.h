@@ -11,7 +11,9 @@ struct Member {
   alignas(64) scalar norms[2][MOST_NORMS];  // summed over the lanes. Rounds alternate, so one barrier is enough.
 };
 
+// The workspace holds a `Member` for each group, and then temporaries for each thread.
 extern "C" int worker_bytes() { return sizeof(Member); }
+extern "C" int thread_bytes() { return sizeof(Temporaries<1>); }
 
 struct AllGroups {
   Queue& queue;
@@ -64,8 +66,11 @@ extern "C" void solve(Queue* queue) {
   const Index thread = __atomic_fetch_add(&queue->tickets, 1, __ATOMIC_RELAXED), first = thread * groups / threads;
   AllGroups batch = {*queue, (Member*)a.workspace, first, (thread + 1) * groups / threads, threads, time(0) + 2};
   int segment = queue->segment;
-  for (Index i = first; i < batch.stop && !queue->calls; ++i) {
-    start_group(batch.members[i].memory, a, batch.members[i].group, i * LANES);
+  Temporaries<1>& own = ((Temporaries<1>*)(batch.members + groups))[thread];
+  for (Index i = first; i < batch.stop; ++i) {
+    auto& [m, group, norms] = batch.members[i];
+    m.frames = own.frames, m.scratch = own.scratch;
+    if (!queue->calls) start_group(m, a, group, i * LANES);
   }
   const bool is_done = integrate(batch, a, segment);
   if (thread == 0) queue->segment = segment, queue->next = is_done ? groups : 0;

@@ -61,6 +61,8 @@ INLINE void linear(real* out, const real* x, const scalar* __restrict__ weights)
   }
 }
 
+template <class T> INLINE T store_partial_sum(T total, T& sum, bool is_first);
+
 // (N, M) accumulator of outer products. Each thread holds a share of the entries, in registers if the share is small.
 template <int K, int N, int M> struct Outer {
   static constexpr int SHARE = (N * M + TEAM - 1) / TEAM, AT_ONCE = SHARE <= 128 ? SHARE : 8;
@@ -71,6 +73,12 @@ template <int K, int N, int M> struct Outer {
     for (int slot = 0; slot < SHARE; ++slot) {
       if (const int i = slot * TEAM + MEMBER; i < N * M) visit(entries[slot], i);
     }
+  }
+
+  INLINE void clear() { each([](scalar& entry, int) { entry = 0; }); }
+
+  INLINE void store(scalar* sums, bool is_first) {
+    each([&](scalar& entry, int i) { entry = store_partial_sum(entry, sums[i], is_first); });
   }
 
   INLINE void add(const real* left, const real* right, mask active) {

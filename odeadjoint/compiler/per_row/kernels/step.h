@@ -20,15 +20,24 @@ struct SegmentBounds { real origin, direction, start, end, earliest, latest; };
 // Local time as a sum of two floats, so that a step far below the spacing of `high` still counts.
 struct Clock { real high, low; };
 
-template <int FRAMES> struct StepMemory {
-  static constexpr int FRAME_COUNT = FRAMES;
+template <int FRAMES> struct Temporaries {
   real frames[FRAMES][FRAME];  // each stage's state, its time, and the residuals that its vjp needs
-  real y[WIDTH], slopes[STAGES][RESULT], levels[SLOT_ROOM], own[OWN_USED + 1];  // then the row's number
   alignas(16) alignas(real) real scratch[SCRATCH];  // so that a GPU can load four entries at once
 };
 
+template <int FRAMES, class Base = Temporaries<FRAMES>> struct StepMemory : Base {
+  static constexpr int FRAME_COUNT = FRAMES;
+  real y[WIDTH], slopes[STAGES][RESULT], levels[SLOT_ROOM], own[OWN_USED + 1];  // then the row's number
+};
+
+#ifdef BORROWS_TEMPORARIES  // so that a thread with many groups keeps one set of them in its cache
+struct MarchTemporaries { real (*frames)[FRAME], *scratch; };
+#else
+typedef Temporaries<1> MarchTemporaries;
+#endif
+
 // Memory of a kernel that takes consecutive steps.
-struct MarchMemory : StepMemory<1> {
+struct MarchMemory : StepMemory<1, MarchTemporaries> {
   real next[WIDTH], spare[RESULT], terms[WIDTH];
   real low[WIDTH], next_low[WIDTH];  // the rounding errors of `y` and `next`
 };

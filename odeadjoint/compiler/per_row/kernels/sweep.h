@@ -134,10 +134,10 @@ INLINE scalar over_lanes(real x) {
 constexpr int STEPS_IN_A_TOTAL = 128;
 
 // Add `total` to `sum`, and return the rounding error.
-INLINE scalar store_partial_sum(scalar total, scalar& sum, bool is_first) {
-  scalar low;
-  sum = compensated(is_first ? scalar(0) : sum, total, low);
-  return low - low == 0 ? low : scalar(0);  // an infinite sum stays infinite
+template <class T> INLINE T store_partial_sum(T total, T& sum, bool is_first) {
+  T low;
+  sum = compensated(is_first ? T{} : sum, total, low);
+  return low - low == 0 ? low : T{};  // an infinite sum stays infinite
 }
 
 INLINE void store_own_sums(SweepMemory& m, const Arguments& a, const Rows& rows, bool is_first) {
@@ -154,9 +154,7 @@ INLINE void store_shared_sums(SweepMemory& m, Products& products, scalar* sums, 
     const scalar low = store_partial_sum(over_lanes(m.shared_totals[i]), sums[2 + i], is_first);
     m.shared_totals[i] = number(0), put(m.shared_totals[i], 0, low);
   }
-  products.each([&](scalar& entry, Index i) {
-    entry = store_partial_sum(entry, sums[2 + SHARED_TOTALS_USED + i], is_first);
-  });
+  products.each([&](auto& product, int offset) { product.store(sums + 2 + SHARED_TOTALS_USED + offset, is_first); });
 }
 
 INLINE void store_h_lambda(scalar* sums, bool is_first, HLambda h_lambda, real steps) {
@@ -201,7 +199,7 @@ INLINE void work(const Arguments& a, SweepMemory& m, Products& products, Index w
     }
     EACH(i, OWN_TOTALS) m.own_totals[i] = number(0);
     EACH(i, SHARED_TOTALS) m.shared_totals[i] = number(0);
-    products.each([](scalar& entry, Index) { entry = 0; });
+    products.each([](auto& product, int) { product.clear(); });
     const int most = read_counts(counts, a, rows);
     for (int lane = 0; lane < LANES; ++lane) {
       left[lane] = inside_outputs(a, rows.row[lane]), put(steps, lane, counts[lane]);

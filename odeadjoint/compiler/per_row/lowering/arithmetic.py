@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from odeadjoint.compiler.operators import ARITHMETIC, INTEGER_SAFE, MATMULS, positional, template
-from odeadjoint.compiler.per_row.instructions import REDUCERS, Space
+from odeadjoint.compiler.per_row.instructions import REDUCERS, Space, Total
 from odeadjoint.compiler.per_row.lowering.builder import MixesRows, Unsupported, Value
 from odeadjoint.compiler.per_row.lowering.call import Rule, RuleCall, Term
 from odeadjoint.compiler.tracing.program import Ref
@@ -124,15 +124,16 @@ def _linear(call: RuleCall, terms: list[Term], shape: list[int]) -> Value | None
     return Value((places.T if from_left else places)[None], axis)
 
 
-def accumulate_matmul(call: RuleCall) -> int | None:
-    """Accumulate a weight-gradient matmul with no per-row copy, and return the total's block. None for other calls."""
+def accumulate_matmul(call: RuleCall) -> Total | None:
+    """Accumulate a weight-gradient matmul with no per-row copy, and return its total. None for other calls."""
     if call.name != "mm" or not all(call[name] in call.tensors.values for name in ("self", "mat2")):
         return None
     terms, shape = _factors(call)
     if (axis := call.row_axis(terms, ())) not in (None, 3) or not math.prod(shape):
         return None
     left, right = (call.builder.in_work_space(call.arranged(term, axis, 4)) for term in terms)
-    return call.builder.accumulate_outer(left[0, :, 0].T, right[0, 0].T)
+    factors, is_transposed = [left[0, :, 0].T, right[0, 0].T], call.shape[0] > call.shape[1]
+    return Total(call.builder.accumulate_outer(*factors[:: -1 if is_transposed else 1]), call.shape, None, is_transposed)
 
 
 RULES: dict[str, Rule] = {

@@ -139,7 +139,7 @@ class _Lowering:
             raise MixesRows
         self._check_dtypes(op)
         if self._roles.is_final(op) and (total := arithmetic.accumulate_matmul(call)) is not None:
-            self._totals[op.outputs()[0]] = Total(total, call.shape, None)
+            self._totals[op.outputs()[0]] = total
             return
         try:
             found = _RULES.get(call.name, arithmetic.elementwise)(call)
