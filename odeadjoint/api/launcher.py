@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -87,7 +86,11 @@ class Launcher:
             tables = [entries.view(1, -1, 1), outputs.view(-1, 2, 1), spans]
         else:
             timeline = make_timeline(numbers, stops, self.passes.layout)
-            tables, span, segments = [upload(x, y0) for x in timeline.table_arrays()], timeline.longest_span, len(timeline.segments)
+            tables, span, segments = (
+                [upload(x, y0) for x in timeline.table_arrays()],
+                timeline.longest_span,
+                len(timeline.segments),
+            )
         fixed = math.ceil(span / stepping.longest_step)
         return Times(tables, numbers, None, fixed and min(fixed + segments, stepping.max_steps))
 

@@ -76,7 +76,9 @@ class NoWaitSolver:
         launcher, y0, constants = self._launcher, inputs.y0, request.trusted.constants
         times, has_tape = launcher.times(request.t, y0), launcher.needs_tape(inputs)
         is_estimated = has_tape and self._feedback.wants_estimate()
-        if not (is_estimated or launcher.is_paused(has_tape)) and (lease := launcher.lease(y0, times, constants, has_tape)):
+        if not (is_estimated or launcher.is_paused(has_tape)) and (
+            lease := launcher.lease(y0, times, constants, has_tape)
+        ):
             launch, sweep = launcher.replay(lease, y0, times, constants)
             summary = launch.summary.clone()
             launch = launch._replace(

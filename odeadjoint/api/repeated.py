@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from odeadjoint.api.autograd_inputs import AutogradInputs
-from odeadjoint.api.short_way import ShortWay
 from odeadjoint.api.request import Request, Trusted
 from odeadjoint.api.run import ForwardResult
+from odeadjoint.api.short_way import ShortWay
 from odeadjoint.api.solution import Solution
 from odeadjoint.core.field import EagerField
 from odeadjoint.core.flat_function import autocast_dtype, site_of

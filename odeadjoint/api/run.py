@@ -160,7 +160,10 @@ class Run:
         self._field.advance_counters()
         check_time_resolution(tape.problem)
         if problem.plan.fallback_reason:
-            reason = f"{reason}. The host repeats each step, because {problem.plan.fallback_reason}"
+            effect = (
+                "The host repeats each step" if problem.plan.is_asynchronous else "Steps run one operator at a time"
+            )
+            reason = f"{reason}. {effect}, because {problem.plan.fallback_reason}"
         return ForwardResult(tape, tape, tape.outcomes.status, reason, Verdict(problem.note), guard)
 
     def _without_lost_rows(self, problem: Problem) -> Problem:

@@ -90,11 +90,16 @@ class ShortWay:
                 _, *copies = lease.recording.inputs
                 count = len(times.tensors)
                 return _Launched(launch, sweep, times._replace(tensors=copies[:count]), copies[count:], lease)
-        if launcher.passes.engine != "fused" or (times := launcher.host_times(t, y0)).fixed_steps > memory.LONGEST_BLOCK:
+        if (
+            launcher.passes.engine != "fused"
+            or (times := launcher.host_times(t, y0)).fixed_steps > memory.LONGEST_BLOCK
+        ):
             return None
         return _Launched(*launcher.launch(y0, times, constants, has_tape), times, constants, None)
 
-    def _is_same(self, request: Request, field: EagerField, constants: list[Tensor], launched: _Launched, y0: Tensor) -> bool:
+    def _is_same(
+        self, request: Request, field: EagerField, constants: list[Tensor], launched: _Launched, y0: Tensor
+    ) -> bool:
         """Whether `f` is what was launched. If so, `field` has its parameters."""
         guard, lease, no_wait = self.launcher.passes.guard, launched.lease, launched.launch.tape.problem.no_wait
         assert no_wait is not None
@@ -187,7 +192,9 @@ class _Backward:
         y0 = self._y0
         field.guard.require_unwritten()
         with transforms_suspended(), autocast_off(y0.device), torch.no_grad(), saved_tensor_hooks_suspended():
-            timeline = make_timeline(times.tensors[0] if times.on_host is None else times.on_host, None, field.function.layout)
+            timeline = make_timeline(
+                times.tensors[0] if times.on_host is None else times.on_host, None, field.function.layout
+            )
             plan = passes.guard.plan(passes.compiled, self._constants, field, None)
             problem = replace(passes.example, field=field, plan=plan, timeline=timeline, y0=self._y0.detach())
             with field.reopened():

@@ -15,13 +15,14 @@ from odeadjoint.auditing.problem import AuditedProblem
 from odeadjoint.auditing.sde_library import SdeLibrary
 from odeadjoint.compiler.per_row import eligibility
 from odeadjoint.compiler.per_row.instructions import RowProgram
+from odeadjoint.compiler.targets.cxx import find_compiler
 from odeadjoint.compiler.tracing.fallback_reasons import MOVES_A_TENSOR
 from odeadjoint.compiler.tracing.field_trace import CannotCompile, FieldTrace
 from odeadjoint.core.field import EagerField
 from odeadjoint.core.layout import Layout
 from odeadjoint.core.timeline import make_timeline
 from odeadjoint.plans import selection
-from odeadjoint.plans.fused_compiler import NEEDS_CPU_OR_NVIDIA, find_target
+from odeadjoint.plans.fused_compiler import find_target
 
 
 class Forecast(NamedTuple):
@@ -50,7 +51,7 @@ def forecast_engine(library: Library, problem: AuditedProblem, target: str, down
         solve = _sde_solve(translation.request())
     trial = _Trial(solve, target, downloads)
     unfusable = _refusal(trial.row_program)
-    engine, reason = trial.choose(problem.engine)
+    engine, reason = trial.choose(solve.spec.engine)
     return Forecast(engine, reason, unfusable is None, unfusable)
 
 
@@ -92,10 +93,10 @@ class _Trial:
         when, not_fused = "once the problem repeats" if name == "auto" else "at once", None
         if name != "graph":
             if (not_fused := _refusal(lambda: self._require_kernels(name == "auto"))) is None:
-                return "fused", f"f fuses, so it is compiled {when}"
+                return "fused", f"f fuses, so it is compiled {when}{selection.where_it_runs(self._target)}"
             if name == "fused":
                 return "eager", not_fused
-        refusal = _refusal(self._require_graphs)
+        refusal = _refusal(lambda: self._require_graphs(name == "auto"))
         reason = selection.explain(refusal or f"f can be replayed, so it is compiled {when}", not_fused)
         return "eager" if refusal else "graph", reason
 
@@ -111,15 +112,16 @@ class _Trial:
         return FieldTrace(self._field, self._times[0], self._y0)
 
     def _require_kernels(self, is_optional: bool) -> None:
-        if self._target == "cpu":
+        if self._target != "cuda":
             find_target(torch.device("cpu"), self._layout.dtype)
-        elif self._target != "cuda":
-            raise CannotCompile(f"{NEEDS_CPU_OR_NVIDIA}, and the target is {self._target}")
         program = self.row_program()
         if is_optional:
             eligibility.require_worthwhile(program, self._job, self._target)
 
-    def _require_graphs(self) -> None:
-        if self._target != "cuda":
+    def _require_graphs(self, is_optional: bool) -> None:
+        if self._target == "cpu":
+            selection.require_suited_to_a_cpu(self._job, is_optional)
+            find_compiler()
+        elif self._target != "cuda":
             raise CannotCompile(f"{selection.NEEDS_NVIDIA}, and the target is {self._target}")
         self._trace.verified_program(self._times[1].clone())

@@ -54,6 +54,7 @@ FUNCTIONS = (
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
     *("exp2", "log2", "log10", "erfc"),
 )
+BINARY_FUNCTIONS = ("pow", "atan2", "fmod")
 _REMAINDER = "fmod({self}, {other})"
 _SIGNS_DIFFER = "({self} < 0 && {other} > 0 || {self} > 0 && {other} < 0)"
 _TRUNCATED_QUOTIENT = "rint(({self} - " + _REMAINDER + ") / {other})"

@@ -67,7 +67,9 @@ class ClosureSnapshot:
 
     def _changed(self) -> list[tuple[Variable, str, Any]]:
         # Most variables are a dict's, and are asked for in every solve.
-        suspects = [x for x in self._variables if type(x[0][0]) is not dict or x[0][0].get(x[0][1], _MISSING) is not x[2]]
+        suspects = [
+            x for x in self._variables if type(x[0][0]) is not dict or x[0][0].get(x[0][1], _MISSING) is not x[2]
+        ]
         return [x for x in suspects if value_of(x[0]) is not x[2]]
 
     def changed_numbers(self) -> list[tuple[int, str]]:

@@ -19,7 +19,7 @@ _aten = torch.ops.aten
 _MM, _ADDMM, _TANH = _aten.mm.default, _aten.addmm.default, _aten.tanh.default
 _SMALLEST_PRODUCT = 2**22  # multiplications, below which oneDNN's set-up costs more than it saves
 _SMALLEST_TANH, _TANH_WORK = 2**16, 64  # elements, and the multiplications that each is worth
-_WORK_PER_OPERATOR = 2**20  # multiplications that pay for passing one operator through Python
+_WORK_PER_OPERATOR = 2**22  # multiplications that pay for passing one operator through Python
 
 
 class OneDnnKernels(DispatchMode):
@@ -28,12 +28,22 @@ class OneDnnKernels(DispatchMode):
     def __torch_dispatch__(
         self, func: Operator, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if (func is _MM or func is _ADDMM) and not kwargs and _multiplications(func, args):
-            *bias, left, right = args
-            return onednn_linear(left, right.t(), bias[0].contiguous() if bias else None)
-        if func is _TANH and _tanh_size(func, args):
-            return args[0].reshape(-1).to_mkldnn().tanh_().to_dense().view(args[0].shape)
-        return func(*args, **kwargs) if kwargs else func(*args)
+        return _run(func, *args, **(kwargs or {}))
+
+
+def fastest_form(operator: Operator, size: int) -> Any:
+    """Return a function that computes `operator` on operands of at most this `size`, with oneDNN if that is faster."""
+    is_suitable = operator in (_MM, _ADDMM, _TANH) and size**1.5 >= _SMALLEST_PRODUCT and mkl_is_held_back()
+    return functools.partial(_run, operator) if is_suitable and torch.backends.mkldnn.enabled else operator
+
+
+def _run(operator: Operator, *args: Any, **kwargs: Any) -> Any:
+    if (operator is _MM or operator is _ADDMM) and not kwargs and _multiplications(operator, args):
+        *bias, left, right = args
+        return onednn_linear(left, right.t(), bias[0].contiguous() if bias else None)
+    if operator is _TANH and _tanh_size(operator, args):
+        return args[0].reshape(-1).to_mkldnn().tanh_().to_dense().view(args[0].shape)
+    return operator(*args, **kwargs)
 
 
 def onednn_pays(calls: list[OperatorCall]) -> bool:

@@ -133,7 +133,11 @@ class EagerField:
         self.guard.before_first_call()
         self.usage.slopes += 1
         leaves = [x.detach().requires_grad_(self.collecting) for x in self.function.layout.leaves_of(_lent(y))]
-        with torch.autograd.set_multithreading_enabled(False), torch.set_grad_enabled(self.collecting), self.function.traced(tracing):
+        with (
+            torch.autograd.set_multithreading_enabled(False),
+            torch.set_grad_enabled(self.collecting),
+            self.function.traced(tracing),
+        ):
             return self.function.on_leaves(t, leaves, mode)
 
     def advance_counters(self) -> None:

@@ -1,27 +1,24 @@
 """The user's `f` as a function of the state matrix, with validation of its result."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from odeadjoint.core.counters import EvaluationCounters
-from odeadjoint.core.value_reads import Path, on_every_path
-from contextlib import contextmanager
-from collections.abc import Iterator
-from typing import NamedTuple
 from odeadjoint.core.effects import Draws
 from odeadjoint.core.interrupts import interruptible
 from odeadjoint.core.layout import Layout, Leaf
 from odeadjoint.core.switches.holding import HeldCall, Holding
-from odeadjoint.core.switches.table import Switches
 from odeadjoint.core.switches.sites import Site
+from odeadjoint.core.switches.table import Switches
 from odeadjoint.core.switches.watch import SwitchOptions, SwitchWatch
 from odeadjoint.core.torch_private import version
+from odeadjoint.core.value_reads import Path, on_every_path
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
@@ -169,7 +166,10 @@ class FlatFunction:
 
     def _call(self, mode: Mode, inputs: list[Tensor], switches: Switches | None = None, levels: Any = None) -> Any:
         same_draws = self.draws.repeated() if self.draws else nullcontext()
-        counting, self.calls = self.counters.watched() if self.tracing and self.counters else nullcontext(), self.calls + 1
+        counting, self.calls = (
+            self.counters.watched() if self.tracing and self.counters else nullcontext(),
+            self.calls + 1,
+        )
         with self._precision(), same_draws, self.inference(), counting:
             t, state = inputs[0], self.layout.assemble(inputs[1:])
             if switches:

@@ -287,7 +287,9 @@ def plain_tables(t: Array, dtype: torch.dtype) -> tuple[Array, float] | None:
     table[:7] = origin, direction, local[0], local[-1], low, high, high - low
     table[7::2] = local
     table[8::2] = local - table[7::2]
-    return (table, high - low) if (table.item(4), table.item(5)) == (low, high) else None  # or ends need rounding inwards
+    return (
+        (table, high - low) if (table.item(4), table.item(5)) == (low, high) else None
+    )  # or ends need rounding inwards
 
 
 def gap_at(stops: Array, stop_eps: float) -> Array:
@@ -344,7 +346,13 @@ def read_times(times: Array, name: str, layout: Layout | Rows) -> Array:
             raise ValueError(f"{name} is too large for {layout.dtype}. Rescale time.")
         place = tuple(np.argwhere(~np.isfinite(times))[0].tolist())
         raise ValueError(f"{name} must be finite, but {name}{list(place)} is {times[place]}")
-    return times if times.ndim == 2 else times[:, None] if layout.rows == 1 else np.broadcast_to(times[:, None], (len(times), layout.rows))
+    return (
+        times
+        if times.ndim == 2
+        else times[:, None]
+        if layout.rows == 1
+        else np.broadcast_to(times[:, None], (len(times), layout.rows))
+    )
 
 
 def _direction(times: Array) -> Array:

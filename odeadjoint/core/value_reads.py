@@ -41,7 +41,9 @@ def on_every_path(call: Call, t: Tensor, leaves: list[Tensor], shows_reads: bool
         inputs, mode = [x.clone() for x in (t, *leaves)], _Unread(decisions, shows_reads)
         results = call(mode.restarted, inputs[0], inputs[1:])
         if mode.in_range is not None:  # eagerly, this would be an IndexError
-            results[: len(leaves)] = [x * select(mode.in_range, x.new_ones(()), torch.nan) for x in results[: len(leaves)]]
+            results[: len(leaves)] = [
+                x * select(mode.in_range, x.new_ones(()), torch.nan) for x in results[: len(leaves)]
+            ]
         if mode.is_taken is None:
             return results, []
         paths.append(Path(inputs, mode.is_taken))
@@ -116,7 +118,9 @@ def _holds_indices(x: Any) -> bool:
 def _dims_of(index: tuple[Any, ...]) -> int:
     """Return how many dimensions these parts of an index use up."""
     is_mask = [isinstance(x, Tensor) and x.dtype == torch.bool for x in index]
-    return sum(x.ndim if mask else x is not None and not isinstance(x, bool) for x, mask in zip(index, is_mask, strict=True))
+    return sum(
+        x.ndim if mask else x is not None and not isinstance(x, bool) for x, mask in zip(index, is_mask, strict=True)
+    )
 
 
 def _both(a: Tensor | None, b: Tensor) -> Tensor:

@@ -15,8 +15,8 @@ from odeadjoint.core.backward_guard import Evaluation
 from odeadjoint.core.counters import CounterRead
 from odeadjoint.core.field import EagerField
 from odeadjoint.core.flat_function import Tracing
-from odeadjoint.core.value_reads import TooManyPaths
 from odeadjoint.core.torch_private import hooks_registered, version
+from odeadjoint.core.value_reads import TooManyPaths
 
 _PLAIN = frozenset(
     {int, bool, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format}
@@ -42,7 +42,12 @@ class CallTrace(TorchFunctionMode):
         try:
             t = field.watch.widened(t)
             slopes = field.dry_run(t, y, self._given, Tracing(has_branches, self._describe))
-        except (Exception, _Departed, CounterRead, TooManyPaths):  # a trace knows which errors mean that `f` must be called in another way
+        except (
+            Exception,
+            _Departed,
+            CounterRead,
+            TooManyPaths,
+        ):  # a trace knows which errors mean that `f` must be called in another way
             self.is_complete = False
             return
         is_pure = hooks_registered() == hooks and field.guard.closure.first_change() is None

@@ -44,8 +44,7 @@ class CapturedBody:
         self.usage = field.usage = Usage()
         trees = [x.schema.nest(buffer.tensors) for x, buffer in zip(arguments, self.buffers, strict=True)]
         inputs = [x for buffer in (constants, *self.buffers) for x in buffer.tensors]
-        program, self.schemas, inputs = _record(partial(body, field, *trees), inputs, graphs.device)
-        program = rerecorded(partial(run_regrouped, program), inputs) or program
+        program, self.schemas, inputs = record_body(partial(body, field, *trees), inputs, graphs.device)
         if carried is not None:
             assert [x[:2] for x in self.schemas[0].slots] == [x[:2] for x in arguments[carried].schema.slots]
             self.schemas[0] = arguments[carried].schema
@@ -77,7 +76,7 @@ class CapturedBody:
         return PackedTree(self.schemas[0], self.parts[0].clone())
 
 
-def _record(call: Body, inputs: list[Tensor], device: torch.device) -> tuple[Program, list[Schema], list[Tensor]]:
+def record_body(call: Body, inputs: list[Tensor], device: torch.device) -> tuple[Program, list[Schema], list[Tensor]]:
     """The program, the schema of each result, and `inputs` followed by the tables that it reads."""
     with torch.no_grad(), Recorder(inputs, device) as recorder:
         trees = call()
@@ -85,4 +84,5 @@ def _record(call: Body, inputs: list[Tensor], device: torch.device) -> tuple[Pro
         raise TypeError(f"a step cannot be compiled, because it {recorder.fallback_reason or 'works in place'}")
     results = [PackedTree.of(tree) for tree in trees]
     program = recorder.program([x for result in results for x in result.tensors()]).simplified()
-    return program, [result.schema for result in results], inputs + recorder.constants
+    inputs = inputs + recorder.constants
+    return rerecorded(partial(run_regrouped, program), inputs) or program, [x.schema for x in results], inputs

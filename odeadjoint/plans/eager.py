@@ -8,13 +8,14 @@ from typing import Any
 from torch import Tensor
 
 from odeadjoint.core.field import EagerField
-from odeadjoint.core.host import upload
+from odeadjoint.core.host import Array, upload
 from odeadjoint.core.vector_field import Mispredicted
 from odeadjoint.plans.batched import BatchedPlan
 from odeadjoint.sensitivity.batched_tape import BatchedTape
 from odeadjoint.sensitivity.discrete import ReverseStep
 from odeadjoint.sensitivity.interfaces import Plan
 from odeadjoint.solvers.engine import Body, Burst
+from odeadjoint.solvers.fixed_steps import FixedSteps, has_known_times
 from odeadjoint.solvers.outputs import Outputs
 from odeadjoint.solvers.tape import RUNNING, Block, Progress, Record, StepReport
 
@@ -34,42 +35,35 @@ class HostLoops(BatchedPlan):
         return partial(body, self._f)
 
     def advance(self, body: Body, inputs: Any, state: Any, burst: Burst) -> tuple[Any, Block]:
-        reports, columns = [], Record(*([] if is_stored else None for is_stored in burst.stored))
-        outputs = burst.outputs if burst.outputs and burst.outputs.has_interior else None
-        unfilled, attempts, goes_on = list[Tensor](), 0, True
-        while goes_on:
-            before, (state, report, record) = state, body(self._f, inputs, state)
+        block, try_step = _GrowingBlock(inputs, burst), self.bind(body)
+        if self.name == "eager" and min(burst.steps, burst.attempts) > 1 and has_known_times(body, state):
+            steps = FixedSteps(body, self._f, inputs, state, min(burst.steps, burst.attempts))  # type: ignore[arg-type]
+            for record, report, size in zip(steps, steps.reports, steps.reports[:, 2, 0].tolist(), strict=False):
+                self.confirm()
+                block.add(report, record, size > 0)
+            state = steps.state()
+        while block.goes_on:
+            before, (state, report, record) = state, try_step(inputs, state)
             self.confirm()
-            latest, attempts = report.numpy(force=True)[..., 0], attempts + 1
-            if StepReport.of(latest).size.any():
-                reports.append(latest)
-                unfilled += [record.stages] if outputs else []
-                for column, entry in zip(columns, record, strict=True):
-                    if column is not None:
-                        column.append(entry)
-            elif (
-                state.y.requires_grad
-            ):  # under plain autograd a rejected step, which may hold NaN, must leave the graph
+            latest = report.numpy(force=True)[..., 0]
+            block.add(latest, record, is_accepted := bool(StepReport.of(latest).size.any()))
+            # Under plain autograd a rejected step, which may hold NaN, must leave the graph.
+            if not is_accepted and state.y.requires_grad:
                 state = state._replace(y=before.y, slope=before.slope)
             del before, record
-            has_room = len(reports) < burst.steps and attempts < burst.attempts
-            goes_on = has_room and (StepReport.of(latest).status == RUNNING).any()
-            if outputs and unfilled and (len(unfilled) >= burst.window or not goes_on):
-                outputs.fill(burst.values, reports[-len(unfilled) :], unfilled)
-                unfilled.clear()
-        return state, Block(inputs, columns, known=Progress(reports, latest, attempts))
+        return state, block.finished()
 
     def seeds(self, tape: BatchedTape, outputs: Outputs, cotangent: Tensor) -> Iterator[Tensor | None]:
         return outputs.seeds(cotangent, tape.reports)
 
     def reverse(self, body: ReverseStep, sweep: Any, block: Block, seeds: Any) -> Any:
-        states, _, residuals = block.columns
+        (states, _, residuals), undo_step = block.columns, self.bind(body)
         for index in reversed(range(block.length)):
             if residuals is None:
                 report = upload(block.reports[index][:, :, None], states[index])
-                (sweep,) = body(self._f, sweep, next(seeds), None, block.inputs, report, states[index])
+                (sweep,) = undo_step(sweep, next(seeds), None, block.inputs, report, states[index])
             else:
-                (sweep,) = body(self._f, sweep, next(seeds), residuals[index])
+                (sweep,) = undo_step(sweep, next(seeds), residuals[index])
 
         return sweep
 
@@ -96,6 +90,43 @@ class HostLoops(BatchedPlan):
 
     def eager(self) -> Plan | None:
         return self
+
+
+class _GrowingBlock:
+    """The attempts of one burst so far. It writes the outputs that their steps pass."""
+
+    def __init__(self, inputs: Any, burst: Burst) -> None:
+        self._inputs, self._burst = inputs, burst
+        self._reports, self._columns = list[Array](), Record(*([] if is_stored else None for is_stored in burst.stored))
+        self._outputs = burst.outputs if burst.outputs and burst.outputs.has_interior else None
+        self._unfilled, self._attempts = list[Tensor](), 0
+
+    def add(self, latest: Array, record: Record, is_accepted: bool) -> None:
+        self._latest, self._attempts = latest, self._attempts + 1
+        if not is_accepted:
+            return
+        self._reports.append(latest)
+        for column, entry in zip(self._columns, record, strict=True):
+            if column is not None:
+                column.append(entry)
+        if self._outputs:
+            self._unfilled.append(record.stages)
+            if len(self._unfilled) >= self._burst.window:
+                self._fill()
+
+    @property
+    def goes_on(self) -> bool:
+        has_room = len(self._reports) < self._burst.steps and self._attempts < self._burst.attempts
+        return not self._attempts or (has_room and RUNNING in StepReport.of(self._latest).status)
+
+    def finished(self) -> Block:
+        self._fill()
+        return Block(self._inputs, self._columns, known=Progress(self._reports, self._latest, self._attempts))
+
+    def _fill(self) -> None:
+        if self._outputs and self._unfilled:
+            self._outputs.fill(self._burst.values, self._reports[-len(self._unfilled) :], self._unfilled)
+            self._unfilled = []
 
 
 class EagerPlan(HostLoops):

@@ -13,9 +13,9 @@ from torch import Tensor
 from odeadjoint.compiler.operators import needs_no_library
 from odeadjoint.compiler.per_row.compiled import BoundKernels, FusedField
 from odeadjoint.compiler.per_row.instructions import RowProgram
-from odeadjoint.compiler.tracing.program import Program
 from odeadjoint.compiler.targets.target import Graphs
 from odeadjoint.compiler.tracing.field_trace import FieldTrace
+from odeadjoint.compiler.tracing.program import Program
 from odeadjoint.compiler.tracing.traced_field import TracedField
 from odeadjoint.core.field import EagerField
 from odeadjoint.core.host import Array

@@ -29,7 +29,7 @@ class FusedCompiler:
         eligibility.require_plain(job, field)
         self._job, self._field, self._is_optional, layout = job, field, is_optional, field.function.layout
         self._target = find_target(layout.device, layout.dtype)
-        self.context: Any = (self._target, job.scheme, layout.per_sample, is_optional)
+        self.context: Any = (self._target, layout.device, job.scheme, layout.per_sample, is_optional)
 
     def pays(self, trace: FieldTrace, budget: Budget, has_repeated: bool) -> bool:
         """The kernels serve any sizes, so it is enough that the call site repeats, or that this solve is long."""
@@ -41,8 +41,8 @@ class FusedCompiler:
             budget.spend_on_lowering()
         job = self._job.holding(trace)
         program, literals = eligibility.plan(job, trace, self._field, other_time)
-        check = partial(eligibility.require_worthwhile, job=job, device_type=other_time.device.type)
-        check = check if self._is_optional else None
+        suits = partial(eligibility.require_worthwhile, job=job, device_type=other_time.device.type)
+        check = suits if self._is_optional else None
         if check:
             check(program)
         fused = FusedField(program, literals, job.scheme, self._target, trace.inputs[1], partial(_approve, budget))
@@ -56,7 +56,7 @@ def _approve(budget: Budget | None, source: str) -> None:
 
 
 def find_target(device: torch.device, dtype: torch.dtype) -> Target:
-    if device.type == "cpu":
+    if device.type not in ("cuda", "meta"):  # the CPU's kernels also serve a device that has none of its own
         from odeadjoint.compiler.targets.cpu import cpu_target
 
         return cpu_target(dtype)

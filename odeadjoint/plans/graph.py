@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from torch import Tensor
@@ -226,7 +226,17 @@ def _log_of(block: Block) -> Tensor:
     return upload(log, block.columns.state[0])
 
 
-class GraphField:
+class OneShape:
+    """A compiled field that serves no other batch size."""
+
+    def differs_only_in_rows(self, other: Any) -> bool:
+        return False
+
+    def for_rows(self, rows: int) -> NoReturn:
+        raise CannotCompile("the graph engine compiles each shape anew")
+
+
+class GraphField(OneShape):
     """A traced `f` that the graph engine can run."""
 
     can_be_recorded = True
@@ -237,12 +247,6 @@ class GraphField:
 
     def plan(self, constants: list[Tensor], field: EagerField, check: Callable[[], None] | None) -> GraphPlan:
         return GraphPlan(self._cache, self._settings, constants, field, check)
-
-    def differs_only_in_rows(self, other: Any) -> bool:
-        return False
-
-    def for_rows(self, rows: int) -> "GraphField":
-        raise CannotCompile("graphs serve one shape alone")
 
 
 class GraphCompiler:

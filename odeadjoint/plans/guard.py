@@ -36,7 +36,9 @@ class CompiledField(Protocol):
 class Guard:
     """What a trace found out about `f`, and which compiled field it led to. It keeps no tensor alive."""
 
-    def __init__(self, compiled: CompiledField, trace: FieldTrace, field: EagerField, reason: str, budget: Budget) -> None:
+    def __init__(
+        self, compiled: CompiledField, trace: FieldTrace, field: EagerField, reason: str, budget: Budget
+    ) -> None:
         self.reason, self.budget, self._signature = reason, budget, trace.signature
         self._compiled, self._constants = weakref.ref(compiled), [weakref.ref(x) for x in trace.constants]
         self._kinds, self._parameters = _kinds(trace.constants), trace.parameters

@@ -85,6 +85,16 @@ class PackedTree:
     def tensors(self, count: int | None = None) -> list[Tensor]:
         return self.contents if isinstance(self.contents, list) else self.schema.views(self.contents, count)
 
+    def laid_out(self) -> list[Tensor]:
+        """The tensors, each copied if it does not have the strides of its slot."""
+        pairs = zip(self.tensors(), self.schema.slots, strict=True)
+        return [
+            x.resolve_conj().resolve_neg()
+            if x.stride() == slot.stride or x.is_contiguous()
+            else x.new_empty_strided(*slot[1:]).copy_(x)
+            for x, slot in pairs
+        ]
+
     def in_one_piece(self) -> Any:
         """This tree, after copying its tensors to one buffer."""
         if isinstance(self.contents, list):

@@ -45,7 +45,9 @@ class Resizer:
         for place, slope in slopes.items():
             x = entries[place]
             is_number = type(x) is int
-            entries[place] = x + extra * slope[0] if is_number else torch.Size(n + extra * k for n, k in zip(x, slope, strict=True))
+            entries[place] = (
+                x + extra * slope[0] if is_number else torch.Size(n + extra * k for n, k in zip(x, slope, strict=True))
+            )
         return latest.guard.resized(rows, entries)
 
 

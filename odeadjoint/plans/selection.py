@@ -13,12 +13,13 @@ from odeadjoint.compiler.per_row.eligibility import Job
 from odeadjoint.compiler.targets.nvidia import is_nvidia, require_nvrtc
 from odeadjoint.compiler.targets.target import Graphs
 from odeadjoint.compiler.tracing.field_trace import CannotCompile, FieldTrace
+from odeadjoint.core.errors import PerformanceWarning, warn_caller
 from odeadjoint.core.field import EagerField
 from odeadjoint.core.torch_private import current_stream_handle
 from odeadjoint.core.vector_field import Mispredicted
-from odeadjoint.core.errors import PerformanceWarning, warn_caller
 from odeadjoint.plans.budget import Deferred, evaluation_seconds
 from odeadjoint.plans.cache import Cache, CallSite, Compiler
+from odeadjoint.plans.cpu_batched import CpuBatchedCompiler
 from odeadjoint.plans.eager import EagerPlan
 from odeadjoint.plans.fused_compiler import FusedCompiler
 from odeadjoint.plans.graph import GraphCompiler
@@ -27,7 +28,7 @@ from odeadjoint.plans.lru import LRU
 from odeadjoint.sensitivity.interfaces import Plan
 from odeadjoint.sensitivity.schedule import forget_schedules
 
-NEEDS_NVIDIA = "graphs need an NVIDIA GPU"
+NEEDS_NVIDIA = "the graph engine needs a CPU or an NVIDIA GPU"
 NEEDS_AUTOGRAD = 'adjoint="direct" needs autograd to see every step'
 
 _REFUSALS_BEFORE_WARNING = 3
@@ -86,7 +87,16 @@ def select_plan(spec: Spec, field: EagerField, times: Tensor, y0: Tensor) -> Sel
 
 
 def explain(reason: str, not_fused: object) -> str:
-    return reason if not_fused is None or str(not_fused) == reason else f"{reason}. It is not fused, because {not_fused}"
+    return (
+        reason if not_fused is None or str(not_fused) == reason else f"{reason}. It is not fused, because {not_fused}"
+    )
+
+
+def where_it_runs(device_type: str) -> str:
+    """What to add to the reason for a compiled engine."""
+    return (
+        "" if device_type in ("cpu", "cuda") else f". The kernels run on the CPU, and results return to {device_type}"
+    )
 
 
 def require_compiling_allowed(name: str, fallback_reason: str, state_size: int) -> None:
@@ -127,10 +137,22 @@ def _compilers(name: str, field: EagerField, job: Job, refusals: Refusals) -> li
             refusals["fused"] = refusal.again()
     if name != "fused":
         try:
-            compilers.append(GraphCompiler(find_graphs(layout.device)))
+            compilers.append(_graph_compiler(layout.device, job, is_optional=name == "auto"))
         except CannotCompile as refusal:
             refusals["graph"] = refusal.again()
     return compilers
+
+
+def _graph_compiler(device: torch.device, job: Job, is_optional: bool) -> Compiler:
+    if device.type != "cpu" or has_graphs(device):
+        return GraphCompiler(find_graphs(device))
+    require_suited_to_a_cpu(job, is_optional)
+    return CpuBatchedCompiler()
+
+
+def require_suited_to_a_cpu(job: Job, is_optional: bool) -> None:
+    if is_optional and job.scheme.stepper.is_stiff:
+        raise CannotCompile("on a CPU an implicit method is faster eagerly, where Newton's method can stop early")
 
 
 def _compiled_plan(
@@ -167,7 +189,13 @@ def _predicted_plan(site: CallSite, field: EagerField, times: Tensor, y0: Tensor
 
 
 def _traced_plan(
-    spec: Spec, compilers: list[Compiler], site: CallSite, trace: FieldTrace, field: EagerField, times: Tensor, refusals: Refusals
+    spec: Spec,
+    compilers: list[Compiler],
+    site: CallSite,
+    trace: FieldTrace,
+    field: EagerField,
+    times: Tensor,
+    refusals: Refusals,
 ) -> Selection | None:
     y0, is_auto, is_prepared = trace.inputs[1], spec.engine == "auto", spec.is_prepared
     site.budget.evaluation_seconds = evaluation_seconds(trace, field)
@@ -185,7 +213,8 @@ def _traced_plan(
             continue
         assert compiled is not None
         cause = explain("the solve was prepared" if is_prepared else compiler.chosen, refusals.get("fused"))
-        guard = Guard(compiled, trace, field, cause if is_auto else f'engine="{compiler.name}" was requested', site.budget)
+        cause = cause if is_auto else f'engine="{compiler.name}" was requested'
+        guard = Guard(compiled, trace, field, cause + where_it_runs(y0.device.type), site.budget)
         if not is_prepared:
             site.observe(field.function.layout.signature, guard, trace)
         if is_new and compiler.name == "fused" and not is_prepared:

@@ -2,15 +2,15 @@
 
 import ctypes
 
-from odeadjoint.compiler.per_row.source import cuda_shape
+from odeadjoint.compiler.per_row.source import cuda_blocks, cuda_shape, cuda_workspace
 from support import host_threads
 
 LAUNCHER = """
 static void (*kernel)(Arguments);
 static const Arguments* arguments;
 
-extern "C" void launch(void (*chosen)(Arguments), const Arguments* given, unsigned blocks) {
-  kernel = chosen, arguments = given, run([] { kernel(*arguments); }, blocks, THREADS);
+extern "C" void launch(void (*chosen)(Arguments), const Arguments* given, unsigned blocks, bool together) {
+  kernel = chosen, arguments = given, run([] { kernel(*arguments); }, blocks, THREADS, together);
 }
 """
 
@@ -29,9 +29,18 @@ class HostCudaTarget:
         return 3  # so that each takes several rows
 
     def load(self, source, shape):
-        library = host_threads.build(source + LAUNCHER)
+        return HostKernels(host_threads.build(source + LAUNCHER), shape)
 
-        def launch(name, arguments, workers):
-            library.launch(getattr(library, name), arguments, ctypes.c_uint(-(workers * shape.team // -shape.threads)))
 
-        return launch
+class HostKernels:
+    workspace = staticmethod(cuda_workspace)
+
+    def __init__(self, library, shape):
+        self.library, self.shape = library, shape
+
+    def most_together(self):
+        return host_threads.MOST_THREADS // self.shape.threads * self.shape.threads // self.shape.team
+
+    def launch(self, name, arguments, workers, together):
+        blocks = ctypes.c_uint(cuda_blocks(self.shape, workers))
+        self.library.launch(getattr(self.library, name), arguments, blocks, ctypes.c_bool(together))

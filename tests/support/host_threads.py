@@ -1,7 +1,8 @@
 """CUDA's blocks of threads on the host, for both stand-ins.
 
 Each thread is a fibre that runs alone until it meets the others. They take turns forward in one block and backward in
-the next, and shared memory starts as NaN, so a missing barrier or a read of nothing changes the result.
+the next, and shared memory starts as NaN, so a missing barrier or a read of nothing changes the result. Blocks that
+run together take turns whenever one waits for the others.
 """
 
 import ctypes
@@ -11,9 +12,10 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from odeadjoint.compiler.operators import FUNCTIONS
+from odeadjoint.compiler.operators import BINARY_FUNCTIONS, FUNCTIONS
 
 COMPILER = shutil.which("c++")
+MOST_THREADS = 4096  # that run together
 FLAGS = ["-shared", "-fPIC", "-ffp-contract=off", "-pipe", "-fno-exceptions", "-fno-asynchronous-unwind-tables"]
 # Linking with libraries takes longer than compiling, and the process has loaded them.
 FLAGS += ["-std=c++20", "-w", "-nostdlib", "-Wl,-Bsymbolic"]
@@ -24,31 +26,56 @@ RUNTIME = """
 #include <setjmp.h>
 #include <ucontext.h>
 extern "C" { struct Index { unsigned x; } blockIdx, blockDim, gridDim, threadIdx; }
-static jmp_buf scheduler, fibres[256];
-static char stacks[256][1 << 18], is_made[256], is_done[256];
+extern "C" void* malloc(__SIZE_TYPE__);
+extern "C" void free(void*);
+constexpr unsigned STACK = 1 << 18;
+struct Fibre { jmp_buf context; char* stack; bool is_done; };
+static Fibre fibres[MOST_THREADS], *current;
+static jmp_buf scheduler;
 static void (*work)();
+static bool is_waiting;
 
-extern "C" void __syncthreads() { if (!_setjmp(fibres[threadIdx.x])) _longjmp(scheduler, 1); }
-static void live() { for (;;) work(), is_done[threadIdx.x] = true, __syncthreads(); }
+extern "C" void __syncthreads() { if (!_setjmp(current->context)) _longjmp(scheduler, 1); }
+extern "C" void wait_for_other_blocks() { is_waiting = true, __syncthreads(); }
+static void live() { for (;;) work(), current->is_done = true, __syncthreads(); }
 
-__attribute__((noinline)) static void resume(unsigned thread) {
+__attribute__((noinline)) static void resume(Fibre* fibre) {
   if (_setjmp(scheduler)) return;
-  if (is_made[thread]) _longjmp(fibres[thread], 1);
+  if ((current = fibre)->stack) _longjmp(fibre->context, 1);
   ucontext_t context;
   getcontext(&context);
-  context.uc_stack = {stacks[thread], 0, sizeof(stacks[thread])}, is_made[thread] = true;
+  context.uc_stack = {fibre->stack = (char*)malloc(STACK), 0, STACK};
   makecontext(&context, live, 0), setcontext(&context);
 }
 
-extern "C" void run_blocks(void (*kernel)(), unsigned blocks, unsigned threads, char* shared, char* shared_end) {
+// Run a block, from the thread whose `turn` it is, until it ends or waits for others. Returns whether it has ended.
+static bool run_block(Fibre* own, unsigned& turn) {
+  for (; turn || !own->is_done; turn = (turn + 1) % blockDim.x) {
+    threadIdx.x = blockIdx.x % 2 ? turn : blockDim.x - 1 - turn, is_waiting = false;
+    if (!own[threadIdx.x].is_done) resume(own + threadIdx.x);
+    if (is_waiting) return false;
+  }
+  return true;
+}
+
+extern "C" void run_blocks(void (*kernel)(), unsigned blocks, unsigned threads, char* shared, char* end, bool all) {
   work = kernel, blockDim.x = threads, gridDim.x = blocks;
-  for (blockIdx.x = blocks; blockIdx.x--;) {
-    __builtin_memset(shared, -1, shared_end - shared), __builtin_memset(is_done, 0, threads);
-    while (!is_done[0]) for (unsigned turn = 0; turn < threads; ++turn) {
-      threadIdx.x = blockIdx.x % 2 ? turn : threads - 1 - turn;
-      if (!is_done[threadIdx.x]) resume(threadIdx.x);
+  const unsigned resident = all ? blocks : 1, size = end - shared;
+  char* const saved = (char*)malloc(resident * size + 1);
+  for (unsigned first = blocks; first;) {
+    unsigned turns[MOST_THREADS] = {};
+    first -= resident, __builtin_memset(saved, -1, resident * size);
+    for (unsigned i = 0; i < resident * threads; ++i) fibres[i].is_done = false;
+    for (unsigned ended = 0; ended < resident;) {
+      ended = 0;
+      for (unsigned i = resident; i--;) {
+        blockIdx.x = first + i, __builtin_memcpy(shared, saved + i * size, size);
+        ended += run_block(fibres + i * threads, turns[i]);
+        __builtin_memcpy(saved + i * size, shared, size);
+      }
     }
   }
+  free(saved);
 }
 """
 
@@ -56,10 +83,12 @@ extern "C" void run_blocks(void (*kernel)(), unsigned blocks, unsigned threads, 
 MATH = "".join(
     f"inline {kind} {name}({', '.join(f'{kind} {x}' for x in names)}) "
     f"{{ return __builtin_{name}{suffix}({', '.join(names)}); }}\n"
-    for name, names in [*((name, "x") for name in (*FUNCTIONS, "fabs")), ("pow", "xy"), ("atan2", "xy")]
+    for name, names in [*((name, "x") for name in (*FUNCTIONS, "fabs")), *((name, "xy") for name in BINARY_FUNCTIONS)]
     for kind, suffix in (("float", "f"), ("double", ""))
 )
 PRELUDE = f"""
+#define WAIT_FOR_OTHER_BLOCKS wait_for_other_blocks()
+#define __threadfence()
 #define __device__
 #define __global__
 #define __forceinline__ inline
@@ -68,7 +97,7 @@ PRELUDE = f"""
 extern "C" {{
 extern __attribute__((weak, visibility("hidden"))) char __start_team[], __stop_team[];
 extern struct Index {{ unsigned x; }} blockIdx, blockDim, gridDim, threadIdx;
-void __syncthreads(), run_blocks(void (*)(), unsigned, unsigned, char*, char*);
+void __syncthreads(), run_blocks(void (*)(), unsigned, unsigned, char*, char*, bool), wait_for_other_blocks();
 }}
 namespace device {{
 {MATH}
@@ -76,8 +105,8 @@ static float __int_as_float(int bits) {{ return __builtin_bit_cast(float, bits);
 static int atomicAdd(int* total, int term) {{ return (*total += term) - term; }}
 template <class T> T __ldg(const T* address) {{ return *address; }}
 template <class T> T fma(T a, T b, T c) {{ return a * b + c; }}
-static void run(void (*kernel)(), unsigned blocks, unsigned threads) {{
-  run_blocks(kernel, blocks, threads, __start_team, __stop_team);
+static void run(void (*kernel)(), unsigned blocks, unsigned threads, bool together = false) {{
+  run_blocks(kernel, blocks, threads, __start_team, __stop_team, together);
 }}
 """
 
@@ -92,7 +121,7 @@ def _compiled(source, *flags):
 
 @functools.cache
 def _runtime():
-    return _compiled(RUNTIME, "-O1")
+    return _compiled(RUNTIME, "-O1", f"-DMOST_THREADS={MOST_THREADS}")
 
 
 @functools.cache

@@ -36,6 +36,17 @@ class Access(NamedTuple):
         pairs = zip(self.shape, self.stride, other.stride, strict=True)
         return self.offset == other.offset and all(size == 1 or a == b for size, a, b in pairs)
 
+    def coalesced(self, other: "Access") -> tuple["Access", "Access"]:
+        """Return both views, of one shape, with neighbouring dimensions merged where both allow it."""
+        dims: list[tuple[int, int, int]] = []
+        for size, mine, theirs in zip(self.shape, self.stride, other.stride, strict=True):
+            if dims and dims[-1][1:] == (size * mine, size * theirs):
+                dims[-1] = dims[-1][0] * size, mine, theirs
+            elif size > 1:
+                dims.append((size, mine, theirs))
+        shape, first, second = (tuple(x[n] for x in dims) for n in range(3))
+        return self._replace(shape=shape, stride=first), other._replace(shape=shape, stride=second)
+
     def offset_of(self, indices: Sequence[str]) -> str:
         """Return a C expression for the offset of the element at `indices`."""
         dims = zip(indices, self.shape, self.stride, strict=True)

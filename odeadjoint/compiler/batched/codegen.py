@@ -25,15 +25,14 @@ class KernelSource(NamedTuple):
 
 def generate(kernel: Kernel, schedule: Schedule) -> KernelSource:
     """Generate one kernel. Each section gets its own range of blocks, and the slowest blocks start first."""
-    writer, blocks = _Writer(schedule, kernel.writes), 0
+    writer, blocks = KernelWriter(schedule, kernel.writes), 0
     for section in sorted(kernel.sections, key=_work_of_a_block, reverse=True):
         blocks += writer.section(section, blocks)
-    parameters = ", ".join(
-        f"{'' if ref in kernel.writes else 'const '}{writer.c_type(ref)}* __restrict__ {name}"
-        for ref, name in writer.pointers.items()
-    )
-    lines = [f"constexpr int THREADS = {THREADS};", _matmul_header() if writer.tile_types else ""]
-    lines.append(f'extern "C" __global__ void __launch_bounds__(THREADS, 2) kernel({parameters}) {{')
+    lines = [
+        f"constexpr int THREADS = {THREADS};\ntypedef unsigned Offset;",
+        _matmul_header() if writer.tile_types else "",
+    ]
+    lines.append(f'extern "C" __global__ void __launch_bounds__(THREADS, 2) kernel({writer.parameters()}) {{')
     lines += [*_shared_memory(writer.tile_types), *writer.lines, "}"]
     return KernelSource("\n".join(lines), list(writer.pointers), blocks)
 
@@ -68,7 +67,7 @@ def _factor_type(parts: Sequence[Access], c_type: str, tile: int, thread_rows: i
     return f"Factor<{c_type}, {sizes}, {row_stride}, {depth_stride}, {int(aligned)}>"
 
 
-class _Writer:
+class KernelWriter:
     """Emitter of a kernel's body. Values and offsets that are already in scope are reused."""
 
     def __init__(self, schedule: Schedule, writes: list[Ref]) -> None:
@@ -81,20 +80,31 @@ class _Writer:
     def c_type(self, ref: Ref) -> str:
         return C_TYPES[self._schedule.metas[ref].dtype]
 
+    def parameters(self) -> str:
+        return ", ".join(
+            f"{'' if ref in self._writes else 'const '}{self.c_type(ref)}* __restrict__ {name}"
+            for ref, name in self.pointers.items()
+        )
+
     def section(self, section: Section, first_block: int) -> int:
         """Emit a section, and return its number of blocks."""
-        self._in_scope, opening = {}, len(self.lines)
+        opening = len(self.lines)
         self.lines += ["", f"const unsigned block = blockIdx.x - {first_block}u;"]
         blocks = self._enter_tile(section.matmul) if section.matmul else self._enter_element(section.size)
         self.lines[opening] = f"if (blockIdx.x < {first_block + blocks}u) {{"
+        self.element(section)
+        self.lines.append("} return; }")
+        return blocks
+
+    def element(self, section: Section) -> None:
+        """Emit element `i` of each of a section's results."""
         for ref in section.results:
             if not isinstance(formula := self._schedule.formulas[ref], Matmul):
                 self._in_scope[ref, "i"] = self._declare(self.c_type(ref), formula.emit(self, "i"))
         self.lines += [
             f"{self.pointers[x]}[i] = {self._in_scope[x, 'i']};" for x in section.results if x in self._writes
         ]
-        self.lines.append("} return; }")
-        return blocks
+        self._in_scope = {}
 
     def _enter_element(self, size: int) -> int:
         """Open a scope in which the thread computes element `i`, and return the number of blocks."""
@@ -142,7 +152,7 @@ class _Writer:
         root = access.root
         if not offset.isalnum():
             if offset not in self._in_scope:
-                self._in_scope[offset] = self._declare("unsigned", offset)
+                self._in_scope[offset] = self._declare("Offset", offset)
             offset = self._in_scope[offset]
         if (root, offset) not in self._in_scope:
             formula = self._schedule.formulas.get(root)

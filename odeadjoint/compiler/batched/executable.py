@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -57,27 +58,34 @@ class Executable:
             values = {ref: x for ref, x in values.items() if ref in self._fixed or self._last_read.get(ref, 0) > index}
 
     def _run_kernel(self, index: int, kernel: Kernel, values: dict[Ref, Tensor]) -> None:
-        values.update({ref: self._allocate(ref) for ref in kernel.writes if ref not in values})
+        values.update({ref: allocate(self._schedule, ref, self._device) for ref in kernel.writes if ref not in values})
         source = self._sources[index]
         self._launches[source.text](source.blocks, THREADS, [values[x] for x in source.arguments])
 
     def _run_call(self, op: Op, values: dict[Ref, Tensor]) -> None:
-        def view(ref: Ref) -> Tensor:
-            access = self._schedule.accesses[ref]
-            root = values[access.root]
-            return root.as_strided(access.shape, access.stride, root.storage_offset() + access.offset)
-
-        for ref, result in op.call(view):
+        for ref, result in op.call(partial(view_of, self._schedule, values)):
             if ref in self._targets:
                 self._targets[ref].copy_(result)
-            # Everything that reads this result was planned for the layout that it had in the trace.
-            planned = self._schedule.accesses[ref]
-            fits = planned._replace(stride=result.stride()).in_step_with(planned) and not result.data_ptr() % ALIGNMENT
-            values[ref] = result if fits else self._allocate(ref).copy_(result)
+            values[ref] = as_planned(self._schedule, ref, result)
 
-    def _allocate(self, ref: Ref) -> Tensor:
-        meta = self._schedule.metas[ref]
-        return torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, device=self._device)
+
+def view_of(schedule: Schedule, values: dict[Ref, Tensor], ref: Ref) -> Tensor:
+    """Return a tensor of the program, given the `values` of the roots."""
+    access = schedule.accesses[ref]
+    root = values[access.root]
+    return root.as_strided(access.shape, access.stride, root.storage_offset() + access.offset)
+
+
+def as_planned(schedule: Schedule, ref: Ref, result: Tensor) -> Tensor:
+    """Return a library's `result` in the layout that it had in the trace, for which all that reads it was planned."""
+    planned = schedule.accesses[ref]
+    fits = planned._replace(stride=result.stride()).in_step_with(planned) and not result.data_ptr() % ALIGNMENT
+    return result if fits else allocate(schedule, ref, result.device).copy_(result)
+
+
+def allocate(schedule: Schedule, ref: Ref, device: torch.device) -> Tensor:
+    meta = schedule.metas[ref]
+    return torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, device=device)
 
 
 def _aim_outputs(program: Program, targets: Sequence[Tensor]) -> tuple[Program, dict[Ref, Tensor]]:

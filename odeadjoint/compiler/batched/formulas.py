@@ -19,7 +19,7 @@ C_TYPES = {torch.float32: "float", torch.float64: "double", torch.bool: "bool"}
 LONGEST_SUM = 16  # terms that one thread adds up. Longer sums go to PyTorch's reduction.
 MOST_PARTS = 32  # operands of a concat
 MOST_SPLITS = 96  # partial results of a split-k matmul, which are summed in a loop
-_SLOW_FUNCTIONS = ("exp", "log", "sin", "cos", "tanh", "erf", "pow")
+_SLOW_FUNCTIONS = ("exp", "log", "sin", "cos", "tan", "erf", "pow", "fmod")
 
 
 class Writer(Protocol):
@@ -49,8 +49,8 @@ class Elementwise:
         return 1 + 6 * sum(map(self.expression.count, _SLOW_FUNCTIONS))
 
     def emit(self, writer: Writer, offset: str) -> str:
-        indices = self.result.indices_of(offset)
-        offsets = [offset if x.in_step_with(self.result) else x.offset_of(indices) for x in self.operands]
+        pairs = [self.result.coalesced(x) for x in self.operands]
+        offsets = [offset if x.in_step_with(result) else x.offset_of(result.indices_of(offset)) for result, x in pairs]
         return self.expression.format(*map(writer.read, self.operands, offsets))
 
 

@@ -5,6 +5,7 @@ operator reads it, because it is an output, or because recomputing it would cost
 """
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from odeadjoint.compiler.batched.access import Access, resolve_views
@@ -45,9 +46,10 @@ class LibraryCall:
 
 
 class Schedule:
-    """Kernels and library calls that compute a simplified program. Each output must be a separate dense tensor."""
+    """Kernels and library calls that compute a simplified program."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, accepts: Callable[[Formula], bool] = lambda formula: True) -> None:
+        """`accepts` says which formulas are worth generating on the target."""
         self.metas = program.metas
         self.accesses = resolve_views(program)
         self.formulas: dict[Ref, Formula] = {}
@@ -57,10 +59,10 @@ class Schedule:
         self._section_of: dict[Ref, Section] = {}
         ops = [op for op in program.ops if not op.is_view]
         for op in ops:
-            if formula := formula_for(op, self.accesses, program.metas):
+            if (formula := formula_for(op, self.accesses, program.metas)) and accepts(formula):
                 self.formulas[formula.result.root] = formula
         uses, called = self._count_uses(ops)
-        outputs = {ref for ref in program.outputs if ref is not None}
+        outputs = {self.accesses[ref].root for ref in program.outputs if ref is not None}
         self.stored = self._choose_stored(uses, called | outputs)
         # Results that no matmul or library call needs go in the final kernels, which also join the side streams.
         awaited = self._sources_of(called)

@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Literal
 
@@ -13,8 +14,8 @@ from torch import Tensor
 from odeadjoint.compiler.per_row import source
 from odeadjoint.compiler.per_row.arguments import Arguments
 from odeadjoint.compiler.per_row.epilogue import Epilogue
-from odeadjoint.compiler.per_row.storage import Storage
 from odeadjoint.compiler.per_row.instructions import RowProgram
+from odeadjoint.compiler.per_row.storage import Storage
 from odeadjoint.compiler.targets.target import Target
 from odeadjoint.compiler.tracing.field_trace import CannotCompile
 from odeadjoint.core.host import upload
@@ -24,6 +25,10 @@ from odeadjoint.solvers.control import Scheme
 
 _MOST_SUMS = 2**24  # in all workers together
 _MOST_WIDE_SUMS = 512  # to add more at once, PyTorch takes twice their memory on a GPU
+_WRITTEN = {  # by each kernel
+    "solve": ("tape", "values", "final_state", "counters", "last_steps"),
+    "sweep": ("y0_gradient", "own_totals", "sums"),
+}
 _WORTH_SORTING = 256  # operations in an evaluation
 
 
@@ -117,7 +122,10 @@ class BoundKernels:
         capacity = 0 if arguments.tape is None else arguments.tape.shape[0]
         sizes = columns, segments, arguments.outputs.shape[0], capacity, arguments.rtol.numel() > 1
         binding = source.Binding(self.rows, workers, *sizes, *self._inputs, workspace, **results)
-        field.kernels.launch(name, source.packed(arguments, binding), workers, together)
+        if self._like.is_cpu or self._like.is_cuda:
+            return field.kernels.launch(name, source.packed(arguments, binding), workers, together)
+        with _on_the_host(_WRITTEN[name], arguments, binding) as copies:
+            field.kernels.launch(name, source.packed(*copies), workers, together)
 
     def sweep(self, launches: Iterable[Arguments]) -> tuple[list[Tensor | None], Tensor]:
         field, total = self._field, None
@@ -136,6 +144,17 @@ class BoundKernels:
             return {}
         counts = arguments.counts.narrow(0, arguments.first_row, arguments.row_count)
         return {"order": counts.argsort(descending=True, stable=True)}
+
+
+@contextmanager
+def _on_the_host(written: Sequence[str], *parts: Any) -> Iterator[list[Any]]:
+    """Yield named tuples with their tensors copied to the CPU, and afterwards copy the `written` ones back."""
+    copies = [type(part)(*(x.cpu() if isinstance(x, Tensor) else x for x in part)) for part in parts]
+    yield copies
+    for part, twin in zip(parts, copies, strict=True):
+        for name in written:
+            if (x := getattr(part, name, None)) is not None:
+                x.copy_(getattr(twin, name))
 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -164,7 +164,11 @@ _OWN: dict[str, Callable[..., Any]] = {
     "all": lambda x, dim=None, keepdim=False: (x == 0).sum(_dims(x, dim), keepdim) == 0,
     "convolution": _convolution,
     "convolution_backward": _convolution_backward,
-    **{f"{kind}_pad{n}d": partial(_padded, kind == "reflection") for kind in ("reflection", "replication") for n in (1, 2)},
+    **{
+        f"{kind}_pad{n}d": partial(_padded, kind == "reflection")
+        for kind in ("reflection", "replication")
+        for n in (1, 2)
+    },
     **{
         f"{kind}_pad{n}d_backward": partial(_padded_backward, kind == "reflection")
         for kind in ("reflection", "replication")

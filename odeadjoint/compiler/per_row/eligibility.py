@@ -6,12 +6,12 @@ from typing import NamedTuple
 from torch import Tensor
 
 from odeadjoint.compiler.per_row.expansion import expanded
-from odeadjoint.compiler.per_row.storage import Storage
 from odeadjoint.compiler.per_row.instructions import Geometry, RowProgram
 from odeadjoint.compiler.per_row.lowering.linearity import require_linear
 from odeadjoint.compiler.per_row.lowering.program import geometries, lower
 from odeadjoint.compiler.per_row.lowering.roles import Roles
-from odeadjoint.compiler.per_row.source import trajectory_bytes
+from odeadjoint.compiler.per_row.source import state_copies, trajectory_bytes
+from odeadjoint.compiler.per_row.storage import Storage
 from odeadjoint.compiler.tracing.field_trace import CannotCompile, FieldTrace
 from odeadjoint.compiler.tracing.program import Program
 from odeadjoint.core.field import EagerField
@@ -64,25 +64,30 @@ def require_worthwhile(program: RowProgram, job: Job, device_type: str) -> None:
     if device_type == "cpu":  # where a few rows leave most lanes of a vector idle
         is_large = rows < _FEW_ROWS and work > _MOST_WORK_IN_FEW_ROWS
     elif device_type == "cuda":
-        is_large = work > _MOST_WORK_ON_A_GPU or (keeps_step and work > _LITTLE_WORK and rows * work > _MOST_WORK_IN_STEP)
+        is_large = work > _MOST_WORK_ON_A_GPU or (
+            keeps_step and work > _LITTLE_WORK and rows * work > _MOST_WORK_IN_STEP
+        )
         is_large |= program.geometry.shares_steps and rows > _MOST_ROWS_ON_A_GPU
     else:
         is_large = rows * work > _MOST_WORK_OFF_THE_DEVICE
     if is_large:
-        raise CannotCompile(f"f takes {work:,} operations for each of {rows:,} rows, for which whole batches are faster")
+        raise CannotCompile(
+            f"f takes {work:,} operations for each of {rows:,} rows, for which whole batches are faster"
+        )
 
 
 def plan(job: Job, trace: FieldTrace, field: EagerField, other_time: Tensor) -> tuple[RowProgram, list[Tensor]]:
     """The program of one trajectory, and the literals that are its prologue's last inputs."""
     if job.scheme.slots and not job.scheme.is_fsal:
         raise CannotCompile("the kernels hold switches only for a method whose last stage is the new state")
-    program, literals = trace.verified_program(other_time)
     layout = field.function.layout
+    best, *others = geometries(layout, shares_steps=job.scheme.control is not None)
+    program, literals = trace.verified_program(other_time)
+    _require_narrow(layout, best, job.scheme)
     program, further = expanded(program, [*trace.inputs, *trace.constants, *literals])
     literals = literals + further
     if field.custom_backward:
         require_linear(program, Roles(program, []).linear)
-    best, *others = geometries(layout, shares_steps=job.scheme.control is not None)
     try:
         return _lowered(program, layout, best, job.scheme), literals
     except CannotCompile:
@@ -92,10 +97,20 @@ def plan(job: Job, trace: FieldTrace, field: EagerField, other_time: Tensor) -> 
         raise
 
 
+def _hint(layout: Layout, geometry: Geometry) -> str:
+    return "" if geometry.rows > 1 or layout.per_sample else ". All rows are one trajectory unless per_sample=True"
+
+
+def _require_narrow(layout: Layout, geometry: Geometry, scheme: Scheme) -> None:
+    if state_copies(scheme, frames=1) * geometry.width * layout.dtype.itemsize > _MOST_BYTES:
+        raise CannotCompile(
+            f"the state is too large: one trajectory has {geometry.width:,} numbers{_hint(layout, geometry)}"
+        )
+
+
 def _lowered(program: Program, layout: Layout, geometry: Geometry, scheme: Scheme) -> RowProgram:
-    hint = "" if geometry.rows > 1 or layout.per_sample else ". All rows are one trajectory unless per_sample=True"
-    if geometry.width * layout.dtype.itemsize > _MOST_BYTES:
-        raise CannotCompile(f"the state is too large: one trajectory has {geometry.width:,} numbers{hint}")
+    _require_narrow(layout, geometry, scheme)
+    hint = _hint(layout, geometry)
     lowered = lower(program, layout, geometry)
     storage = Storage(lowered)
     if (size := trajectory_bytes(lowered, storage, scheme, layout.dtype)) > _MOST_BYTES:

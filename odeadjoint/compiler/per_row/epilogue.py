@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from odeadjoint.compiler.per_row.storage import Storage
 from odeadjoint.compiler.per_row.instructions import RowProgram, Space, Total
+from odeadjoint.compiler.per_row.storage import Storage
 from odeadjoint.compiler.tracing.program import is_dense
 
 _View = tuple[bool, tuple[int, ...], tuple[int, ...], int]  # whether in the per-row totals; shape, strides and offset
@@ -44,7 +44,11 @@ def _disjoint_views(gradients: list[Tensor | None], sums: Tensor, own_totals: Te
     """Return the layout of each gradient if all are disjoint dense views of the totals, or else None."""
     bases, views = [x.untyped_storage().data_ptr() for x in (sums, own_totals)], list[_View]()
     for x in gradients:
-        if x is None or not (x.numel() and is_dense(x.shape, x.stride())) or (base := x.untyped_storage().data_ptr()) not in bases:
+        if (
+            x is None
+            or not (x.numel() and is_dense(x.shape, x.stride()))
+            or (base := x.untyped_storage().data_ptr()) not in bases
+        ):
             return None
         views.append((base == bases[1], tuple(x.shape), x.stride(), int(x.storage_offset())))
     spans = sorted((own, offset, offset + math.prod(shape)) for own, shape, _, offset in views)

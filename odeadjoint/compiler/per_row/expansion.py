@@ -67,5 +67,7 @@ def _decomposed(op: Op, producers: dict[Ref, Op], values: dict[Any, Any]) -> Any
         matrix, options = values[solve.args[0]].mT, {"left": op.arguments["left"]}
         return flatten(decomposition(solve.operator)(matrix, values[op.args[2]], **options))[:1]
     with suppress(RuntimeError, TypeError, AssertionError), AtenOnly():  # not every overload and dtype has one
-        return decomposition(op.operator)(*substitute(op.args, values.__getitem__), **substitute(op.kwargs, values.__getitem__))
+        return decomposition(op.operator)(
+            *substitute(op.args, values.__getitem__), **substitute(op.kwargs, values.__getitem__)
+        )
     return NotImplemented

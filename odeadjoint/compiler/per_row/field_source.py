@@ -7,12 +7,7 @@ import numpy as np
 import torch
 
 from odeadjoint.compiler.per_row.instructions import (
-    COTANGENT,
     REDUCERS,
-    SLOPE,
-    STATE,
-    STATE_VJP,
-    TIME,
     Instruction,
     Operand,
     RowProgram,

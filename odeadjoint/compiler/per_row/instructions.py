@@ -140,7 +140,9 @@ class RowProgram(NamedTuple):
 
     def differs_only_in_rows(self, other: "RowProgram") -> bool:
         """Return whether `other` is this program for another number of rows, on which nothing else depends."""
-        return not any(x.row_stride for x in self.sources.values()) and self._apart_from_rows() == other._apart_from_rows()
+        return (
+            not any(x.row_stride for x in self.sources.values()) and self._apart_from_rows() == other._apart_from_rows()
+        )
 
     def _apart_from_rows(self) -> tuple[Any, ...]:
         sources = [(block, x.tensor, x.offsets.tolist(), x.row_stride) for block, x in self.sources.items()]

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from odeadjoint.compiler.per_row.arguments import Arguments
 from odeadjoint.compiler.per_row.field_source import FieldSource, literal
-from odeadjoint.compiler.per_row.storage import Storage
 from odeadjoint.compiler.per_row.instructions import RowProgram
+from odeadjoint.compiler.per_row.storage import Storage
 from odeadjoint.core.errors import Status
 from odeadjoint.solvers import control, crossings
 from odeadjoint.solvers.control import Scheme
@@ -74,13 +74,18 @@ def sum_count(storage: Storage) -> int:
     return 2 + storage.sizes["shared_totals"] + storage.sizes["products"]
 
 
+def state_copies(scheme: Scheme, frames: int) -> int:
+    """How many arrays as long as the state a trajectory needs, beside so many `frames`."""
+    return len(scheme.tableau.b) + frames + 9
+
+
 def trajectory_bytes(program: RowProgram, storage: Storage, scheme: Scheme, dtype: torch.dtype) -> int:
     """An upper bound on the memory of a team, or of one lane, in the kernel that needs most."""
     stages, width, sizes = len(scheme.tableau.b), program.geometry.width, storage.sizes
     frames = stages if program.backward else 1
     once = sum(sizes[name] + 1 for name in ("own", "scratch", "own_totals", "shared_totals"))
     return (
-        frames * sizes["frame"] + (stages + frames + 9) * width + (4 * stages + 16) * program.slots + once
+        frames * sizes["frame"] + state_copies(scheme, frames) * width + (4 * stages + 16) * program.slots + once
     ) * dtype.itemsize
 
 

@@ -1,6 +1,15 @@
 """The memory plan of a `RowProgram`."""
 
-from odeadjoint.compiler.per_row.instructions import COTANGENT, SLOPE, STATE, STATE_VJP, TIME, Instruction, RowProgram, Space
+from odeadjoint.compiler.per_row.instructions import (
+    COTANGENT,
+    SLOPE,
+    STATE,
+    STATE_VJP,
+    TIME,
+    Instruction,
+    RowProgram,
+    Space,
+)
 
 _ARRAYS = {
     Space.OWN: "own",

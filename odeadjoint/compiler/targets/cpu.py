@@ -18,15 +18,17 @@ from odeadjoint.core.interrupts import allow_interrupt
 
 _FLAGS = [
     "-std=gnu++17",
-    "-O2",
     "-shared",
     "-fPIC",
     "-pipe",
     "-fno-exceptions",
     "-fno-math-errno",
     "-fno-strict-aliasing",
+    "-w",
 ]
-_FLAGS += ["-ffp-contract=fast", "-fno-tree-vectorize", "-w"]
+_PER_ROW_FLAGS = ["-O2", "-ffp-contract=fast", "-fno-tree-vectorize"]
+# An expression that is repeated in two loops, such as a step's acceptance, must round alike in both.
+_LOOP_FLAGS = ["-O2", "-ffp-contract=off", "-ftree-vectorize", "-fno-trapping-math"]
 # Bytes in a vector, and the flags for it. `-march=native` would make binaries that another machine cannot share.
 _VECTORS = {"AVX512": (64, ["-mavx512f", "-mavx512dq", "-mfma"]), "AVX2": (32, ["-mavx2", "-mfma"])}
 _LARGEST_WORKSPACE = 2**30  # bytes
@@ -38,8 +40,8 @@ class CpuTarget:
     is_asynchronous = False
 
     def __init__(self, compiler: cxx.Command, dtype: torch.dtype) -> None:
-        size, flags = _VECTORS.get(torch.backends.cpu.get_cpu_capability(), (16, []))
-        self._lanes, self._command = size // dtype.itemsize, (*compiler, *_FLAGS, *flags)
+        size, flags = _vectors()
+        self._lanes, self._command = size // dtype.itemsize, (*compiler, *_FLAGS, *_PER_ROW_FLAGS, *flags)
 
     def shape(self, program: RowProgram, stages: int) -> Shape:
         return Shape(("cpu.h", "cpu_math.h"), "cpu_shared_steps.h", self._lanes, team=1, threads=1)
@@ -49,6 +51,24 @@ class CpuTarget:
 
     def load(self, source: str, shape: Shape) -> "_RowKernels":
         return _RowKernels(cxx.build(self._command, source, "solve"))
+
+
+def _vectors() -> tuple[int, list[str]]:
+    return _VECTORS.get(torch.backends.cpu.get_cpu_capability(), (16, []))
+
+
+def build_loops(source: str, entry: str) -> ctypes.CDLL:
+    """Return the library of a batched schedule's loops. Raises `CannotCompile` if the compiler fails."""
+    return cxx.build(_loop_command(), source, entry)
+
+
+def require_loops() -> None:
+    """Raises `CannotCompile` if the compiler cannot build anything."""
+    cxx.require_working(_loop_command())
+
+
+def _loop_command() -> cxx.Command:
+    return *cxx.find_compiler(), *_FLAGS, *_LOOP_FLAGS, *_vectors()[1]
 
 
 def cpu_target(dtype: torch.dtype) -> CpuTarget:

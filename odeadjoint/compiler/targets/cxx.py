@@ -58,7 +58,7 @@ def build(command: Command, source: str, entry: str) -> ctypes.CDLL:
     """The library of `source`, which defines the function `entry`. Raises `CannotCompile` if the compiler fails."""
 
     def binary() -> bytes:
-        _require_working(command)
+        require_working(command)
         return _compile(command, source)
 
     compiler = Path(command[0]).stat()
@@ -67,7 +67,7 @@ def build(command: Command, source: str, entry: str) -> ctypes.CDLL:
 
 
 @remembered
-def _require_working(command: Command) -> None:
+def require_working(command: Command) -> None:
     """A compiler that hangs or builds for another machine shows it sooner on an empty function, and only once."""
     _load(_compile(command, 'extern "C" void empty() {}'), "empty")
 

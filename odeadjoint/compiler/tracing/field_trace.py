@@ -1,29 +1,34 @@
 """Tracing `f` and its vector-Jacobian product, and proving that the trace stands for them."""
 
-from collections.abc import Callable, Hashable, Sequence
-from collections.abc import Iterator
-from contextlib import contextmanager
 import copy
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from odeadjoint.compiler.tracing.fallback_reasons import DIFFERS, READS_A_VALUE, SIDE_EFFECT, WRITES_OUTSIDE, EscapeWatcher, rewrite_for
+from odeadjoint.compiler.tracing.fallback_reasons import (
+    DIFFERS,
+    READS_A_VALUE,
+    SIDE_EFFECT,
+    WRITES_OUTSIDE,
+    EscapeWatcher,
+    rewrite_for,
+)
 from odeadjoint.compiler.tracing.paths import may_avoid_reads, run_with_paths_masked
 from odeadjoint.compiler.tracing.program import Program
 from odeadjoint.compiler.tracing.recorder import Recorder, SpeculativeRecorder, rerecorded
-from odeadjoint.core.counters import CounterRead
-from odeadjoint.core.discovery import Watcher
-from odeadjoint.core.flat_function import Tracing
-from odeadjoint.core.switches.sites import Site
-from odeadjoint.core.value_reads import MOST_PATHS, TooManyPaths
 from odeadjoint.core.backward_guard import Evaluation
+from odeadjoint.core.counters import CounterRead
 from odeadjoint.core.effects import host_generator_states
 from odeadjoint.core.field import EagerField
+from odeadjoint.core.flat_function import Tracing
 from odeadjoint.core.host import fixed_noise
 from odeadjoint.core.isolation import isolated
+from odeadjoint.core.switches.sites import Site
+from odeadjoint.core.value_reads import MOST_PATHS, TooManyPaths
 
 Fill = Callable[[Tensor], Tensor]  # makes a cotangent like its argument
 
@@ -56,6 +61,10 @@ class FieldTrace:
 
     If switches are held, the time, the slope and the cotangent are wide, as in `FlatFunction`.
     """
+
+    takes_every_path: bool  # as in `on_every_path`
+    _recorder: Recorder
+    _whole: bool
 
     def __init__(
         self, field: EagerField, t: Tensor, y: Tensor, fill: Fill = torch.ones_like, like: "FieldTrace | None" = None
@@ -97,7 +106,9 @@ class FieldTrace:
             self.takes_every_path |= lifts
             if lifts and field.watch.slots:  # other paths may have further switches
                 with self._tracing():
-                    field.watch.survey(lambda t, y: field.probe(t, y, partial(SpeculativeRecorder, [], y.device))[1], t, y)
+                    field.watch.survey(
+                        lambda t, y: field.probe(t, y, partial(SpeculativeRecorder, [], y.device))[1], t, y
+                    )
             result = self._record_call(t, y)
         counters.tensors = self._recorder.counters
         return result
@@ -235,7 +246,6 @@ class FieldTrace:
             raise CannotCompile("f computes something that PyTorch's operators do not show")
         return program, literals
 
-
     def _pure_program(self, inputs: Sequence[Tensor]) -> Program:
         paths = [self._recorder.refs([path.is_taken, *path.inputs]) for path in self._paths]
         program = self._recorder.program(self.outputs)
@@ -251,11 +261,15 @@ def without_mutation(run: Callable[[Sequence[Tensor]], list[Any]], inputs: Seque
     return result
 
 
-def _agree(found: Sequence[Tensor | None], expected: Sequence[Tensor | None], tolerance: float, may_mend_nan: bool = False) -> bool:
+def _agree(
+    found: Sequence[Tensor | None], expected: Sequence[Tensor | None], tolerance: float, may_mend_nan: bool = False
+) -> bool:
     for a, b in zip(found, expected, strict=True):
         if a is None or b is None or a.numel() == 0 or a.data_ptr() == b.data_ptr():
             continue
         scale = float(b.where(torch.isfinite(b), 0).abs().max()) if tolerance else 0.0
-        if not torch.allclose(a.where(b == b, b) if may_mend_nan else a, b, rtol=0, atol=tolerance * scale, equal_nan=True):
+        if not torch.allclose(
+            a.where(b == b, b) if may_mend_nan else a, b, rtol=0, atol=tolerance * scale, equal_nan=True
+        ):
             return False
     return True

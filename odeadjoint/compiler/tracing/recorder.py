@@ -7,7 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from odeadjoint.compiler.tracing.fallback_reasons import MOVES_A_TENSOR, WRITES_OUTSIDE, is_needless, is_routine, operator_fallback_reason
+from odeadjoint.compiler.tracing.fallback_reasons import (
+    MOVES_A_TENSOR,
+    WRITES_OUTSIDE,
+    is_needless,
+    is_routine,
+    operator_fallback_reason,
+)
 from odeadjoint.compiler.tracing.program import Meta, Op, Program, Ref, flatten, substitute
 from odeadjoint.core.discovery import OperatorCall, Watcher, tensors_in
 from odeadjoint.core.switches.sites import Site, user_site
@@ -140,7 +146,9 @@ class Recorder(Watcher):
     def reads_a_counter(self) -> bool:
         """Return whether any other operator uses the memory of one of `counters`."""
         addresses = {_address(x) for x, _ in self.counters}
-        return bool(addresses) and any(_address(x) in addresses for call in self.calls if not self._is_count(call) for x in call.operands)
+        return bool(addresses) and any(
+            _address(x) in addresses for call in self.calls if not self._is_count(call) for x in call.operands
+        )
 
     def _without_seed(self, x: Tensor) -> Tensor:
         """Replace attention's random seed, a host tensor, by device zeros. Without dropout nothing reads the seed."""

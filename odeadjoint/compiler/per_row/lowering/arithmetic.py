@@ -133,7 +133,9 @@ def accumulate_matmul(call: RuleCall) -> Total | None:
         return None
     left, right = (call.builder.in_work_space(call.arranged(term, axis, 4)) for term in terms)
     factors, is_transposed = [left[0, :, 0].T, right[0, 0].T], call.shape[0] > call.shape[1]
-    return Total(call.builder.accumulate_outer(*factors[:: -1 if is_transposed else 1]), call.shape, None, is_transposed)
+    return Total(
+        call.builder.accumulate_outer(*factors[:: -1 if is_transposed else 1]), call.shape, None, is_transposed
+    )
 
 
 RULES: dict[str, Rule] = {

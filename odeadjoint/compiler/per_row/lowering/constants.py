@@ -44,8 +44,14 @@ class Constants:
     def is_range(self, ref: Ref) -> bool:
         """Return whether the tensor holds 0, 1, 2, ... along its one dimension that is longer than one."""
         if (op := self._producers.get(ref)) and op.name in ("unsqueeze", "reshape", "slice"):
-            return math.prod(self._metas[ref].shape) == math.prod(self._metas[op.args[0]].shape) and self.is_range(op.args[0])
-        return op is not None and op.name == "arange" and (op.arguments.get("start", 0), op.arguments.get("step", 1)) == (0, 1)
+            return math.prod(self._metas[ref].shape) == math.prod(self._metas[op.args[0]].shape) and self.is_range(
+                op.args[0]
+            )
+        return (
+            op is not None
+            and op.name == "arange"
+            and (op.arguments.get("start", 0), op.arguments.get("step", 1)) == (0, 1)
+        )
 
     def load(self, ref: Ref, axis: int | None, transposed: bool = False) -> Array:
         """Return one row's places, given the row `axis`. `transposed` stores the dimensions in reverse order."""

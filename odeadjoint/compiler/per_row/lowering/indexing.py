@@ -94,7 +94,10 @@ def _scatter(call: RuleCall) -> Value:
         raise Unsupported("to assign through a tensor of indices")
     looped = [positions.index(dim) if dim in positions else count + others.index(dim) for dim in range(len(shape))]
     indexed = {dim: (x[0], [looped[d] for d in x[1]]) for dim, x in enumerate(positions) if not isinstance(x, int)}
-    given, ndim = next(call[x] for x in ("values", "source", "src", "value") if x in call.arguments), count + len(others)
+    given, ndim = (
+        next(call[x] for x in ("values", "source", "src", "value") if x in call.arguments),
+        count + len(others),
+    )
     terms = [(given, looped[len(shape) - len(call.tensors.shape(given)) :])] if isinstance(given, Ref) else []
     if (axis := call.row_axis([*terms, *indexed.values(), call.broadcast(call["self"])], ())) in indexed:
         raise MixesRows
@@ -108,7 +111,9 @@ def _scatter(call: RuleCall) -> Value:
     old = operand(call, "self", axis)
     if not adds:
         operands.append(old.reshape(*old.shape, *[1] * len(others)))
-        return Value(call.builder.compute(f"{test} ? {{0}} : {{{len(operands) - 1}}}", operands, loop, len(others)), axis)
+        return Value(
+            call.builder.compute(f"{test} ? {{0}} : {{{len(operands) - 1}}}", operands, loop, len(others)), axis
+        )
     places = call.builder.compute(f"{test} ? {{0}} : number(0)", operands, loop, len(others))
     return Value(call.builder.compute("{0} + {1}", [places, old], places.shape), axis)
 

@@ -60,7 +60,9 @@ class _Lowering:
         self._axis = None if geometry.rows == 1 else 0 if layout.per_sample else 1  # in the state matrix
         # Rows that share their steps share their switches too, so the readings of those have no row axis.
         self._shares_readings, (slope, *state_vjp) = bool(self._slots) and self._axis == 1, program.outputs[:2]
-        slope, *self._readings = self._operands_of_cat(slope) if self._shares_readings else [slope]
+        self._readings: list[Ref] = []
+        if self._shares_readings:
+            slope, *self._readings = self._operands_of_cat(slope)
         self._slope, *self._state_vjp = [self._parts(ref) for ref in (slope, *state_vjp)]
         self._roles = Roles(program, [*self._slope, *self._readings, *itertools.chain(*self._state_vjp)])
         self._builder = builder = Builder()
