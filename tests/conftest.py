@@ -110,7 +110,7 @@ def seed():
 def make_rig(name, monkeypatch, fresh=False):
     """Unless `fresh`, graphs outlive a test as they outlive a solve, which saves compiling them again."""
     device, engine = name.split("-")
-    if name in ("cpu-graph", "cpu-fused", "cpu-blocks") and COMPILER is None:
+    if name in ("cpu-graph", "cpu-fused", "cpu-blocks", "cpu-loops") and COMPILER is None:
         pytest.skip("needs a C++ compiler")
     if name in ("cpu-graph", "cpu-blocks") and sys.platform != "linux":
         pytest.skip("the stand-ins for CUDA need Linux")
@@ -120,6 +120,8 @@ def make_rig(name, monkeypatch, fresh=False):
     if name == "cpu-blocks":
         engine, target = "fused", HostCudaTarget()
         monkeypatch.setattr(fused_compiler, "find_target", lambda device, dtype: target)
+    if name == "cpu-loops":  # the graph engine as a CPU really runs it
+        engine = "graph"
     if fresh:
         oa.clear_graph_cache()
     return Rig(emulated_mps.NAME if device == "mps" and emulated_mps.installed() else device, engine)
@@ -163,6 +165,22 @@ def graph(request, monkeypatch):
 @pytest.fixture(params=on("cpu-graph", "cpu-fused", "cuda-graph", "cuda-fused"))
 def compiled(request, monkeypatch):
     return make_rig(request.param, monkeypatch)
+
+
+@pytest.fixture(params=on("cpu-loops"))
+def loops(request, monkeypatch):
+    return make_rig(request.param, monkeypatch)
+
+
+@pytest.fixture(params=on("cpu-loops", "cpu-fused", "cuda-graph", "cuda-fused"))
+def native(request, monkeypatch):
+    """The compiled engines, without the stand-ins."""
+    return make_rig(request.param, monkeypatch)
+
+
+@pytest.fixture(params=on("cpu-auto", "cuda-auto"))
+def auto(request, monkeypatch):
+    return make_rig(request.param, monkeypatch, fresh=True)
 
 
 @pytest.fixture(params=on("cpu-graph", "cpu-blocks", "cuda-graph", "cuda-fused"))

@@ -3,6 +3,7 @@
 import torch
 
 from odeadjoint.api.autograd_inputs import AutogradInputs
+from odeadjoint.api.missing_times import with_missing_times
 from odeadjoint.api.repeated import note_solve, solve_if_repeated
 from odeadjoint.api.request import Request, with_suitable_adjoint
 from odeadjoint.api.results import Results
@@ -24,7 +25,10 @@ def check_not_traced() -> None:
 @api_boundary
 def execute(request: Request) -> Solution:
     check_not_traced()
-    request = with_suitable_adjoint(request)
+    return with_missing_times(_execute, with_suitable_adjoint(request))
+
+
+def _execute(request: Request) -> Solution:
     inputs = AutogradInputs(request)
     if is_capturing(inputs.layout.device):
         raise RuntimeError(

@@ -11,6 +11,7 @@ from torch import Tensor
 from odeadjoint.api.autograd_inputs import AutogradInputs
 from odeadjoint.api.changes import ChangeWatch
 from odeadjoint.api.execution import check_not_traced, execute
+from odeadjoint.api.missing_times import filled_times, with_missing_times
 from odeadjoint.api.request import Request, with_suitable_adjoint
 from odeadjoint.api.solution import Solution
 from odeadjoint.api.solve import make_request, solve
@@ -74,7 +75,10 @@ class PreparedSolve:
     def __call__(self, y0: Any, t: Any, *args: Any) -> Solution:
         """Solve from `y0` at the times `t`. A new shape, dtype or number among the arguments is compiled first."""
         check_not_traced()
-        request, inputs, watch = self._begin(y0, t, args)
+        return with_missing_times(self._solve, self._request(y0, t, args))
+
+    def _solve(self, request: Request) -> Solution:
+        inputs, watch = self._begin(request)
         is_changed = watch.review()
         if transform_is_active():
             with watch.closure.pinned():
@@ -87,15 +91,19 @@ class PreparedSolve:
     def _prepare(self, y0: Any, t: Any, args: tuple[Any, ...]) -> None:
         if transform_is_active():
             raise NotImplementedError("call prepare outside torch.func and forward mode. The plan then works inside.")
-        request, inputs, watch = self._begin(y0, t, args)
+        request = self._request(y0, t, args)
+        request = request.called_with(y0, filled_times(t)[0], args) if request.per_sample else request
+        inputs, watch = self._begin(request)
         self._variant(request, inputs, watch.closure)
 
-    def _begin(self, y0: Any, t: Any, args: tuple[Any, ...]) -> tuple[Request, AutogradInputs, ChangeWatch]:
+    def _request(self, y0: Any, t: Any, args: tuple[Any, ...]) -> Request:
         self._template = self._template or with_suitable_adjoint(make_request(self._f, None, None, **self._options))
-        request = self._template.called_with(y0, t, args)
+        return self._template.called_with(y0, t, args)
+
+    def _begin(self, request: Request) -> tuple[AutogradInputs, ChangeWatch]:
         inputs = AutogradInputs(request)
         self._watch = self._watch or ChangeWatch(request, inputs)
-        return request, inputs, self._watch
+        return inputs, self._watch
 
     def _variant(self, request: Request, inputs: AutogradInputs, closure: PinnedClosure) -> Variant:
         """The compiled form that fits this call, which is built if there is none."""

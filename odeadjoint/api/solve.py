@@ -44,7 +44,8 @@ def solve(
     Args:
         f: Any callable. Every tensor that it uses and that requires grad gets its gradient.
         y0: A real or complex tensor, or a tuple, list or dict of them.
-        t: The output times, increasing or decreasing. With `per_sample`, also of shape (T, B).
+        t: The output times, increasing or decreasing. With `per_sample`, also of shape (T, B), where a row may
+            end in NaN. Its outputs there are NaN.
         args: Further arguments of `f`.
         method: "tsit5", "dopri5", "dopri8", "bosh3" or "heun", and "kvaerno5" for a stiff problem.
             With `dt`, also "euler", "midpoint" or "rk4". Or a `Tableau`.

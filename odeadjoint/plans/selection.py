@@ -178,7 +178,7 @@ def _compiled_plan(
 
 
 def _predicted_plan(site: CallSite, field: EagerField, times: Tensor, y0: Tensor) -> Selection | None:
-    """The plan for what this call site did the last two times. It starts, and then the host checks that it still does."""
+    """The plan for what this call site did the last two times. The host checks that after it has started."""
     shape = field.function.layout.signature
     if not site.has_seen(shape) and (resized := site.resizer.guard_for(field.function.layout)):
         site.expect(shape, resized)

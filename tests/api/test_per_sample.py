@@ -109,3 +109,27 @@ def test_a_row_that_fails_before_a_stop(rig, adjoint):
     assert_near(k.grad, 0.02 / 0.64)
     with pytest.raises(oa.StepSizeUnderflow, match=r"at t=(1|1\.0000\d*|0\.9999\d*) "):
         rig.solve(*problem, stops=[1.5], per_sample=True, adjoint=adjoint)
+
+
+@pytest.mark.parametrize("kind", ["tensor", "list", "plan"])
+def test_times_that_end_in_nan_have_no_output(rig, kind):
+    times = [[0, 0, 0.5], [0.5, 2, math.nan], [1, math.nan, math.nan]]
+    k, y0, t = rig.leaf(0.7), rig.leaf([1.0, 2.0, 3.0]), times if kind == "list" else rig.leaf(times)
+    options = {"per_sample": True, "engine": rig.engine}
+    solve = oa.prepare(lambda t, y: -k * y, y0, t, **options) if kind == "plan" else None
+    solution = solve(y0, t) if solve else oa.solve(lambda t, y: -k * y, y0, t, **options)
+    elapsed = np.array(times) - times[0]
+    exact = np.array([1, 2, 3]) * np.exp(-0.7 * elapsed)
+    np.testing.assert_allclose(solution.ys.numpy(force=True), exact, rtol=1e-4)
+    np.testing.assert_array_equal(solution.ts.numpy(force=True), times)
+    solution.ys.nan_to_num().sum().backward()
+    assert_near(k.grad, np.nansum(-elapsed * exact))
+    if kind != "list":
+        assert_near(t.grad[1:], np.nan_to_num(-0.7 * exact[1:]))
+
+
+@pytest.mark.parametrize("times", [[[0, 0], [math.nan, 1], [2, 2]], [[math.nan, 0], [math.nan, 1]]])
+def test_nan_before_a_rows_last_time_is_an_error(times):
+    for t in (times, torch.tensor(times)):
+        with pytest.raises(ValueError, match="t must be finite"):
+            oa.solve(lambda t, y: -y, torch.ones(2), t, per_sample=True)

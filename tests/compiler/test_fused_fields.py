@@ -6,28 +6,15 @@ import re
 
 import pytest
 import torch
-from support.helpers import assert_near, loss_of, slow
+from support.helpers import assert_like_eager, slow, sources_built
 from support.operators import SPECIAL, every_elementwise_operator
-from support.random_fields import RandomField
+from support.random_fields import MAKERS, RandomField
 from torch import nn
 
 import odeadjoint as oa
 from odeadjoint.compiler.per_row import source
 
 SEEDS, QUICK_SEEDS = 60, 10
-
-
-def results(f, y0, t, parameters, **options):
-    solution = oa.solve(f, y0, t, **options)
-    ys, leaves = (list(x) if isinstance(x, tuple) else [x] for x in (solution.ys, y0))
-    inputs = [x for x in (*leaves, *parameters) if x.requires_grad]
-    return [*ys, *torch.autograd.grad(sum(map(loss_of, ys)), inputs, materialize_grads=True)]
-
-
-def assert_like_eager(f, y0, t, parameters, tolerance=1e-11, **options):
-    found, expected = (results(f, y0, t, parameters, engine=engine, **options) for engine in ("fused", "eager"))
-    for a, b in zip(found, expected, strict=True):
-        assert_near(a, b, tolerance)
 
 
 @pytest.mark.parametrize("seed", [*range(QUICK_SEEDS), *map(slow, range(QUICK_SEEDS, SEEDS))])
@@ -40,7 +27,7 @@ def test_a_random_field(any_target, seed, request):
     # At a kink, rounding could decide a step's acceptance or a derivative.
     f = RandomField(seed, rows, widths, lambda x: any_target.leaf(x, dtype), kinks=not is_adaptive)
     y0 = tuple(any_target.leaf(torch.randn(rows, n), dtype) for n in widths)
-    options = {"per_sample": is_adaptive or chance.random() < 0.4, "stops": chance.choice([None, [0.3]])}
+    options = {"per_sample": chance.random() < 0.5, "stops": chance.choice([None, [0.3]])}
     if is_adaptive:
         options |= {"method": chance.choice(["tsit5", "dopri5", "bosh3"]), "rtol": 1e-6, "atol": 1e-6}
         options["adjoint"] = oa.Checkpoint(refine=False)  # or each engine might split other steps
@@ -52,6 +39,30 @@ def test_a_random_field(any_target, seed, request):
     # Adaptive steps differ by rounding, and the results by a fraction of the tolerance.
     tolerance = 1e-4 if dtype == torch.float32 else 1e-7 if is_adaptive else 1e-11
     assert_like_eager(f, y0, t, f.parameters, tolerance, **options)
+
+
+@pytest.mark.parametrize("per_sample", [False, True])
+@pytest.mark.parametrize("makers", [MAKERS[n::8] for n in range(8)], ids=lambda x: "-".join(x).replace("make_", ""))
+def test_every_kind_of_operator(fused, makers, per_sample):
+    f = RandomField(0, 7, [4], lambda x: fused.leaf(x, torch.float64), kinks=True, including=makers)
+    y0 = (fused.leaf(torch.randn(7, 4), torch.float64),)
+    assert_like_eager(f, y0, [0, 1], f.parameters, method="midpoint", dt=0.26, per_sample=per_sample, switches=False)
+
+
+@pytest.mark.parametrize("seed", [0, *map(slow, range(1, 6))])
+def test_a_random_field_whose_shapes_change(fused, seed):
+    """Only its batch size, outputs and stops change, so the kernels are built once."""
+    chance, for_any_batch = (
+        random.Random(seed),
+        [x for x in MAKERS if not re.search("each_row|parameter|table|gather|extrema", x)],
+    )
+    f = RandomField(seed, 6, [3], lambda x: fused.leaf(x, torch.float64), False, chance.sample(for_any_batch, 3))
+    options = {"per_sample": seed % 2 == 1, "rtol": 1e-6, "atol": 1e-6, "adjoint": oa.Checkpoint(refine=False)}
+    with sources_built() as sources:
+        for rows in [17, 19, 23, 41, 17, 2, 23, 23]:
+            y0, t = (fused.leaf(torch.randn(rows, 3), torch.float64),), torch.rand(chance.randint(2, 9)).sort().values
+            assert_like_eager(f, y0, t, f.parameters, 1e-7, stops=torch.rand(chance.randint(0, 3)), **options)
+    assert len(sources) == 1
 
 
 def slopes_of(rig, function, points):
@@ -82,7 +93,7 @@ def test_every_elementwise_operator(fused, dtype, tolerance):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.slow
 def test_the_vectorised_functions_are_accurate_over_the_whole_range(fused, dtype):
-    limits, names = torch.finfo(dtype), ["exp", "expm1", "log", "log1p", "tanh"]
+    limits, names = torch.finfo(dtype), ["exp", "expm1", "log", "log1p", "tanh", "erf"]
     sizes = torch.logspace(math.log10(limits.tiny) - 3, 37, 2000, dtype=torch.float64)
     grid = torch.cat([sizes, -sizes, torch.linspace(-90, 90, 4000), torch.linspace(-1, 2, 4000)])
     points = fused.tensor(grid[grid != 7, None], dtype)
@@ -90,6 +101,14 @@ def test_the_vectorised_functions_are_accurate_over_the_whole_range(fused, dtype
         found, _ = slopes_of(fused, lambda x: [getattr(torch, name)(x) for name in names], points)
     exact = torch.cat([getattr(torch, name)(points.double()) for name in names], 1).nan_to_num(7).clamp(-1e38, 1e38)
     torch.testing.assert_close(found.double(), exact, rtol=4 * limits.eps, atol=limits.tiny)
+
+
+def test_the_vectorised_sine_and_cosine_are_accurate(fused):
+    points = fused.tensor(torch.cat([torch.linspace(-7.5, 7.5, 3000), torch.logspace(-30, 6, 3000)])[:, None])
+    with torch.no_grad():
+        found, _ = slopes_of(fused, lambda x: [x.sin(), x.cos()], points)
+    exact, eps = torch.cat([points.double().sin(), points.double().cos()], 1), torch.finfo(torch.float32).eps
+    assert ((found - exact).abs() <= 4 * eps * points.abs().clamp(max=1).where(exact < 0.5, 1)).all()
 
 
 def test_operators_round_one_by_one(fused):
@@ -163,7 +182,7 @@ class Clipped(torch.autograd.Function):
     ("f", "reason"),
     [
         (lambda t, y: y - y.mean(0), "f mixes rows in mean"),
-        (lambda t, y: y / y.norm(), "f mixes rows in linalg_vector_norm"),
+        (lambda t, y: y / y.norm(), "f mixes rows in sum"),
         (lambda t, y: y.T, "f mixes rows: those of its result"),
         (lambda t, y: y + y.T, "f mixes rows in add"),
         (lambda t, y: y.roll(1, 0), "f mixes rows in roll"),
@@ -176,19 +195,16 @@ class Clipped(torch.autograd.Function):
         (lambda t, y: y[[1, 0, 2, 3]], "f mixes rows in index"),
         (lambda t, y: y * t, "f mixes rows in mul"),
         (lambda t, y: y.as_strided((4, 4), (1, 1)), "f mixes rows in as_strided"),
-        (lambda t, y: y.cumsum(1), "f uses cumsum and the kernels have no rule"),
-        (lambda t, y: y.softmax(1), "f uses _softmax"),
-        (lambda t, y: y.div(2, rounding_mode="floor"), "f uses div in a way that has no rule"),
-        (lambda t, y: y.long() * y, "f uses _to_copy with torch.int64"),
+        (lambda t, y: y.cumsum(0), "f mixes rows in cumsum"),
+        (lambda t, y: y * y.amax(0), "f mixes rows in amax"),
+        (lambda t, y: y.sort(1).values, "f uses sort and the kernels have no rule"),
+        (lambda t, y: y.round(decimals=1), "f uses round in a way that has no rule"),
+        (lambda t, y: (y.long() & 1) * y, "f uses bitwise_and on integers"),
+        (lambda t, y: y.to(torch.int8) * y, "f uses _to_copy with torch.int8"),
         (lambda t, y: y.double().float(), "f uses _to_copy with torch.float64"),
         (lambda t, y: y if y[0, 0] > 0 else -y, "f reads the value of a tensor"),
         (lambda t, y: Clipped.apply(y), "linear in the gradient: it applies clamp"),
         (lambda t, y: t[:, None] * Clipped.apply(y), "linear in the gradient: it applies clamp"),
-        (lambda t, y: y * (y > 0).sum(1, True, dtype=torch.bool), "f uses sum with torch.bool"),
-        (
-            lambda t, y: torch.ops.aten.index_put(y, [None, y.new_ones(2).long()], y[:, :1], True),
-            "values that broadcast",
-        ),
         (lambda t, y: y.repeat(1, 4000).sin()[:, :4], "f is too large"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
@@ -219,5 +235,5 @@ def test_float32_source_has_no_double_and_nothing_of_the_users(monkeypatch, head
         oa.solve(SecretModel(), {"secret": torch.ones(3, 2)}, [0, 1], per_sample=True, engine="fused")
     text = str(caught.value)
     code = re.sub(r"//.*", "", text)
-    assert "KERNEL(sweep" in code and "0.10000000149011612f" in code and "secret" not in text.lower()
+    assert "KERNEL(sweep" in code and "0.044715f" in code and "secret" not in text.lower()
     assert "double" not in text and not re.findall(r"(?<![\w.])(?:\d+\.\d*|\d+(?=e))(?:e[-+]?\d+)?(?![\d.ef])", code)

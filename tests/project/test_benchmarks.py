@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from benchmarks import contestants, floor, memory, plot, speed, switches, tolerances, workloads
+from benchmarks import contestants, everyday, floor, memory, plot, speed, switches, tolerances, workloads
 
 
 def four_rows(name):
@@ -91,3 +91,12 @@ def test_a_plot_is_a_small_file_800_pixels_wide(tmp_path):
     plot.save_log_log(path := tmp_path / "new" / "plot.png", {**curves, "failed": []}, "title", "x", "y")
     with Image.open(path) as image:
         assert image.width == 800 and path.stat().st_size < 60_000
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", everyday.MODELS)
+def test_each_everyday_model_compiles_and_agrees_with_torchdiffeq(auto, name, monkeypatch):
+    monkeypatch.setattr(everyday, "WARM_UP", 3)
+    solvers = everyday.WithSolve(), everyday.with_odeint(everyday.torchdiffeq.odeint)
+    ours, theirs = (everyday.Contestant(name, auto.device, solve).result for solve in solvers)
+    assert solvers[0].engine != "eager" and (ours - theirs).norm() < 2e-3 * theirs.norm()

@@ -4,13 +4,18 @@ import os
 import subprocess
 import sys
 import textwrap
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import torchdiffeq
 from torch import nn
+
+import odeadjoint as oa
+from odeadjoint.compiler.per_row import source
 
 
 def unfused(*values):
@@ -100,3 +105,25 @@ def check_decay(solution, y0, t, k):
     of_y0, of_k = torch.autograd.grad(solution.ys.sum(), [y0, k])
     assert_near(of_y0, factors.sum() + 0 * start)
     assert_near(of_k, (-elapsed * factors * start).sum())
+
+
+def results(f, y0, t, parameters, **options):
+    """The states, and the gradients of `loss_of` them."""
+    solution = oa.solve(f, y0, t, **options)
+    ys, leaves = (list(x) if isinstance(x, tuple) else [x] for x in (solution.ys, y0))
+    inputs = [x for x in (*leaves, *parameters) if x.requires_grad]
+    return [*ys, *torch.autograd.grad(sum(map(loss_of, ys)), inputs, materialize_grads=True)]
+
+
+def assert_like_eager(f, y0, t, parameters, tolerance=1e-11, engine="fused", **options):
+    found, expected = (results(f, y0, t, parameters, engine=name, **options) for name in (engine, "eager"))
+    for a, b in zip(found, expected, strict=True):
+        assert_near(a, b, tolerance)
+
+
+@contextmanager
+def sources_built():
+    """Yields the set of the fused engine's sources that are asked for in the block."""
+    sources, write = set(), source.kernel_source
+    with mock.patch.object(source, "kernel_source", lambda *x: sources.add(text := write(*x)) or text):
+        yield sources

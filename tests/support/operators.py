@@ -12,8 +12,8 @@ SPECIAL = [0.0, 1.0, -1.0, 0.5, -2.5, 30.0, -30.0, math.nan]
 def every_elementwise_operator(x, y, scalar):
     p, q = x > 0, y > 0
     unary = "sqrt exp expm1 log log1p sin cos tanh erf sgn sign neg abs reciprocal rsqrt sigmoid relu clone".split()
-    unary += "floor ceil tan asin acos atan sinh cosh".split()
-    binary = "eq ne lt le gt ge add sub mul div pow maximum minimum atan2".split()
+    unary += "floor ceil tan asin acos atan sinh cosh trunc round asinh acosh atanh exp2 log2 log10 erfc isnan".split()
+    binary = "eq ne lt le gt ge add sub mul div pow maximum minimum atan2 fmod remainder".split()
     return [
         *(getattr(torch, name)(x) for name in unary),
         *(getattr(torch, name)(x, y) for name in binary),
@@ -21,6 +21,7 @@ def every_elementwise_operator(x, y, scalar):
         *(
             p & q,
             p | q,
+            p ^ q,
             ~p,
             p.logical_and(q),
             p.logical_or(q),

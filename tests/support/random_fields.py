@@ -18,15 +18,22 @@ BINARY = [torch.add, torch.sub, lambda a, b: a * b.tanh(), lambda a, b: a / (1 +
 
 
 class RandomField:
-    """A chain of operators on (rows, n) values, each of which may also read an earlier one."""
+    """A chain of operators on (rows, n) values, each of which may also read an earlier one.
 
-    def __init__(self, seed, rows, widths, tensor, kinks):
+    The operators are those `including` names, or else a random few.
+    """
+
+    def __init__(self, seed, rows, widths, tensor, kinks, including=()):
         self.random, self.rows, self.widths, self.kinks = random.Random(seed), rows, widths, kinks
         self.generator, self.tensor, self.parameters = torch.Generator().manual_seed(seed), tensor, []
         self.sizes, self.steps = list(widths), []
-        makers = [getattr(self, name) for name in dir(self) if name.startswith("make_")]
-        for maker in self.random.sample(makers, 7):
-            source = self.random.choice([-1, -1, self.random.randrange(len(self.sizes))]) % len(self.sizes)
+        makers = [getattr(self, name) for name in MAKERS if kinks or name not in JUMPING]
+        for maker in [getattr(self, x) for x in including] or self.random.sample(makers, 7):
+            source = (
+                0
+                if including
+                else self.random.choice([-1, -1, self.random.randrange(len(self.sizes))]) % len(self.sizes)
+            )
             step, size = maker(self.sizes[source])
             self.steps.append((source, step))
             self.sizes.append(size)
@@ -122,3 +129,116 @@ class RandomField:
     def make_lookup(self, n):
         indices = [self.random.randrange(-n, n) for _ in range(3)]
         return lambda x, t, values: x[:, indices], 3
+
+    def data(self, *shape):
+        return self.tensor(torch.randn(shape, generator=self.generator)).detach()
+
+    def make_layer_norm(self, n):
+        weight, bias = self.parameter(n + 2), self.parameter(n + 2)
+        return lambda x, t, values: functional.layer_norm(
+            functional.pad(x, (1, 1), value=2), [n + 2], weight, bias
+        ), n + 2
+
+    def make_group_norm(self, n):
+        spread, weight, bias = self.parameter(12, n), self.parameter(4), self.parameter(4)
+        return lambda x, t, values: functional.group_norm(
+            (x @ spread.T).cos().view(-1, 4, 3), 2, weight, bias, 0.1
+        ).flatten(1), 12
+
+    def make_softmax(self, n):
+        function = self.random.choice([torch.softmax, torch.log_softmax])
+        return lambda x, t, values: function(x, 1) + x.logsumexp(1, keepdim=True), n
+
+    def make_moments(self, n):
+        return lambda x, t, values: (lambda z: torch.stack([z.var(1), z.std(1, correction=0)], 1))(
+            functional.pad(x, (0, 1), value=3)
+        ), 2
+
+    def make_products(self, n):
+        return lambda x, t, values: torch.cat(
+            [x[:, :5].cumprod(1).tanh(), x[:, :5].prod(1, keepdim=True).sin()], 1
+        ), min(n, 5) + 1
+
+    def make_cumulative_sum(self, n):
+        return lambda x, t, values: x.cumsum(-1).sin(), n
+
+    def make_cross_product(self, n):
+        axis, spread = self.parameter(1, 3), self.parameter(3, n, scale=n**-0.5)
+        return lambda x, t, values: (lambda z: torch.linalg.cross(z, axis + z.cos()))(x @ spread.T), 3
+
+    def make_convolutions(self, n):
+        spread, modes = self.parameter(10, n, scale=n**-0.5), ["constant", "circular", "reflect", "replicate"]
+        filters = [(mode, self.parameter(2, 2, 3, scale=0.4), self.parameter(2)) for mode in modes]
+        last = self.parameter(4, 1, 2)
+
+        def step(x, t, values):
+            x = (x @ spread.T).view(-1, 2, 5)
+            for mode, weight, bias in filters:
+                x = functional.conv1d(functional.pad(x, (1, 1), mode), weight, bias).tanh()
+            return functional.conv1d(x, last, stride=2, padding=1, dilation=2, groups=2).flatten(1)
+
+        return step, 12
+
+    def make_linear_system(self, n):
+        spread, matrix = (
+            self.parameter(12, n, scale=n**-0.5),
+            self.data(3, 3) / 9 + 4 * self.data(3).new_ones(3).diag().flip(0),
+        )
+
+        def step(x, t, values):
+            z = (x @ spread.T).tanh()
+            a, b = matrix + z[:, :9].view(-1, 3, 3), z[:, 9:]
+            return (
+                torch.linalg.solve(a, b)
+                + torch.linalg.inv(a).diagonal(dim1=1, dim2=2)
+                + torch.linalg.solve(matrix, b.T).T
+            )
+
+        return step, 3
+
+    def make_gradient_by_torch_func(self, n):
+        weight = self.parameter(2, n, scale=n**-0.5)
+        return lambda x, t, values: torch.vmap(torch.func.grad(lambda z: (weight @ z).sin().square().sum()))(x), n
+
+    def make_tangent_by_torch_func(self, n):
+        weight = self.parameter(2, n, scale=n**-0.5)
+        return lambda x, t, values: torch.func.jvp(lambda z: (z @ weight.T + 1).tanh(), (x,), (x.cos(),))[1], 2
+
+    def make_extrema(self, n):
+        def step(x, t, values):
+            return torch.stack(
+                [x.amax(1), x.amin(-1), x.max(1).values, x.norm(1, dim=1), x.argmin(1).to(x.dtype) / n], 1
+            )
+
+        return step, 5
+
+    def make_table_in_time(self, n):
+        knots, table = self.data(9).abs().cumsum(0) / 4 - 0.77, self.parameter(10, self.rows, n)
+
+        def step(x, t, values):
+            k = torch.searchsorted(knots, t.detach().contiguous(), right=True)
+            return x * (table[k] if k.ndim == 0 else table[k, torch.arange(self.rows, device=k.device)])
+
+        return step, n
+
+    def make_table_in_the_state(self, n):
+        edges, levels, rows = self.data(6).sort().values, self.data(7), self.parameter(7, 2)
+
+        def step(x, t, values):
+            k = torch.bucketize(x.detach().contiguous(), edges)
+            return x * levels[k] + rows.index_select(0, k[:, 0]).prod(1, keepdim=True)
+
+        return step, n
+
+    def make_gather(self, n):
+        table = self.data(self.rows, 4)
+
+        def step(x, t, values):
+            k = (3 * x[:, :1].detach() + 0.123).floor().long()
+            return x.gather(1, k % n) * table.gather(1, (k // 2).clamp(0, 3))
+
+        return step, 1
+
+
+MAKERS = [name for name in dir(RandomField) if name.startswith("make_")]
+JUMPING = ["make_extrema", "make_table_in_time", "make_table_in_the_state", "make_gather"]

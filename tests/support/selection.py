@@ -6,7 +6,16 @@ from collections import Counter, defaultdict
 import odeadjoint as oa
 from support import emulated_mps
 
-RIGS = ("rig", "fused", "any_target", "eager", "mps", "graph")  # the fixtures that choose a device and an engine
+RIGS = (
+    "rig",
+    "fused",
+    "any_target",
+    "eager",
+    "mps",
+    "graph",
+    "native",
+    "auto",
+)  # the fixtures that choose a device and an engine
 
 
 def parameters_of(item):

@@ -1,0 +1,156 @@
+"""What "auto" chooses, what it may spend on that, and what it says."""
+
+import math
+import warnings
+
+import pytest
+import torch
+from support.helpers import Network, assert_like_eager, assert_near, check_decay, decay, results, sources_built
+from torch import nn
+
+import odeadjoint as oa
+from odeadjoint.api import default_engine
+from odeadjoint.plans import selection
+
+
+def test_new_batch_sizes_need_no_trace(auto, monkeypatch):
+    f, traced, trace = Network().to(auto.device, torch.float64), [], selection.FieldTrace
+    monkeypatch.setattr(selection, "FieldTrace", lambda *x: traced.append(x[2].numel() // 3) or trace(*x))
+    for rows in [*range(20, 30), 5, 3, 24, 24, 24, 1]:
+        y0, t = auto.leaf(torch.randn(rows, 3), torch.float64), auto.leaf([0, 0.3 + rows / 50], torch.float64)
+        assert_like_eager(f, y0, t if rows == 5 else t.detach(), [*f.parameters(), *[t][: rows == 5]], 1e-6, "auto")
+    assert traced == [20, 21, 22, 1]
+
+
+def test_a_field_that_uses_the_batch_size_is_right_for_each(auto):
+    for rows in [*range(20, 26), 3]:
+        ys = auto.solve(lambda t, y: -y / len(y) * 50, auto.tensor([[1.0]] * rows), [0, 1], rtol=1e-6).ys
+        assert_near(ys[1], [[math.exp(-50 / rows)]] * rows, 1e-2)
+
+
+def test_a_new_number_needs_no_new_kernels(auto):
+    with sources_built() as sources:
+        for rate in (2.0, 2.0, *(3 + n / 8 for n in range(30))):
+            solution = auto.solve(lambda t, y, rate=rate: -rate * y, auto.tensor([1.0]), [0, 1])
+            assert_near(solution.ys[1], [math.exp(-rate)], 1e-3)
+    assert len(sources) == 1
+
+
+def test_a_call_site_builds_again_only_once_its_solves_have_paid_for_that(auto):
+    layer = nn.Linear(2, 2).to(auto.device)
+    model = nn.Sequential(layer)
+
+    def f(t, y):
+        return model(y)
+
+    def engines(count, end=1):
+        with torch.no_grad():
+            return [auto.solve(f, auto.tensor([[1.0, 0]]), [0, end], dt=1 / 64).stats.engine for _ in range(count)]
+
+    assert engines(2) == ["eager", "fused"]
+    model.append(nn.Softsign())
+    later = engines(80)
+    assert set(later[:10]) == {"eager"} and later[-1] == "fused"
+
+
+def test_a_convolution_runs_on_the_graph_engine(auto):
+    net = nn.Sequential(nn.GroupNorm(2, 8), nn.SiLU(), nn.Conv2d(8, 8, 3, padding=1)).to(auto.device, torch.float64)
+
+    def f(t, y):
+        return net(y) * (1 + t)
+
+    y0 = auto.leaf(torch.randn(6, 8, 9, 9), torch.float64)
+    for _ in range(2):
+        assert_like_eager(f, y0, [0, 0.2, 0.5], list(net.parameters()), 1e-7, "auto")
+    assert auto.solve(f, y0, [0, 0.2, 0.5]).stats.engine == "graph"
+
+
+def test_the_graph_engine_on_a_cpu_with_each_adjoint(loops, adjoint):
+    if adjoint == "direct":
+        adjoint = oa.Checkpoint(refine=False)
+    k, y0, t = loops.leaf(0.8), loops.leaf(torch.rand(40_000) + 1), [0, 0.4, 1]
+    check_decay(loops.solve(lambda t, y: -k * y, y0, t, adjoint=adjoint), y0, t, k)
+
+
+def test_the_graph_engine_on_a_cpu_with_broadcasts_slices_and_rows_of_their_own(loops):
+    weight, scale = loops.leaf(torch.randn(50, 50) / 7, torch.float64), loops.leaf(torch.rand(40, 1), torch.float64)
+
+    def f(t, y):
+        return torch.cat([y[:, 1:] * scale, y[:, :1] * t[:, None]], 1).sort(1).values.tanh() @ weight - y * weight[0]
+
+    y0 = loops.leaf(torch.randn(40, 50), torch.float64)
+    assert_like_eager(f, y0, [0, 0.3, 1], [weight, scale], engine="graph", per_sample=True, dt=0.25)
+
+
+def branching(t, y):
+    return -y if y.sum() > 0 else y
+
+
+def test_a_repeated_eager_solve_warns_once_with_the_line_and_the_rewrite(auto):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        counts = [(auto.solve(branching, auto.tensor([1.0]), [0, 1]), len(caught))[1] for _ in range(20)]
+        for _ in range(4):
+            oa.solve(branching, auto.tensor([1.0]), [0, 1], engine="eager")
+    assert counts[:3] == [0, 0, 1] and [x.category for x in caught] == [oa.PerformanceWarning]
+    assert "(`return -y if y.sum() > 0 else y`). Use torch.where" in str(caught[0].message)
+    assert caught[0].filename == __file__
+
+
+def test_a_field_that_is_mended_compiles_after_all(auto):
+    mended = [False]
+
+    def f(t, y):
+        return -y if mended[0] or y.sum() > 0 else y
+
+    with pytest.warns(oa.PerformanceWarning):
+        for _ in range(8):
+            auto.solve(f, auto.tensor([1.0]), [0, 0.1])
+    mended[0] = True
+    assert [auto.solve(f, auto.tensor([1.0]), [0, 0.1]).stats.engine for _ in range(8)][-1] == "fused"
+
+
+def test_the_default_engine_reaches_the_drop_in_functions(monkeypatch):
+    monkeypatch.setattr(default_engine, "_chosen", None)
+    calls, y0, t = [], torch.ones(2), torch.tensor([0.0, 1.0])
+    monkeypatch.setattr(selection, "FieldTrace", lambda *x, trace=selection.FieldTrace: calls.append(0) or trace(*x))
+    oa.odeint(decay, y0, t)
+    assert not calls
+    oa.set_default_engine("fused")
+    assert_near(oa.odeint(decay, y0, t)[1], [1 / math.e] * 2)
+    assert calls and oa.solve(decay, y0, t).stats.engine == "fused"
+    assert oa.solve(decay, y0, t, engine="eager").stats.engine == "eager"
+    oa.set_default_engine(None)
+    monkeypatch.setenv("ODEADJOINT_ENGINE", "eager")
+    assert oa.solve(decay, y0, t).stats.engine_reason == 'engine="eager" was requested'
+    monkeypatch.setenv("ODEADJOINT_ENGINE", "fsued")
+    with pytest.raises(ValueError, match=r"unknown ODEADJOINT_ENGINE 'fsued'\. Did you mean 'fused'"):
+        oa.odeint(decay, y0, t)
+    with pytest.raises(ValueError, match="unknown engine 'fast'"):
+        oa.set_default_engine("fast")
+
+
+def test_a_small_problem_on_mps_runs_on_the_cpus_kernels(mps):
+    k, y0, t = mps.leaf(0.8), mps.leaf(torch.rand(20) + 1), [0, 0.4, 1]
+    for _ in range(7):
+        solution = oa.solve(lambda t, y: -k * y, y0, t)
+        check_decay(solution, y0, t, k)
+    assert (solution.ys.device, solution.ys.dtype, solution.stats.engine) == (y0.device, torch.float32, "fused")
+    assert "run on the CPU" in solution.stats.engine_reason
+
+
+def test_a_network_with_a_table_on_mps(mps):
+    net, table, y0 = Network().to(mps.device), mps.tensor([1.0, 0.5, 2.0]), mps.leaf(torch.randn(20, 3))
+
+    def f(t, y):
+        return net(t, y) * table[(2 * t).long()]
+
+    assert_like_eager(f, y0, [0, 1], list(net.parameters()), 1e-3)
+    assert all(x.device == y0.device for x in results(f, y0, [0, 1], list(net.parameters()), engine="fused"))
+
+
+def test_a_large_problem_on_mps_stays_there(mps):
+    net = nn.Linear(64, 64).to(mps.device)
+    with torch.no_grad():
+        stats = [oa.solve(lambda t, y: net(y), mps.tensor(torch.ones(4096, 64)), [0, 0.01]).stats for _ in range(2)]
+    assert stats[1].engine == "eager" and "whole batches are faster" in stats[1].engine_reason
