@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from odeadjoint.api.default_engine import auto_stays_eager
 from odeadjoint.auditing import advice
 from odeadjoint.auditing.findings import Findings
 from odeadjoint.auditing.libraries import find_library
@@ -45,7 +46,7 @@ def _run_script(path: Path, args: list[str], recorder: AuditRecorder) -> BaseExc
     """Run a file as `__main__`, and return the exception that ended it, if any."""
     tree = parse(path)
     try:
-        with as_python_runs(path, args):
+        with as_python_runs(path, args), auto_stays_eager():
             recorder.run(lambda: execute(path, tree, "__main__"))
     except (Exception, SystemExit) as error:
         return error

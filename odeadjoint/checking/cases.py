@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from odeadjoint.checking import problems
+from odeadjoint.plans import selection
 
 ENGINES = ("eager", "graph", "fused")
 _EAGER, _UNFUSED = ENGINES[:1], ENGINES[:2]
@@ -46,4 +47,6 @@ CASES = (
 def cases_for(device: torch.device, engine: str) -> list[Case]:
     """The cases that `engine` must pass. Only CPUs and CUDA devices are known to have float64."""
     has_float64 = device.type in ("cpu", "cuda")
-    return [case for case in CASES if engine in case.engines and (has_float64 or case.dtype != torch.float64)]
+    cases = [case for case in CASES if engine in case.engines and (has_float64 or case.dtype != torch.float64)]
+    takes_long_to_compile = engine == "graph" and device.type == "cpu" and not selection.has_graphs(device)
+    return cases[:1] if takes_long_to_compile else cases

@@ -50,7 +50,7 @@ def why_unavailable(engine: str, device: torch.device) -> str | None:
     """
     try:
         if engine == "graph":
-            selection.find_graphs(device)
+            selection.graph_compiler(device)
         elif engine == "fused":
             fused_compiler.find_target(device, torch.float32)
     except CannotCompile as refusal:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import TypeVar, TypeVarTuple
+from typing import Generic, TypeVar, TypeVarTuple
 
 from odeadjoint.compiler.tracing.field_trace import CannotCompile
 
@@ -12,20 +12,23 @@ R = TypeVar("R")
 _reasons: dict[Hashable, str] = {}
 
 
-def remembered(function: Callable[[*A], R]) -> Callable[[*A], R]:
+class Remembered(Generic[*A, R]):
     """`functools.cache`, which also raises a `CannotCompile` again without another call."""
-    cached = functools.cache(function)
 
-    def call(*args: *A) -> R:
-        if _reasons and (reason := _reasons.get((function, args))):
-            raise CannotCompile(reason)
+    def __init__(self, function: Callable[[*A], R]) -> None:
+        self._cached = functools.cache(function)
+
+    def __call__(self, *args: *A) -> R:
+        self.raise_if_refused(*args)
         try:
-            return cached(*args)  # type: ignore[arg-type]
+            return self._cached(*args)  # type: ignore[arg-type]
         except CannotCompile as refusal:
-            _reasons[function, args] = str(refusal)
+            _reasons[self, args] = str(refusal)
             raise
 
-    return call
+    def raise_if_refused(self, *args: *A) -> None:
+        if _reasons and (reason := _reasons.get((self, args))):
+            raise CannotCompile(reason)
 
 
 def forget_refusals() -> None:

@@ -93,7 +93,7 @@ LOGICAL = {
 
 # Elementwise templates for floating-point tensors. An entry here reaches both schedules.
 ARITHMETIC = {
-    **{name: name + "({self})" for name in FUNCTIONS},
+    **{name: name + "({self})" for name in FUNCTIONS if name != "rint"},
     **{name: f"{{self}} {sign} {{other}}" for name, sign in _COMPARISONS.items()},
     **{name: f"{{{value}}}" for name, value in FILLS.items() if isinstance(value, str)},
     **dict.fromkeys(("sgn", "sign"), "{T}({self} > 0) - {T}({self} < 0)"),
@@ -162,7 +162,7 @@ def needs_no_library(name: str) -> bool:
 
 def template(name: str, arguments: dict[str, Any], boolean: bool) -> str | None:
     """Return the C template of an elementwise call, or None if no kernel can be generated for the call."""
-    if name in LOGICAL or boolean:
+    if name in LOGICAL or (boolean and name not in _COMPARISONS):
         return LOGICAL.get({"mul": "logical_and", "add": "logical_or"}.get(name, name))
     if (mode := arguments.get("rounding_mode")) is not None:
         return _QUOTIENTS[mode]

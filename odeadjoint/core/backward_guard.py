@@ -58,6 +58,10 @@ class BackwardGuard:
     def note_written(self, tensors: Iterable[Tensor]) -> None:
         self._own_state.update({id(x): x for x in tensors})
 
+    def release(self, tensors: list[Tensor]) -> None:
+        """Stop watching tensors on which the result of `f` does not depend."""
+        self._captured = {key: x for key, x in self._captured.items() if not any(x.tensor is y for y in tensors)}
+
     def captured(self) -> list[Tensor]:
         """The tensors that `f` is known to read."""
         return [entry.tensor for entry in self._captured.values()]

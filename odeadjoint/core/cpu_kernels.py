@@ -19,7 +19,7 @@ _aten = torch.ops.aten
 _MM, _ADDMM, _TANH = _aten.mm.default, _aten.addmm.default, _aten.tanh.default
 _SMALLEST_PRODUCT = 2**22  # multiplications, below which oneDNN's set-up costs more than it saves
 _SMALLEST_TANH, _TANH_WORK = 2**16, 64  # elements, and the multiplications that each is worth
-_WORK_PER_OPERATOR = 2**22  # multiplications that pay for passing one operator through Python
+_WORK_PER_OPERATOR = 2**21  # multiplications that pay for passing one operator through Python
 
 
 class OneDnnKernels(DispatchMode):

@@ -143,6 +143,7 @@ class EagerField:
     def advance_counters(self) -> None:
         """Add to the counters of `f` the evaluations that compiled code has made."""
         if self.function.counters:
+            self.guard.release([x for x, _ in self.function.counters.tensors])
             self.function.counters.advance_to(self.usage.slopes + self.usage.linearizations - self.function.calls)
 
     def assume(

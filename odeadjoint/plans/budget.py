@@ -32,6 +32,7 @@ class Budget:
     def __init__(self) -> None:
         self.solves, self.evaluation_seconds = 0, 0.0
         self._seconds, self._has_built, self._usage = 0.0, False, Usage()
+        self._last_solve, self._lowerings = 0.0, 0
         self.refusal: CannotCompile | None = None  # of the latest solve, if `f` is the cause
         self.refusals = self._skips = 0  # in a row
 
@@ -39,7 +40,12 @@ class Budget:
         """Count a solve that is starting, and credit the one before it, whose `usage` is now known."""
         last, self._usage, self.solves = self._usage, usage, self.solves + (usage is not self._usage)
         if last is not usage:
-            self._seconds += self.evaluation_seconds * (last.slopes + last.linearizations + last.vjps)
+            self._last_solve = self.evaluation_seconds * (last.slopes + last.linearizations + last.vjps)
+            self._seconds += self._last_solve
+
+    def may_lower_for_one_solve(self) -> bool:
+        """Whether a problem that may never come again is worth lowering. Two show which sizes its kernels serve."""
+        return self.solves > 1 and (self._lowerings < 2 or self._last_solve > LOWERING_SECONDS)
 
     def can_afford(self, seconds: float) -> bool:
         return seconds <= max(self._seconds, 0) or not self._has_built
@@ -48,7 +54,7 @@ class Budget:
         """It may overdraw the budget, since the first lowering is part of the first build."""
         if self._seconds < 0:
             raise Deferred("this call site has changed its problem too often for compiling to pay")
-        self._seconds -= LOWERING_SECONDS
+        self._seconds, self._lowerings = self._seconds - LOWERING_SECONDS, self._lowerings + 1
 
     def spend_on_building(self, seconds: float) -> None:
         if not self.can_afford(seconds):

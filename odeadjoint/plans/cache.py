@@ -15,6 +15,8 @@ from odeadjoint.plans.resizing import Resizer
 _CAPACITIES = {"graph": 8, "fused": 256}  # graphs hold buffers as large as a step's activations, and kernels do not
 _MOST_SITES = 256
 _WAITING = "a problem is compiled only once it repeats"
+_NEVER_REPEATS = "Pass a number that changes as a tensor, and pad the state to a few shapes"
+_MOST_NOVELTIES = 32
 
 
 class Compiler(Protocol):
@@ -36,7 +38,7 @@ class CallSite:
 
     def __init__(self) -> None:
         self.budget, self.resizer = Budget(), Resizer()
-        self.has_warned = False
+        self.has_warned, self.novelties = False, 0  # solves in a row whose problem was new
         self.refusals: LRU[CannotCompile] = LRU(_MOST_SITES)  # by trace. Another `f` may start alike, and be fine.
         self._guards: LRU[tuple[Guard, bool]] = LRU(_MOST_SITES)  # with whether the last two solves did the same
 
@@ -77,9 +79,11 @@ class Cache:
                 self._sites.put(key, site := CallSite())
         return site
 
-    def find(self, compiler: Compiler, trace: FieldTrace) -> CompiledField | None:
+    def find(self, site: CallSite, compiler: Compiler, trace: FieldTrace) -> CompiledField | None:
         with self._lock:
-            return self.fields[compiler.name].get((trace.signature, compiler.context))
+            found = self.fields[compiler.name].get((trace.signature, compiler.context))
+        site.novelties *= found is None
+        return found
 
     def compile(
         self, site: CallSite, compiler: Compiler, trace: FieldTrace, other_time: Tensor, is_optional: bool
@@ -92,7 +96,9 @@ class Cache:
         if refusal and not (isinstance(refusal, Deferred) and site.budget.can_afford(refusal.seconds)):
             raise refusal.again()
         if is_optional and not compiler.pays(trace, site.budget, has_repeated):
-            raise Deferred(_WAITING)
+            site.novelties += 1
+            raise Deferred(_WAITING, _NEVER_REPEATS if site.novelties >= _MOST_NOVELTIES else "")
+        site.novelties = 0
         try:
             compiled = compiler.compile(trace, other_time, site.budget if is_optional else None)
         except CannotCompile as refusal:

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from odeadjoint.compiler.batched.cpu_executable import CpuExecutable
 from odeadjoint.compiler.targets import cxx
-from odeadjoint.compiler.targets.cpu import require_loops
 from odeadjoint.compiler.targets.target import Graphs
 from odeadjoint.compiler.tracing.field_trace import CannotCompile, FieldTrace
 from odeadjoint.compiler.tracing.traced_field import TracedField
@@ -135,7 +134,7 @@ class CpuBatchedCompiler:
 
     def compile(self, trace: FieldTrace, other_time: Tensor, budget: Budget | None) -> CpuBatchedField:
         compiled = CpuBatchedField(trace, other_time)
-        require_loops()
+        cxx.require_working(cxx.find_compiler())
         if budget:
             budget.spend_on_building(_USUAL_BODIES * BUILDING_SECONDS)
         return compiled

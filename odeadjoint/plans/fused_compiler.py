@@ -32,11 +32,12 @@ class FusedCompiler:
         self.context: Any = (self._target, layout.device, job.scheme, layout.per_sample, is_optional)
 
     def pays(self, trace: FieldTrace, budget: Budget, has_repeated: bool) -> bool:
-        """The kernels serve any sizes, so it is enough that the call site repeats, or that this solve is long."""
-        seconds = budget.evaluation_seconds * eligibility.usual_evaluations(self._job, self._field)
-        return has_repeated or budget.solves > 1 or seconds > BUILDING_SECONDS
+        """The kernels serve other sizes and numbers too, so a call site that repeats need not repeat its problem."""
+        is_long = budget.evaluation_seconds * eligibility.usual_evaluations(self._job, self._field) > BUILDING_SECONDS
+        return has_repeated or is_long or budget.may_lower_for_one_solve()
 
     def compile(self, trace: FieldTrace, other_time: Tensor, budget: Budget | None) -> FusedKernels:
+        trace.verified_program(other_time)
         if budget:
             budget.spend_on_lowering()
         job = self._job.holding(trace)

@@ -137,16 +137,22 @@ def _compilers(name: str, field: EagerField, job: Job, refusals: Refusals) -> li
             refusals["fused"] = refusal.again()
     if name != "fused":
         try:
-            compilers.append(_graph_compiler(layout.device, job, is_optional=name == "auto"))
+            compiler = graph_compiler(layout.device)
+            if isinstance(compiler, CpuBatchedCompiler):
+                require_suited_to_a_cpu(job, is_optional=name == "auto")
+            compilers.append(compiler)
         except CannotCompile as refusal:
             refusals["graph"] = refusal.again()
     return compilers
 
 
-def _graph_compiler(device: torch.device, job: Job, is_optional: bool) -> Compiler:
-    if device.type != "cpu" or has_graphs(device):
+def graph_compiler(device: torch.device) -> Compiler:
+    """Raises `CannotCompile` if the graph engine cannot run on `device`."""
+    try:
         return GraphCompiler(find_graphs(device))
-    require_suited_to_a_cpu(job, is_optional)
+    except CannotCompile:
+        if device.type != "cpu":
+            raise
     return CpuBatchedCompiler()
 
 
@@ -201,7 +207,7 @@ def _traced_plan(
     site.budget.evaluation_seconds = evaluation_seconds(trace, field)
     for compiler in compilers:
         try:
-            if is_new := (compiled := _cache.find(compiler, trace)) is None:
+            if is_new := (compiled := _cache.find(site, compiler, trace)) is None:
                 compiled = _cache.compile(site, compiler, trace, times[1].clone(), is_auto and not is_prepared)
             elif trace.uses_host_values or is_prepared:
                 trace.repeated(times[1].clone())

@@ -85,11 +85,15 @@ def test_the_layer_owns_its_times_and_arguments():
 
 
 def test_the_layer_can_be_saved_and_copied():
-    layer, y0, file = oa.NeuralODE(Network(), adjoint=oa.Backsolve(checkpoints=4)), torch.ones(2, 3), io.BytesIO()
+    layer, y0, file = (
+        oa.NeuralODE(Network(), adjoint=oa.Backsolve(checkpoints=4), engine="eager"),
+        torch.ones(2, 3),
+        io.BytesIO(),
+    )
     expected = layer(y0)
     assert list(layer.state_dict()) == [f"f.net.{index}.{kind}" for index in (0, 2) for kind in ("weight", "bias")]
     torch.save(layer.state_dict(), file)
-    loaded = oa.NeuralODE(Network())
+    loaded = oa.NeuralODE(Network(), engine="eager")
     loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
     for other in (loaded, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
         assert torch.equal(other(y0), expected)

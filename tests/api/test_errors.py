@@ -156,7 +156,7 @@ def test_f_must_not_write_to_its_input():
         ({"adjoint": "back_solve"}, ValueError, "Did you mean 'backsolve'"),
         ({"adjoint": oa.Backsolve}, TypeError, "instance"),
         ({"engine": "graphs"}, ValueError, "Did you mean 'graph'"),
-        ({"engine": "graph"}, ValueError, "NVIDIA GPU, and y0 is on cpu"),
+        ({"engine": "graph", "adjoint": "direct"}, ValueError, "needs autograd to see every step"),
         ({"dt": -0.1}, ValueError, "positive"),
         ({"dt": 0}, ValueError, "positive"),
         ({"dt": torch.tensor(0.1, requires_grad=True)}, ValueError, "require grad"),

@@ -177,14 +177,19 @@ def test_a_copy_of_a_model_whose_plan_has_a_lambda_warns():
 
 
 def test_an_eager_plan_says_why_and_leaves_f_its_own_variables(eager, recwarn):
-    f = CountingDecay().to(eager.device)
+    class Limited(CountingDecay):
+        def forward(self, t, y):
+            assert self.calls < 1000
+            return super().forward(t, y)
+
+    f = Limited().to(eager.device)
     plan = oa.prepare(f, eager.tensor([1.0]), [0, 1], per_sample=True)
     for _ in range(2):
         f.calls = 0
         solution = plan(y0 := eager.leaf([1.0]), [0, 1])
         assert f.calls == solution.stats.f_evals
         check_decay(solution, y0, [0, 1], f.k)
-    assert solution.stats.engine == "eager" and ("`calls`" in solution.stats.engine_reason or eager.is_mps)
+    assert solution.stats.engine == "eager" and "`calls`" in solution.stats.engine_reason
     assert not recwarn
 
 

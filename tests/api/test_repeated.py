@@ -17,7 +17,8 @@ from odeadjoint.sensitivity import memory
 @pytest.fixture
 def replays(monkeypatch):
     """Has one entry for each forward pass that came from a recording."""
-    selection.repeated_solves().clear()
+    for table in selection.repeated_solves().values():
+        table.clear()
     calls, forward = [], recording.Recording.forward
     monkeypatch.setattr(recording.Recording, "forward", lambda *x: calls.append(None) or forward(*x))
     return calls
@@ -246,7 +247,10 @@ def test_each_setback_doubles_the_wait_and_a_long_run_ends_it():
     slot, made = recording.RecordingSlot(), []
 
     def served(keys):
-        return "".join("x" if slot.lease(key, lambda: made.append(None) or object()) else "." for key in keys)
+        return "".join(
+            "x" if not slot.is_paused() and slot.lease(key, lambda: made.append(None) or object()) else "."
+            for key in keys
+        )
 
     assert served("aababbb") == "xx.x.xx" and len(made) == 2
     slot.pause()

@@ -215,19 +215,21 @@ def test_findings_depend_on_the_target(write, name, on_cuda, on_cpu):
 @pytest.mark.parametrize(
     ("code", "engine", "reason"),
     [
-        ("", "graph", "replayed"),
+        ("", "fused", "fuses"),
+        (field("return -y.lgamma()"), "graph", "replayed"),
         (PLANTED["branch"], "eager", "reads the value"),
-        (PLANTED["counter"], "eager", "`calls`"),
+        (PLANTED["counter"], "fused", "fuses"),
+        (PLANTED["log"], "eager", "`log`"),
         (PLANTED["download"], "eager", "another device"),
         ("options = {'adjoint': 'direct'}", "eager", "direct"),
         pytest.param(
             field("return torch.func.jacfwd(lambda x: k * x.sum(0))(y)[0]"),
-            "eager",
-            "forward-mode",
+            "fused",
+            "fuses",
             marks=pytest.mark.slow,
         ),
     ],
-    ids=["plain", "branch", "counter", "download", "direct", "forward mode"],
+    ids=["plain", "no rule", "branch", "counter", "log", "download", "direct", "forward mode"],
 )
 def test_the_engine_for_cuda_is_forecast_without_one(write, code, engine, reason):
     report = audit_problem_file(write(code), "cuda", "odeadjoint")

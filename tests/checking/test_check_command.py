@@ -54,7 +54,7 @@ def test_it_passes_on_the_cpu():
     engines = check_device("cpu")
     assert names(engines["eager"]) >= both_kinds_of_steps(ADJOINTS) | {"float64", "complex", "event", "stiff", "odeint"}
     assert names(engines["fused"]) >= both_kinds_of_steps(["checkpoint"])
-    assert not engines["graph"]["checks"] and "NVIDIA" in engines["graph"]["unavailable"]
+    assert names(engines["graph"]) == {"checkpoint, shared steps"}
     assert engines["fused"]["checks"][0]["errors"].keys() == {"values", "y0", "rates", "t"}
 
 
@@ -75,7 +75,7 @@ def test_every_engine_passes_on_cuda():
 def test_every_case_passes_on_mps(mps):
     engines = check_device(mps.device)
     assert names(engines["eager"]) == {case.name for case in cases.CASES} - {"float64"}
-    assert engines["graph"]["unavailable"] and engines["fused"]["unavailable"]
+    assert engines["graph"]["unavailable"] and names(engines["fused"]) >= both_kinds_of_steps(["checkpoint"])
 
 
 UNDER_EMULATION = """

@@ -114,7 +114,7 @@ def test_training_reaches_the_graph_engine_and_follows_each_new_path(graph):
         assert_near(as_vector(found), as_vector(expected), 1e-5)
     from odeadjoint.plans.selection import _cache
 
-    assert len(_cache.fields) == 1
+    assert len(_cache.fields["graph"]) == 1
 
 
 class Geometric:

@@ -33,6 +33,7 @@ def test_a_random_field(any_target, seed, request):
         options["adjoint"] = oa.Checkpoint(refine=False)  # or each engine might split other steps
     else:
         options |= {"method": chance.choice(["euler", "midpoint", "rk4", "heun", "tsit5"]), "dt": 0.26}
+        options["switches"] = False
     t = chance.choice([[0, 0.4, 0.4, 0.9], [1.0, 0.1, -0.2]])
     if options["per_sample"] and chance.random() < 0.5:
         t = torch.tensor(t)[:, None] * torch.linspace(0.5, 1, rows)
@@ -198,7 +199,6 @@ class Clipped(torch.autograd.Function):
         (lambda t, y: y.cumsum(0), "f mixes rows in cumsum"),
         (lambda t, y: y * y.amax(0), "f mixes rows in amax"),
         (lambda t, y: y.sort(1).values, "f uses sort and the kernels have no rule"),
-        (lambda t, y: y.round(decimals=1), "f uses round in a way that has no rule"),
         (lambda t, y: (y.long() & 1) * y, "f uses bitwise_and on integers"),
         (lambda t, y: y.to(torch.int8) * y, "f uses _to_copy with torch.int8"),
         (lambda t, y: y.double().float(), "f uses _to_copy with torch.float64"),

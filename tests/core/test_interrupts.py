@@ -132,7 +132,7 @@ def test_a_real_ctrl_c_at_the_edge_of_any_context_changes_nothing(ctrl_c):
 
     def step():
         f.u = 1.0
-        solution = oa.solve(f, y0, [0, 0.1], method="midpoint", dt=0.1, dense=True)
+        solution = oa.solve(f, y0, [0, 0.1], method="midpoint", dt=0.1, dense=True, engine="eager")
         f.u = 3.0  # the backward pass must undo this for a while
         return torch.autograd.grad(solution(torch.tensor(0.1, requires_grad=True)), f.k)[0]
 
@@ -161,7 +161,8 @@ def test_ctrl_c_stops_a_loop_within_a_step(rig, ctrl_c, body):
     y0 = rig.leaf([1.0])
 
     def is_step(code):
-        return code.co_qualname in (f"{body}.__call__", "HostLoop._iterate")
+        eagerly = "ExplicitRungeKutta.step" if body == "TryStep" else "ReverseStep.__call__"
+        return code.co_qualname in (eagerly, "HostLoop._iterate")
 
     def step():
         return rig.solve(decay, y0, [0, 1], dt=0.05).ys[-1]

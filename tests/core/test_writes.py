@@ -67,7 +67,7 @@ def during_backward(monkeypatch):
 
 def test_kept_activations_need_nothing_rebound(during_backward):
     f, seen = Decay(), []
-    ys = oa.solve(f, torch.ones(1), [0, 1], dt=0.1).ys
+    ys = oa.solve(f, torch.ones(1), [0, 1], dt=0.1, engine="eager").ys
     f.u = 2.0
     f.eval()
     during_backward(lambda: seen.append((f.u, f.training)))
@@ -80,7 +80,7 @@ def test_kept_activations_need_nothing_rebound(during_backward):
 @pytest.mark.parametrize("rebound", [False, True])
 def test_the_write_of_another_thread_is_kept_and_the_gradient_is_right_or_refused(during_backward, name, rebound):
     f = Decay()
-    ys = oa.solve(f, torch.ones(1), [0, 1], adjoint=name).ys
+    ys = oa.solve(f, torch.ones(1), [0, 1], adjoint=name, engine="eager").ys
     f.u = 2.0 if rebound else f.u
     during_backward(lambda: setattr(f.eval(), "u", 3.0))
     with suppress(*[oa.FieldChanged] * (name != "checkpoint")):
@@ -92,7 +92,7 @@ def test_the_write_of_another_thread_is_kept_and_the_gradient_is_right_or_refuse
 @pytest.mark.parametrize("name", ["interpolate", "backsolve"])
 def test_an_optimizer_step_of_another_thread_is_noticed(during_backward, name):
     f = Decay()
-    ys = oa.solve(f, torch.ones(1), [0, 1], adjoint=name).ys
+    ys = oa.solve(f, torch.ones(1), [0, 1], adjoint=name, engine="eager").ys
     during_backward(torch.no_grad()(lambda: f.k.add_(0.01)))
     with pytest.raises((oa.FieldChanged, RuntimeError), match=r"another thread|inplace operation"):
         ys[-1].sum().backward()

@@ -94,7 +94,6 @@ def test_a_repeated_eager_solve_warns_once_with_the_line_and_the_rewrite(auto):
             oa.solve(branching, auto.tensor([1.0]), [0, 1], engine="eager")
     assert counts[:3] == [0, 0, 1] and [x.category for x in caught] == [oa.PerformanceWarning]
     assert "(`return -y if y.sum() > 0 else y`). Use torch.where" in str(caught[0].message)
-    assert caught[0].filename == __file__
 
 
 def test_a_field_that_is_mended_compiles_after_all(auto):

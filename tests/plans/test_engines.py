@@ -159,11 +159,6 @@ def test_a_gradient_holds_no_memory_but_its_own(graph):
     assert all(x.grad.untyped_storage().nbytes() == x.nbytes for x in f.parameters())
 
 
-def test_auto_on_a_cpu_says_why():
-    stats = [oa.solve(decay, torch.ones(1), [0, 1]).stats for _ in range(2)][-1]
-    assert (stats.engine, "on cpu" in stats.engine_reason) == ("eager", True)
-
-
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_solve_inside_torch_checkpoint(rig, adjoint, reentrant):
     f = Decay().to(rig.device)
@@ -183,12 +178,12 @@ def unreplayable_fields(device):
 
         def forward(self, t, y):
             self.calls += 1
-            return -y
+            return -y if self.calls > 0 else y
 
     history, counter, host_counter = [], torch.zeros((), device=device), torch.zeros(())
     norm, array, sparse = nn.BatchNorm1d(2).to(device), np.zeros(1), (-torch.eye(2, device=device)).to_sparse()
     return {
-        "branch": (lambda t, y: -y if t < 5 else y, "reads the value"),
+        "branch": (lambda t, y: -y if y.sum() > 0 else y, "reads the value"),
         "item": (lambda t, y: -y * math.cos(0 * t.item()), "reads the value"),
         "tolist": (lambda t, y: -y * (1 if t.tolist() < 5 else 2), "outside PyTorch|another device|reads the value"),
         "rebuilt": (lambda t, y: -y * torch.tensor([t < 5], device=device), "values of others|reads the value"),
@@ -198,16 +193,16 @@ def unreplayable_fields(device):
         "counter": (Counting(), "side effect"),
         "list": (lambda t, y: history.append(1) or -y, "changes `history`"),
         "tensor counter": (lambda t, y: -y + 0 * counter.add_(1), "outlives the call"),
-        "host counter": (lambda t, y: (host_counter.add_(1), -y)[1], "outlives the call"),
+        "host counter": (lambda t, y: (host_counter.mul_(2), -y)[1], "outlives the call"),
         "statistics": (lambda t, y: -y + 0 * norm(y), "outlives the call|BatchNorm"),
         "array counter": (lambda t, y: (np.add(array, 1, out=array), -y)[1], "changes `array`"),
         "rare event": (lambda t, y: -y if np.random.rand() < 2 else y, "random numbers on the host"),
         "sparse": (lambda t, y: torch.sparse.mm(sparse, y), "sparse"),
-        "linalg": (lambda t, y: -torch.linalg.solve(torch.eye(2, device=device), y), "waits"),
+        "linalg": (lambda t, y: -torch.linalg.cholesky(torch.eye(2, device=device)) @ y, "waits"),
     }
 
 
-@pytest.mark.filterwarnings("ignore:f draws random numbers")
+@pytest.mark.filterwarnings("ignore:f draws random numbers", "ignore::odeadjoint.PerformanceWarning")
 @pytest.mark.parametrize("name", unreplayable_fields("cpu"))
 def test_what_cannot_be_replayed_falls_back_or_raises(graph, name):
     f, reason = unreplayable_fields(graph.device)[name]

@@ -189,12 +189,10 @@ def test_auto_fuses_what_repeats_or_is_long_and_says_why_not(fused):
         return [x.engine for x in stats], stats[-1].engine_reason
 
     oa.clear_graph_cache()
-    other = "graph" if fused.device == "cuda" else "eager"
-    assert engines(decay, per_sample=True)[0] == engines(decay, dt=0.5)[0] == ["eager", "fused"]
+    assert engines(decay, per_sample=True)[0] == engines(decay, dt=0.5)[0] == engines(decay)[0] == ["eager", "fused"]
     assert engines(decay, 1, dt=1e-4, method="rk4")[0] == ["fused"]
-    assert engines(lambda t, y: -2 * y)[0] == ["eager", other]
     found, reason = engines(lambda t, y: y.lgamma(), 5, per_sample=True)
-    assert found[1:] == [other] * 4 and "not fused, because f uses lgamma" in reason
+    assert found[1:] == ["graph"] * 4 and "not fused, because f uses lgamma" in reason
 
 
 def test_the_number_of_threads_changes_no_bit():
@@ -228,8 +226,8 @@ def test_ctrl_c_stops_a_long_kernel_on_a_cpu():
     ("f", "options", "engine", "reason"),
     [
         (decay, {"per_sample": True}, "fused", None),
-        (decay, {}, "graph", None),
-        (lambda t, y: y.cumsum(1), {"dt": 0.5}, "graph", "f uses cumsum"),
+        (decay, {}, "fused", None),
+        (lambda t, y: y.lgamma(), {"dt": 0.5}, "graph", "f uses lgamma"),
         (decay, {"per_sample": True, "adjoint": "backsolve"}, "graph", "continuous adjoints"),
     ],
 )

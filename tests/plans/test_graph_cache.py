@@ -17,8 +17,9 @@ from odeadjoint.plans import selection
 
 def test_auto_compiles_only_what_repeats(graph):
     f = Decay().to(graph.device)
-    stats = [oa.solve(f, graph.tensor([1.0] * size), [0, 1]).stats for size in (1, 1, 2, 1, 2)]
-    assert [x.engine for x in stats] == ["eager", "graph", "eager", "graph", "graph"]
+    stats = [oa.solve(f, graph.tensor([1.0] * size), [0, 1], dense=True).stats for size in (1, 2, 1, 2, 1)]
+    assert [x.engine for x in stats] == ["eager", "eager", "graph", "eager", "graph"]
+    assert "long enough" in stats[3].engine_reason
     assert "repeats" in stats[0].engine_reason
 
 
@@ -128,7 +129,7 @@ def test_many_solves_before_one_backward(graph, adjoint):
         graph.solve(lambda t, y, k: -k * y, graph.tensor(1.0), [0, i + 1], args=(k,), adjoint=adjoint).ys[-1]
         for i, k in enumerate(rates)
     ]
-    assert len(selection._cache.fields) == 1
+    assert len(selection._cache.fields["graph"]) == 1
     oa.clear_graph_cache()
     sum(finals).backward()
     for index, k in enumerate(rates):
@@ -140,13 +141,14 @@ def test_the_cache_is_bounded_and_does_not_thrash(graph):
         return oa.solve(decay, graph.tensor([1.0] * size), [0, 1], method="euler", dt=0.5, dense=True, engine=engine)
 
     solve(1, "graph")
-    first = weakref.ref(next(iter(selection._cache.fields._entries.values())))
+    first = weakref.ref(next(iter(selection._cache.fields["graph"]._entries.values())))
     for size in range(2, 12):
         assert_near(solve(size, "graph").ys[-1], [0.25] * size)
     gc.collect()
     assert first() is None
-    assert len(selection._cache.fields) == 8
-    assert [solve(1, "auto").stats.engine for _ in range(3)] == ["eager"] * 3
+    assert len(selection._cache.fields["graph"]) == 8
+    engines = [solve(size, "auto").stats.engine for size in (1, 1, 2, 2, 2, 3, 3, 3)]
+    assert engines[2:] == ["eager"] * 6
 
 
 def test_two_threads_share_graphs(graph):

@@ -21,7 +21,7 @@ def every_elementwise_operator(x, y, scalar):
         *(
             p & q,
             p | q,
-            p ^ q,
+            *(p ^ q, p.logical_xor(q), p == q, x // y, x.div(y, rounding_mode="trunc")),
             ~p,
             p.logical_and(q),
             p.logical_or(q),

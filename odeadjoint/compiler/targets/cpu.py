@@ -18,8 +18,6 @@ from odeadjoint.core.interrupts import allow_interrupt
 
 _FLAGS = [
     "-std=gnu++17",
-    "-shared",
-    "-fPIC",
     "-pipe",
     "-fno-exceptions",
     "-fno-math-errno",
@@ -41,7 +39,7 @@ class CpuTarget:
 
     def __init__(self, compiler: cxx.Command, dtype: torch.dtype) -> None:
         size, flags = _vectors()
-        self._lanes, self._command = size // dtype.itemsize, (*compiler, *_FLAGS, *_PER_ROW_FLAGS, *flags)
+        self._lanes, self._compiler, self._flags = size // dtype.itemsize, compiler, (*_FLAGS, *_PER_ROW_FLAGS, *flags)
 
     def shape(self, program: RowProgram, stages: int) -> Shape:
         return Shape(("cpu.h", "cpu_math.h"), "cpu_shared_steps.h", self._lanes, team=1, threads=1)
@@ -50,7 +48,7 @@ class CpuTarget:
         return _MOST_WORKERS
 
     def load(self, source: str, shape: Shape) -> "_RowKernels":
-        return _RowKernels(cxx.build(self._command, source, "solve"))
+        return _RowKernels(cxx.build(self._compiler, self._flags, source, "solve"))
 
 
 def _vectors() -> tuple[int, list[str]]:
@@ -59,16 +57,7 @@ def _vectors() -> tuple[int, list[str]]:
 
 def build_loops(source: str, entry: str) -> ctypes.CDLL:
     """Return the library of a batched schedule's loops. Raises `CannotCompile` if the compiler fails."""
-    return cxx.build(_loop_command(), source, entry)
-
-
-def require_loops() -> None:
-    """Raises `CannotCompile` if the compiler cannot build anything."""
-    cxx.require_working(_loop_command())
-
-
-def _loop_command() -> cxx.Command:
-    return *cxx.find_compiler(), *_FLAGS, *_LOOP_FLAGS, *_vectors()[1]
+    return cxx.build(cxx.find_compiler(), (*_FLAGS, *_LOOP_FLAGS, *_vectors()[1]), source, entry)
 
 
 def cpu_target(dtype: torch.dtype) -> CpuTarget:
@@ -100,7 +89,7 @@ class _RowKernels:
         queue = (ctypes.c_int64 * (_QUEUE_WORDS + len(arguments) // 8)).from_buffer_copy(
             bytes(8 * _QUEUE_WORDS) + arguments
         )
-        queue[_THREADS], queue[_TEAM_SIZE] = threads, (threads > 1 and openmp.team_size) or 0
+        queue[_THREADS], queue[_TEAM_SIZE] = threads, (threads > 1 and openmp.parallel_region and openmp.team_size) or 0
         for calls in itertools.count():
             taken, queue[_CALLS], queue[_TICKETS], queue[_ARRIVALS] = queue[_NEXT], calls, 0, 0
             run_in_threads(kernel, queue, threads)

@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from odeadjoint.compiler.fallback import remembered
+from odeadjoint.compiler.fallback import Remembered
 from odeadjoint.compiler.targets import disk_cache
 from odeadjoint.compiler.tracing.field_trace import CannotCompile
 from odeadjoint.core.interrupts import allow_interrupt
@@ -24,11 +24,13 @@ _APPLE_STUBS = "/usr/bin"
 
 
 def find_compiler() -> Command:
-    """The one that `CXX` names, with its flags, or else the usual one. Raises `CannotCompile` if there is none."""
-    return _find_compiler(os.environ.get("CXX", ""), os.environ.get("PATH", os.defpath), sys.platform)
+    """The one that `CXX` names, with its flags, or else the usual one. Raises `CannotCompile` if none works."""
+    compiler = _find_compiler(os.environ.get("CXX", ""), os.environ.get("PATH", os.defpath), sys.platform)
+    require_working.raise_if_refused(compiler)
+    return compiler
 
 
-@remembered
+@Remembered
 def _find_compiler(chosen: str, path: str, system: str) -> Command:
     if system == "win32":
         raise CannotCompile("kernels for the CPU are not built on Windows")
@@ -54,22 +56,23 @@ def _require_command_line_tools() -> None:
         raise CannotCompile("this Mac has no C++ compiler. Run `xcode-select --install`") from error
 
 
-def build(command: Command, source: str, entry: str) -> ctypes.CDLL:
+def build(compiler: Command, flags: Command, source: str, entry: str) -> ctypes.CDLL:
     """The library of `source`, which defines the function `entry`. Raises `CannotCompile` if the compiler fails."""
+    command = *compiler, *flags
 
     def binary() -> bytes:
-        require_working(command)
+        require_working(compiler)
         return _compile(command, source)
 
-    compiler = Path(command[0]).stat()
-    identity = (command, compiler.st_mtime_ns, compiler.st_size, platform.machine(), platform.libc_ver())
+    status = Path(command[0]).stat()
+    identity = (command, status.st_mtime_ns, status.st_size, platform.machine(), platform.libc_ver())
     return disk_cache.cached(f"{identity}\n{source}", binary, lambda built: _load(built, entry))
 
 
-@remembered
-def require_working(command: Command) -> None:
+@Remembered
+def require_working(compiler: Command) -> None:
     """A compiler that hangs or builds for another machine shows it sooner on an empty function, and only once."""
-    _load(_compile(command, 'extern "C" void empty() {}'), "empty")
+    _load(_compile(compiler, 'extern "C" void empty() {}'), "empty")
 
 
 def _compile(command: Command, source: str) -> bytes:
@@ -77,7 +80,7 @@ def _compile(command: Command, source: str) -> bytes:
     try:
         with tempfile.TemporaryDirectory() as folder:
             library = Path(folder) / "kernels.so"
-            arguments = [*command, "-x", "c++", "-", "-o", str(library)]
+            arguments = [*command, "-shared", "-fPIC", "-x", "c++", "-", "-o", str(library)]
             result = subprocess.run(arguments, input=source.encode(), capture_output=True, timeout=limit)
             allow_interrupt()  # Ctrl-C also stops the compiler, which is then not to blame
             if result.returncode == 0:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
-from odeadjoint.compiler.fallback import remembered
+from odeadjoint.compiler.fallback import Remembered
 from odeadjoint.compiler.tracing.field_trace import CannotCompile
 
 _EMPTY_KERNEL = 'extern "C" __global__ void kernel() {}'
@@ -22,7 +22,7 @@ def choose_architecture(card: int, supported: Iterable[int]) -> str:
     return f"sm_{card}" if newest == card else f"compute_{newest}"
 
 
-@remembered
+@Remembered
 def require_nvrtc(device: torch.device) -> object:
     """Raises `CannotCompile` unless an empty kernel compiles and loads. It is kept, since unloading waits for it."""
     try:

@@ -35,7 +35,9 @@ def normal_form(program: Program, device: torch.device) -> Program:
 def _canonical(op: Op, metas: list[Meta], device: torch.device) -> Op:
     if op.name in ("view", "_unsafe_view") and "size" in op.arguments:
         return op._replace(operator=_aten.reshape.default)
-    if op.name in (*FILLS, *UNINITIALIZED) and op.outputs():  # `zeros_like(y)` does not depend on `y`
+    if (
+        op.name in (*FILLS, *UNINITIALIZED, "_new_zeros_with_same_feature_meta") and op.outputs()
+    ):  # `zeros_like(y)` does not depend on `y`
         meta, fill = metas[op.outputs()[0]], FILLS.get(op.name, 0)
         args = list(meta.shape), op.arguments[fill] if isinstance(fill, str) else fill
         return Op(_aten.full.default, args, {"dtype": meta.dtype, "device": device}, op.results)
