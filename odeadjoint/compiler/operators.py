@@ -60,7 +60,8 @@ _SIGNS_DIFFER = "({self} < 0 && {other} > 0 || {self} > 0 && {other} < 0)"
 _TRUNCATED_QUOTIENT = "rint(({self} - " + _REMAINDER + ") / {other})"
 _QUOTIENTS = {
     "trunc": "trunc({self} / {other})",
-    "floor": f"{_TRUNCATED_QUOTIENT} - {{T}}({_REMAINDER} != 0 && {_SIGNS_DIFFER})",
+    "floor": "{other} == 0 ? {self} / {other} : "
+    + f"{_TRUNCATED_QUOTIENT} - {{T}}({_REMAINDER} != 0 && {_SIGNS_DIFFER})",
 }
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _POWERS = {
@@ -145,7 +146,7 @@ ARITHMETIC = {
 
 # The templates that also give PyTorch's result for integers which floats hold exactly.
 INTEGER_SAFE = (
-    *("add", "sub", "rsub", "mul", "div", "neg", "abs", "sign", "sgn", "fmod", "remainder", "floor_divide"),
+    *("add", "sub", "rsub", "mul", "div", "neg", "abs", "relu", "sign", "sgn", "fmod", "remainder", "floor_divide"),
     *("clamp", "clamp_min", "clamp_max", "maximum", "minimum", "where", "masked_fill", "fill", "copy", "_to_copy"),
 )
 
@@ -162,7 +163,7 @@ def needs_no_library(name: str) -> bool:
 
 def template(name: str, arguments: dict[str, Any], boolean: bool) -> str | None:
     """Return the C template of an elementwise call, or None if no kernel can be generated for the call."""
-    if name in LOGICAL or (boolean and name not in _COMPARISONS):
+    if name in LOGICAL or boolean:
         return LOGICAL.get({"mul": "logical_and", "add": "logical_or"}.get(name, name))
     if (mode := arguments.get("rounding_mode")) is not None:
         return _QUOTIENTS[mode]

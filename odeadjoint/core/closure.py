@@ -72,12 +72,13 @@ class ClosureSnapshot:
         ]
         return [x for x in suspects if value_of(x[0]) is not x[2]]
 
-    def changed_numbers(self) -> list[tuple[int, str]]:
-        """The position and the name of each variable that has changed from one Python number to another."""
-        changed = [(place, x) for place, x in enumerate(self._variables) if value_of(x[0]) is not x[2]]
-        numbers = [(place, x) for place, x in changed if {type(x[2]), type(value_of(x[0]))} <= {int, float}]
-        distinct = {(id(x[0][0]), x[0][1]): (place, x[1]) for place, x in numbers if not self._is_ignored(x[0])}
-        return list(distinct.values())
+    def changed_numbers(self) -> dict[tuple[int, str], float]:
+        """By how much each variable has changed that was and is a Python number, by its position and its name."""
+        if not (changed := {(id(x[0][0]), x[0][1]): x for x in self._changed() if not self._is_ignored(x[0])}):
+            return {}
+        places = {id(x): place for place, x in enumerate(self._variables)}
+        pairs = {(places[id(x)], x[1]): (value_of(x[0]), x[2]) for x in changed.values()}
+        return {place: new - old for place, (new, old) in pairs.items() if {type(new), type(old)} <= {int, float}}
 
     def numbers_at(self, places: list[tuple[int, str]]) -> list[Variable]:
         """The variables that `changed_numbers` gave for an alike snapshot, or none unless all are found."""

@@ -1,5 +1,6 @@
 """The user's `f` as a function of the state matrix, with validation of its result."""
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -21,6 +22,9 @@ from odeadjoint.core.torch_private import version
 from odeadjoint.core.value_reads import Path, on_every_path
 
 
+_serials: dict[int, object] = {}
+
+
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """The dtype of the autocast region that is active for `device`, if there is one."""
     if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
@@ -36,8 +40,19 @@ def autocast_off(device: torch.device) -> Any:
 def site_of(f: Callable[..., Any]) -> Hashable:
     """A key for `f`. It is the same for a lambda or a method that is made anew in each call around the same modules."""
     if not hasattr(f, "__code__"):
-        return id(f)
-    return f.__code__, *[id(x) for x in owners_of(f) if isinstance(x, torch.nn.Module)]
+        return _serial_of(f)
+    return f.__code__, *[_serial_of(x) for x in owners_of(f) if isinstance(x, torch.nn.Module)]
+
+
+def _serial_of(x: Any) -> Hashable:
+    """Unlike its id, this key does not pass to a later object, if `x` allows weak references."""
+    if (serial := _serials.get(key := id(x))) is None:
+        try:
+            weakref.finalize(x, _serials.pop, key, None).atexit = False
+        except TypeError:
+            return key
+        serial = _serials.setdefault(key, object())
+    return serial
 
 
 def owners_of(f: Callable[..., Any]) -> list[Any]:
@@ -122,6 +137,8 @@ class FlatFunction:
 
     def flatten(self, results: list[Tensor]) -> Tensor:
         """A result of `on_leaves` as one matrix."""
+        if len(results) == 1:
+            return self.layout.flatten(results)
         count = len(self.layout.leaves)
         slope = self.layout.flatten(results[:count])
         return torch.cat([slope, *results[count:]], dim=1) if len(results) > count else slope
@@ -165,11 +182,12 @@ class FlatFunction:
         return results
 
     def _call(self, mode: Mode, inputs: list[Tensor], switches: Switches | None = None, levels: Any = None) -> Any:
+        self.calls += 1
+        is_plain = self.inference is nullcontext and not (switches or self.tracing or self.draws or self.autocast)
+        if is_plain and mode is nullcontext:  # as nearly all calls are, and five idle contexts take as long as a layer
+            return self.checked(interruptible(self._f, inputs[0], self.layout.assemble(inputs[1:]), *self._args))
         same_draws = self.draws.repeated() if self.draws else nullcontext()
-        counting, self.calls = (
-            self.counters.watched() if self.tracing and self.counters else nullcontext(),
-            self.calls + 1,
-        )
+        counting = self.counters.watched() if self.tracing and self.counters else nullcontext()
         with self._precision(), same_draws, self.inference(), counting:
             t, state = inputs[0], self.layout.assemble(inputs[1:])
             if switches:

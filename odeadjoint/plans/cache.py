@@ -70,7 +70,7 @@ class Cache:
         with self._lock:
             self.fields = {name: LRU[CompiledField](count) for name, count in _CAPACITIES.items()}
             self.repeated = {name: LRU[Any](count) for name, count in _CAPACITIES.items()}  # see api/repeated.py
-            self._seen: LRU[bool] = LRU(_MOST_SITES)  # traces that "auto" has not compiled
+            self._seen: LRU[bool] = LRU(_MOST_SITES)
             self._sites: LRU[CallSite] = LRU(_MOST_SITES)
 
     def site(self, key: Hashable) -> CallSite:
@@ -85,17 +85,24 @@ class Cache:
         site.novelties *= found is None
         return found
 
-    def compile(
-        self, site: CallSite, compiler: Compiler, trace: FieldTrace, other_time: Tensor, is_optional: bool
-    ) -> CompiledField:
-        """Raises `CannotCompile` if that is impossible, or if it `is_optional` and would not pay yet."""
+    def has_repeated(self, compiler: Compiler, trace: FieldTrace) -> bool:
+        """Note a solve with this trace whose first choice is `compiler`, and return whether there was one before."""
         key = trace.signature, compiler.context
         with self._lock:
-            refusal, has_repeated = site.refusals.get(key), bool(self._seen.get(key))
+            found = self._seen.get(key)
             self._seen.put(key, True)
+        return bool(found)
+
+    def compile(
+        self, site: CallSite, compiler: Compiler, trace: FieldTrace, other_time: Tensor, has_repeated: bool | None
+    ) -> CompiledField:
+        """Raises `CannotCompile` if that is impossible or would not pay yet. `has_repeated` is None if it must."""
+        key, is_optional = (trace.signature, compiler.context), has_repeated is not None
+        with self._lock:
+            refusal = site.refusals.get(key)
         if refusal and not (isinstance(refusal, Deferred) and site.budget.can_afford(refusal.seconds)):
             raise refusal.again()
-        if is_optional and not compiler.pays(trace, site.budget, has_repeated):
+        if is_optional and not compiler.pays(trace, site.budget, bool(has_repeated)):
             site.novelties += 1
             raise Deferred(_WAITING, _NEVER_REPEATS if site.novelties >= _MOST_NOVELTIES else "")
         site.novelties = 0

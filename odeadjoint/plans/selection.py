@@ -205,10 +205,11 @@ def _traced_plan(
 ) -> Selection | None:
     y0, is_auto, is_prepared = trace.inputs[1], spec.engine == "auto", spec.is_prepared
     site.budget.evaluation_seconds = evaluation_seconds(trace, field)
+    has_repeated = _cache.has_repeated(compilers[0], trace) if is_auto and not is_prepared else None
     for compiler in compilers:
         try:
             if is_new := (compiled := _cache.find(site, compiler, trace)) is None:
-                compiled = _cache.compile(site, compiler, trace, times[1].clone(), is_auto and not is_prepared)
+                compiled = _cache.compile(site, compiler, trace, times[1].clone(), has_repeated)
             elif trace.uses_host_values or is_prepared:
                 trace.repeated(times[1].clone())
         except CannotCompile as refusal:

@@ -4,18 +4,19 @@ A step then costs only the method's own arithmetic, where `TryStep` spends some 
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from odeadjoint.core.errors import Status
 from odeadjoint.core.host import Array, upload
 from odeadjoint.solvers import control
 from odeadjoint.solvers.bodies import State, TryStep
-from odeadjoint.solvers.segment import Clock, Forward, Moment, SegmentInputs, moments
-from odeadjoint.solvers.steppers.base import Step
-from odeadjoint.solvers.steppers.explicit import ExplicitRungeKutta
+from odeadjoint.solvers.segment import Clock, Forward, SegmentInputs, moments
+from odeadjoint.solvers.steppers.explicit import ExplicitRungeKutta, runge_kutta_step
 from odeadjoint.solvers.tape import RUNNING, Record, Residuals, StepReport
 
 
@@ -30,26 +31,33 @@ class FixedSteps:
 
     def __init__(self, body: TryStep, field: Any, inputs: SegmentInputs, state: State, count: int) -> None:
         self._body, self._field, self._inputs, self._start = body, field, inputs, state
-        self.reports, self._ends = _plan(inputs, state, count)
+        self.reports, self._ends, self._direction = _plan(inputs, state, count)
+        self._keeps_activations = body.system == Forward(keep_activations=True)
         self._taken, self._y, self._slope = 0, state.y, state.slope
 
     def __iter__(self) -> Iterator[Record]:
         """Yield each step's record."""
-        (stepper, _, checks_finite), inputs = self._body.scheme[:3], self._inputs
+        tableau, bounds, keeps_stages = self._body.scheme.tableau, self._inputs.bounds, self._body.gives_stages
         high, low, sizes = upload(self.reports[:, :3], self._y).unbind(1)
-        by_stage = moments(inputs.bounds, Clock(high, low), sizes, stepper.tableau.c)
-        times = [moment.t.split(1) for moment in by_stage]
-        fsal, keeps_stages = stepper.tableau._solution_stage, self._body.gives_stages
-        for _, size, *stage_times in zip(self.reports, sizes.split(1), *times, strict=False):
-            y, inherited = self._y, self._slope if fsal else None
-            step = Step(self._field, self._body.system, inputs, stepper.tableau.c, None, y, size, True, inherited)  # type: ignore[arg-type]
-            step.moments = [Moment(t, None, None, stage) for stage, t in enumerate(stage_times)]  # type: ignore[arg-type]
-            trial = stepper.step(step)
-            if checks_finite and control.zero_if_finite(stepper.tableau, trial.y, trial.slopes).item() != 0:
+        by_stage = [x.t[:, None].unbind() for x in moments(bounds, Clock(high, low), sizes, tableau.c)]
+        numbers, dts = (self.reports[:, 2, 0] * self._direction).tolist(), (sizes * bounds.direction)[:, None].unbind()
+        fsal, checks_finite = tableau._solution_stage, self._body.scheme.checks_finite
+        for number, dt, *times in zip(numbers, dts, *by_stage, strict=True):
+            y, activations = self._y, [None] * len(times)
+            slope_at = partial(self._slope_at, times, activations)
+            y_new, slopes = runge_kutta_step(tableau, slope_at, y, number, self._slope if fsal else None)
+            if checks_finite and control.zero_if_finite(tableau, y_new, slopes).item() != 0:
                 return
-            self._taken, self._y, self._slope = self._taken + 1, trial.y, trial.slopes[fsal] if fsal else self._slope
-            stages = torch.stack([y, *trial.slopes], dim=1) if keeps_stages else None
-            yield Record(y, stages, Residuals(step.dt, step.activations, trial.residuals))
+            self._taken, self._y, self._slope = self._taken + 1, y_new, slopes[fsal] if fsal else self._slope
+            yield Record(
+                y, torch.stack([y, *slopes], dim=1) if keeps_stages else None, Residuals(dt, activations, None)
+            )
+
+    def _slope_at(self, times: list[Tensor], activations: list[Any], stage: int, y: Tensor) -> Tensor:
+        if not self._keeps_activations:
+            return self._field(times[stage], y)
+        slope, activations[stage] = self._field.linearize(times[stage], y)
+        return slope
 
     def state(self) -> State:
         """Return the state after the steps that have been taken."""
@@ -63,18 +71,19 @@ class FixedSteps:
         return state._replace(status=status, steps=steps, attempts=attempts, step_times_passed=count)
 
 
-def _plan(inputs: SegmentInputs, state: State, count: int) -> tuple[Array, list[tuple[Any, int]]]:
-    """Return the steps' reports, and after each the clock's low part and the step times passed, as `TryStep` would."""
+def _plan(inputs: SegmentInputs, state: State, count: int) -> tuple[Array, list[tuple[Any, int]], Any]:
+    """Return the steps' reports as `TryStep` gives them, the clock's low part and the step times passed after each,
+    and the direction of time.
+    """
     known = (
         *state.clock,
         state.proposal.size,
         state.status,
         state.steps,
         state.attempts,
-        inputs.bounds.start,
-        inputs.bounds.end,
+        *inputs.bounds[1:4],
     )
-    high, low, longest, status, steps, attempts, start, end = torch.cat(known).numpy(force=True)[:, 0]
+    high, low, longest, status, steps, attempts, direction, start, end = torch.cat(known).numpy(force=True)[:, 0]
     targets: Any = ()
     if inputs.step_times is not None and state.step_times_passed is not None:
         targets = inputs.step_times[0, int(state.step_times_passed) :][:count].numpy(force=True)
@@ -91,4 +100,4 @@ def _plan(inputs: SegmentInputs, state: State, count: int) -> tuple[Array, list[
         steps, attempts = steps + (size > 0), attempts + 1
         reports.append(StepReport(*before, size, high, longest, zero, status, steps, attempts))
         ends.append((low, passed))
-    return np.array(reports, dtype=high.dtype).reshape(-1, len(StepReport._fields), 1), ends
+    return np.array(reports, dtype=high.dtype).reshape(-1, len(StepReport._fields), 1), ends, direction

@@ -180,11 +180,11 @@ def test_solve_notices_that_f_has_changed(asynchronous, replays):
 
 def test_an_f_that_turns_random_draws_what_the_eager_engine_would(asynchronous, replays):
     layer, y0 = torch.nn.Dropout().eval(), asynchronous.tensor([1.0] * 64)
-    dt = 0.5 if asynchronous.engine == "fused" else None  # which decides what "auto" chooses
+    keep = torch.clone if asynchronous.engine == "fused" else lambda y: y + 0 * y.erfinv().isnan()  # which has no rule
 
     def solve(engine):
         torch.manual_seed(0)
-        return oa.solve(lambda t, y: -layer(y), y0, [0, 1], dt=dt, engine=engine).ys
+        return oa.solve(lambda t, y: -layer(keep(y)), y0, [0, 1], engine=engine).ys
 
     for _ in range(8):
         solve("auto")

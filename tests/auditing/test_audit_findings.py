@@ -216,7 +216,7 @@ def test_findings_depend_on_the_target(write, name, on_cuda, on_cpu):
     ("code", "engine", "reason"),
     [
         ("", "fused", "fuses"),
-        (field("return -y.lgamma()"), "graph", "replayed"),
+        (field("return -y.sort().values"), "graph", "replayed"),
         (PLANTED["branch"], "eager", "reads the value"),
         (PLANTED["counter"], "fused", "fuses"),
         (PLANTED["log"], "eager", "`log`"),

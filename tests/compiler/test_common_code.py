@@ -98,8 +98,8 @@ def test_tables_of_any_length_share_their_kernels(fused):
         for length, rows in [(5, 3), (12, 6), (100_000, 4)]:
             knots = fused.tensor(np.linspace(0, 1, length), torch.float64)
             u = (3 * knots[:, None, None] ** 2 + fused.tensor(range(rows), torch.float64)[:, None]).expand(-1, -1, 2)
-            solution = fused.solve(interpolating(knots, u), torch.zeros_like(u[0]), [0, 1])
-            assert_near(solution.ys[1], np.trapezoid(u.numpy(force=True), dx=1 / (length - 1), axis=0), 1e-6)
+            solution = fused.solve(interpolating(knots, u), torch.zeros_like(u[0]), [0, 1], stops=knots[1:12])
+            assert_near(solution.ys[1], np.trapezoid(u.numpy(force=True), dx=1 / (length - 1), axis=0), 1e-7)
             assert solution.stats.steps < 500
     assert len(sources) == 1
 

@@ -54,7 +54,9 @@ def test_a_large_field_has_the_right_gradient(products, adjoint):
     torch.manual_seed(0)
     f, y0 = Wide(), torch.randn(256, 256)
     exact = copy.deepcopy(f).double()
-    found = torch.autograd.grad(loss_of(oa.solve(f, y0, [0, 0.3], adjoint=adjoint).ys), list(f.parameters()))
+    found = torch.autograd.grad(
+        loss_of(oa.solve(f, y0, [0, 0.3], adjoint=adjoint, engine="eager").ys), list(f.parameters())
+    )
     expected = torch.autograd.grad(loss_of(reference_solve(exact, y0, [0, 0.3])), list(exact.parameters()))
     assert products
     assert_near(as_vector(found), as_vector(expected))

@@ -68,10 +68,9 @@ class FieldSource:
         outers = [x for x in self._program.backward if x.kind == "outer"]
         yield "struct Products {"
         yield from (f"  Outer<{_listed(x.shape)}> p{x.target};" for x in outers)
-        yield "  template <class Visit> METHOD void each(Visit visit) {"
-        for x in outers:
-            offset = self._storage.places[x.target][1]
-            yield f"    visit(p{x.target}, {offset});"
+        yield f"  METHOD void clear() {{ {' '.join(f'p{x.target}.clear();' for x in outers)} }}"
+        yield "  METHOD void store(scalar* sums, bool is_first) {"
+        yield from (f"    p{x.target}.store(sums + {self._storage.places[x.target][1]}, is_first);" for x in outers)
         yield "  }\n};"
 
     def _body(self, instructions: list[Instruction]) -> Iterator[str]:

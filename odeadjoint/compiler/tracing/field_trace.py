@@ -1,6 +1,7 @@
 """Tracing `f` and its vector-Jacobian product, and proving that the trace stands for them."""
 
 import copy
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -20,6 +21,7 @@ from odeadjoint.compiler.tracing.fallback_reasons import (
 from odeadjoint.compiler.tracing.paths import may_avoid_reads, run_with_paths_masked
 from odeadjoint.compiler.tracing.program import Program
 from odeadjoint.compiler.tracing.recorder import Recorder, SpeculativeRecorder, rerecorded
+from odeadjoint.compiler.tracing.rewrites import folded
 from odeadjoint.core.backward_guard import Evaluation
 from odeadjoint.core.counters import CounterRead
 from odeadjoint.core.effects import host_generator_states
@@ -97,11 +99,11 @@ class FieldTrace:
     def _record_forward(self, t: Tensor, y: Tensor) -> tuple[Tensor, Any]:
         """Record `f` as it is, and again if it has turned out to count its calls, or to read only what it need not."""
         field, counters = self._field, self._field.function.counters
-        result, places = self._record_call(t, y), field.guard.closure.changed_numbers()
+        result, changes = self._record_call(t, y), field.guard.closure.changed_numbers()
         lifts = self._recorder.fallback_reason == READS_A_VALUE and not self.takes_every_path
         lifts = lifts and may_avoid_reads(self._recorder.calls, y)
-        if lifts or (places and not self._recorder.fallback_reason):
-            counters.adopt(field.guard.closure, places)
+        if lifts or (changes and not self._recorder.fallback_reason):
+            counters.adopt(field.guard.closure, self._counters_among(changes, t, y) if changes else [])
             self._require_no_side_effect()
             self.takes_every_path |= lifts
             if lifts and field.watch.slots:  # other paths may have further switches
@@ -112,6 +114,12 @@ class FieldTrace:
             result = self._record_call(t, y)
         counters.tensors = self._recorder.counters
         return result
+
+    def _counters_among(self, changes: dict[Any, float], t: Tensor, y: Tensor) -> list[Any]:
+        """The numbers that a second call changes as much again. Another thread may have changed the rest."""
+        self._record_call(t, y)
+        again = self._field.guard.closure.changed_numbers()
+        return [place for place, change in changes.items() if math.isclose(again.get(place, 0), 2 * change)]
 
     def _record_call(self, t: Tensor, y: Tensor) -> tuple[Tensor, Any]:
         field, self.slots = self._field, -1
@@ -204,7 +212,8 @@ class FieldTrace:
         """Whether a `CallTrace` would show all that `f` does, and would not be compiled along with it."""
         if self._whole or self._recorder.mutates:
             return False
-        self.repeated(other_time)
+        if not isinstance(self._verdict, tuple):  # which has repeated it
+            self.repeated(other_time)
         return not self._met_compiler
 
     def _unlike(self, other: "FieldTrace") -> CannotCompile:
@@ -213,7 +222,7 @@ class FieldTrace:
     def verified_program(self, other_time: Tensor) -> tuple[Program, list[Tensor]]:
         """The program, free of mutation, after checking it against a second real call at another point.
 
-        Also returns the literals in PyTorch's derivative formulas, which are its last inputs.
+        Also returns the literals in PyTorch's derivative formulas and those that were `folded`, which are its last inputs.
         """
         if self._verdict is None:  # a second engine may ask
             try:
@@ -244,7 +253,8 @@ class FieldTrace:
             raise CannotCompile(f"the trace of f cannot be run: {error}") from error
         if not _agree(replayed, second.outputs, self._field.function.eps**0.5, self.has_branches):
             raise CannotCompile("f computes something that PyTorch's operators do not show")
-        return program, literals
+        program, further = folded(program)
+        return program, literals + further
 
     def _pure_program(self, inputs: Sequence[Tensor]) -> Program:
         paths = [self._recorder.refs([path.is_taken, *path.inputs]) for path in self._paths]

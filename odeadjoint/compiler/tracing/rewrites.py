@@ -1,12 +1,16 @@
 """Rewrites of a traced program: the decompositions that both schedules use, and the per-row normal form."""
 
+import math
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from odeadjoint.compiler.operators import FILLS, UNINITIALIZED
-from odeadjoint.compiler.tracing.program import Meta, Op, Program, new_ref
+from odeadjoint.compiler.tracing.program import Meta, Op, Program, Ref, needed_for, new_ref
 
 _aten = torch.ops.aten
+_LARGEST_FOLDED = 2**16  # elements
 _WITHOUT_BIAS = {"addmm": _aten.mm.default, "addmv": _aten.mv.default, "baddbmm": _aten.bmm.default}
 
 
@@ -18,6 +22,27 @@ def decompose(op: Op, metas: list[Meta]) -> list[Op]:
         addition = Op(_aten.add.Tensor, terms, {"alpha": alpha}, op.results)
         return [Op(_WITHOUT_BIAS[op.name], op.args[1:3], {}, (product,)), addition]
     return [op]
+
+
+def folded(program: Program) -> tuple[Program, list[Tensor]]:
+    """Compute once what depends on no input, such as a row of frequencies. The results become the last inputs.
+
+    Fills and integers stay as they are, because both schedules make use of their form.
+    """
+    known, is_fill = set[Ref](), set[Ref]()
+    for op in program.ops:
+        if known.issuperset(op.operands()):
+            known.update(op.outputs())
+            if op.name in (*FILLS, *UNINITIALIZED) or (op.is_view and op.args[0] in is_fill):
+                is_fill.update(op.outputs())
+    ops = [op for op in program.ops if not op.is_view and len(op.results) == 1 and op.results[0] in known - is_fill]
+    metas = {ref: program.metas[ref] for op in ops for ref in op.outputs()}
+    wanted = [ref for ref, x in metas.items() if x.dtype.is_floating_point and math.prod(x.shape) <= _LARGEST_FOLDED]
+    rest = needed_for(program.ops, program.outputs, given=wanted)
+    used = {*program.outputs, *(ref for op in rest for ref in op.operands())}
+    refs: list[Any] = [ref for ref in wanted if ref in used]
+    literals = Program([], needed_for(program.ops, refs), refs, program.metas).run([])
+    return program._replace(inputs=[*program.inputs, *refs], ops=rest), literals
 
 
 def with_strides(x: Tensor, meta: Meta) -> Tensor:

@@ -11,26 +11,27 @@ from odeadjoint.solvers.tableau import Tableau
 StageVjp = Callable[[int, Tensor, Tensor | None], Tensor]
 
 
-def add_weighted(base: Tensor, scale: Tensor, weights: Sequence[float], terms: Sequence[Tensor]) -> Tensor:
+def add_weighted(base: Tensor, scale: Tensor | float, weights: Sequence[float], terms: Sequence[Tensor]) -> Tensor:
     """`base + scale * sum(weights * terms)`.
 
     This is not a matrix product, because TF32 would silently cut that to three digits. No weight is
     factored out either: ratios of weights round so that their sum is off, and long solves drift.
     """
-    total = None
-    for weight, term in zip(weights, terms, strict=False):
-        if weight and total is not None:
-            total = torch.add(total, term, alpha=weight)
-        elif weight:
-            total = term if weight == 1 else term * weight
-    return base if total is None else torch.addcmul(base, scale, total)
+    total, used = None, [(weight, term) for weight, term in zip(weights, terms, strict=False) if weight]
+    if isinstance(scale, float) and len(used) == 1:
+        return torch.add(base, used[0][1], alpha=scale * used[0][0])
+    for weight, term in used:
+        total = (term if weight == 1 else term * weight) if total is None else torch.add(total, term, alpha=weight)
+    if total is None:
+        return base
+    return torch.add(base, total, alpha=scale) if isinstance(scale, float) else torch.addcmul(base, scale, total)
 
 
 def runge_kutta_step(
     tableau: Tableau,
     slope_at: Callable[[int, Tensor], Tensor],
     y: Tensor,
-    dt: Tensor,
+    dt: Tensor | float,
     first_slope: Tensor | None = None,
     state_only: bool = False,
 ) -> tuple[Tensor, list[Tensor]]:

@@ -154,7 +154,7 @@ INLINE void store_shared_sums(SweepMemory& m, Products& products, scalar* sums, 
     const scalar low = store_partial_sum(over_lanes(m.shared_totals[i]), sums[2 + i], is_first);
     m.shared_totals[i] = number(0), put(m.shared_totals[i], 0, low);
   }
-  products.each([&](auto& product, int offset) { product.store(sums + 2 + SHARED_TOTALS_USED + offset, is_first); });
+  products.store(sums + 2 + SHARED_TOTALS_USED, is_first);
 }
 
 INLINE void store_h_lambda(scalar* sums, bool is_first, HLambda h_lambda, real steps) {
@@ -199,7 +199,7 @@ INLINE void work(const Arguments& a, SweepMemory& m, Products& products, Index w
     }
     EACH(i, OWN_TOTALS) m.own_totals[i] = number(0);
     EACH(i, SHARED_TOTALS) m.shared_totals[i] = number(0);
-    products.each([](auto& product, int) { product.clear(); });
+    products.clear();
     const int most = read_counts(counts, a, rows);
     for (int lane = 0; lane < LANES; ++lane) {
       left[lane] = inside_outputs(a, rows.row[lane]), put(steps, lane, counts[lane]);

@@ -16,8 +16,8 @@ from odeadjoint.core.host import Array
 
 def elementwise(call: RuleCall) -> Value:
     """Lower an elementwise operator. A boolean is stored as zero or one, and an integer as a float."""
-    metas, refs = call.tensors.metas, [x for x in call.arguments.values() if isinstance(x, Ref)]
-    is_logical = call.result.dtype == torch.bool and all(metas[x].dtype == torch.bool for x in refs)
+    refs = [x for x in call.arguments.values() if isinstance(x, Ref)]
+    is_logical = call.result.dtype == torch.bool and call.name in ("add", "mul")
     if (formula := template(call.name, call.arguments, is_logical)) is None:
         raise Unsupported("in a way that has no rule" if call.name in ARITHMETIC else "")
     axis = call.row_axis([call.broadcast(ref) for ref in refs], call.shape)
