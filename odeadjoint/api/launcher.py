@@ -153,7 +153,8 @@ class Launcher:
             if reason := launch.tape.problem.plan.fallback_reason:
                 raise CannotCompile(reason)
             del launch
-            return Recording(compiled.graphs or selection.find_graphs(y0.device), inputs, forward, backward, nbytes)
+            graphs, uses_libraries = compiled.graphs or selection.find_graphs(y0.device), self.passes.engine == "graph"
+            return Recording(graphs, inputs, forward, backward, nbytes, uses_libraries)
 
 
 def _key(numbers: Array) -> tuple[Any, ...]:
@@ -161,5 +162,6 @@ def _key(numbers: Array) -> tuple[Any, ...]:
 
 
 def _replay_backward(lease: Lease, cotangent: Tensor) -> Swept:
-    swept: Swept = lease.recording.backward(cotangent)
+    with torch.no_grad(), autocast_off(cotangent.device):
+        swept: Swept = lease.recording.backward(lease, cotangent)
     return swept._replace(gradients=clone_all(swept.gradients))

@@ -21,11 +21,11 @@ from odeadjoint.api.solution import Solution, Stats
 from odeadjoint.core.errors import Status
 from odeadjoint.core.field import EagerField
 from odeadjoint.core.flat_function import autocast_off
-from odeadjoint.core.host import Download
 from odeadjoint.core.timeline import make_timeline
 from odeadjoint.core.torch_private import saved_tensor_hooks_suspended, transforms_suspended, version
 from odeadjoint.core.vector_field import Usage
 from odeadjoint.plans.recording import Lease
+from odeadjoint.plans.stand_ins import SkippingCallTrace
 from odeadjoint.sensitivity import memory
 from odeadjoint.sensitivity.error_indicators import as_signs
 from odeadjoint.sensitivity.function import AdjointFunction, Derivative
@@ -44,6 +44,14 @@ class _Launched(NamedTuple):
     constants: list[Tensor]
     lease: Lease | None
 
+    def inputs(self) -> tuple[Any, list[Tensor]]:
+        """Return the times and the constants, with the values that they had at the launch if it was recorded."""
+        times, constants = self.times.tensors, self.constants
+        if self.lease:
+            _, *copies = self.lease.own_inputs()
+            times, constants = copies[: len(times)], copies[len(times) :]
+        return times[0] if self.times.on_host is None else self.times.on_host, constants
+
 
 class ShortWay:
     """Launches first. Then it checks `f` and builds the solution while the device works, and waits once."""
@@ -61,15 +69,17 @@ class ShortWay:
         constants = target[1]
         if (launched := self._launch(request.t, y0, constants, has_tape)) is None:
             return None
-        (launch, _, times, _, _), field = launched, request.new_field(inputs)
-        summary = Download(launch.summary)
-        if not self._is_same(request, field, constants, launched, y0):
+        (launch, _, times, _, lease), field = launched, request.new_field(inputs)
+        if not (record := self._check(request, field, launched, y0)):
             launcher.pause(has_tape)
             return field
         stats = Stats(0, 0, 0, 0, launcher.passes.engine, self._reason)
-        backward = _Backward(launcher, launched, field, y0, stats) if has_tape else None
+        skipped = record if isinstance(record, SkippingCallTrace) else None
+        backward = _Backward(launcher, launched, field, y0, stats, skipped) if has_tape else None
         solution = _solution(request, inputs, times, launch, field, stats, backward)
-        most, doubts = launcher.passes.doubts.read(summary.result())
+        most, doubts = launcher.passes.doubts.read(launch.summary.tolist())
+        if lease:
+            lease.rest()
         if most.status or doubts:
             launcher.pause(has_tape)
             return None
@@ -86,10 +96,7 @@ class ShortWay:
         if launcher.passes.may_record:
             times = launcher.times(t, y0)
             if times.fixed_steps <= memory.LONGEST_BLOCK and (lease := launcher.lease(y0, times, constants, has_tape)):
-                launch, sweep = launcher.replay(lease, y0, times, constants)
-                _, *copies = lease.recording.inputs
-                count = len(times.tensors)
-                return _Launched(launch, sweep, times._replace(tensors=copies[:count]), copies[count:], lease)
+                return _Launched(*launcher.replay(lease, y0, times, constants), times, constants, lease)
         if (
             launcher.passes.engine != "fused"
             or (times := launcher.host_times(t, y0)).fixed_steps > memory.LONGEST_BLOCK
@@ -97,12 +104,9 @@ class ShortWay:
             return None
         return _Launched(*launcher.launch(y0, times, constants, has_tape), times, constants, None)
 
-    def _is_same(
-        self, request: Request, field: EagerField, constants: list[Tensor], launched: _Launched, y0: Tensor
-    ) -> bool:
-        """Whether `f` is what was launched. If so, `field` has its parameters."""
-        guard, lease, no_wait = self.launcher.passes.guard, launched.lease, launched.launch.tape.problem.no_wait
-        assert no_wait is not None
+    def _check(self, request: Request, field: EagerField, launched: _Launched, y0: Tensor) -> object:
+        """Return something true if `f` is what was launched, as `Guard.check` does. `field` then has its parameters."""
+        guard, (launch, _, _, constants, lease) = self.launcher.passes.guard, launched
         if lease and not (request.trusted or lease.recording.has_same_settings()):
             return False
         guard.prime(field)
@@ -110,10 +114,10 @@ class ShortWay:
             guard.trust(field, constants)
             return True
         with autocast_off(y0.device), torch.no_grad(), saved_tensor_hooks_suspended():
-            ends = no_wait.tables.segments[0, 4:, :, None].expand(2, len(y0), 1)
-            is_same = guard.check(field, constants, ends.clone(memory_format=torch.contiguous_format), y0.detach())
+            ends = launch.tape.first_times.clone(memory_format=torch.contiguous_format)
+            record = guard.check(field, constants, ends, y0.detach(), may_skip=lease is not None)
         field.end_stepping()
-        return is_same
+        return record
 
 
 def _solution(
@@ -152,14 +156,26 @@ class _Backward:
 
     most: Counters
 
-    def __init__(self, launcher: Launcher, launched: _Launched, field: EagerField, y0: Tensor, stats: Stats) -> None:
+    def __init__(
+        self,
+        launcher: Launcher,
+        launched: _Launched,
+        field: EagerField,
+        y0: Tensor,
+        stats: Stats,
+        skipped: SkippingCallTrace | None,
+    ) -> None:
         self._launcher, self._field, self._y0, self._report = launcher, field, y0, partial(note_backward, stats, "")
-        self._tape, (_, self._sweep, self._times, self._constants, self._lease) = launched.launch.tape, launched
+        # The values must go, because their autograd node holds this object.
+        self._launched, self._skipped = launched._replace(launch=launched.launch._replace(values=None)), skipped  # type: ignore[arg-type]
 
     def sweep(self, cotangent: Tensor, last: bool) -> Sequence[Tensor | None]:
-        gradients, signs, (fixed, per_step) = self._sweep(cotangent)
+        gradients, signs, (fixed, per_step) = self._launched.sweep(cotangent)
+        numbers = signs and signs.read()
+        if lease := self._launched.lease:
+            lease.rest()
         self._field.guard.require_unwritten()
-        if signs is not None and self._needs_finer_steps(signs.read()):
+        if numbers and self._needs_finer_steps(numbers):
             return self._ordinary.sweep(cotangent, last)
         count = fixed + per_step * self.most.steps
         self._field.usage.add(Usage(linearizations=count * (self._launcher.passes.engine == "fused"), vjps=count))
@@ -173,7 +189,7 @@ class _Backward:
 
     def _needs_finer_steps(self, numbers: list[list[float]]) -> bool:
         """Whether an estimate is due, or an earlier one has asked for them."""
-        tape, field = self._tape, self._field
+        tape, field = self._launched.launch.tape, self._field
         signs, schedule = (
             as_signs(tape, numbers, self.most.steps, self.most.at_rest),
             schedule_of(tape.problem, field.function.site),
@@ -188,14 +204,14 @@ class _Backward:
     @cached_property
     def _ordinary(self) -> Derivative:
         """Takes the same steps again, from the times and constants of the launch."""
-        passes, field, times = self._launcher.passes, self._field, self._times
-        y0 = self._y0
+        passes, field, y0 = self._launcher.passes, self._field, self._y0
         field.guard.require_unwritten()
         with transforms_suspended(), autocast_off(y0.device), torch.no_grad(), saved_tensor_hooks_suspended():
-            timeline = make_timeline(
-                times.tensors[0] if times.on_host is None else times.on_host, None, field.function.layout
-            )
-            plan = passes.guard.plan(passes.compiled, self._constants, field, None)
+            t, constants = self._launched.inputs()
+            if self._skipped:
+                field.guard.spot_checks = self._skipped.late_spot_checks(self._launched.constants, constants)
+            timeline = make_timeline(t, None, field.function.layout)
+            plan = passes.guard.plan(passes.compiled, constants, field, None)
             problem = replace(passes.example, field=field, plan=plan, timeline=timeline, y0=self._y0.detach())
             with field.reopened():
                 tape = plan.forward(problem)

@@ -66,19 +66,6 @@ def upload(array: Array, like: Tensor) -> Tensor:
     return torch.from_numpy(np.ascontiguousarray(array)).to(like.device, non_blocking=like.is_cuda)
 
 
-class Download:
-    """A copy of a vector to the host. Its result waits for no work that was launched after it."""
-
-    def __init__(self, x: Tensor) -> None:
-        self._copy = x.to("cpu", non_blocking=x.is_cuda)
-        self._done = torch.cuda.current_stream(x.device).record_event() if x.is_cuda else None
-
-    def result(self) -> list[Any]:
-        if self._done:
-            self._done.synchronize()
-        return self._copy.tolist()
-
-
 def safe_for_where(x: Any) -> Any:
     """On MPS, `where` has had faults with operands that are not contiguous. Other devices need no copy."""
     return x.contiguous() if isinstance(x, Tensor) and not (x.is_cpu or x.is_cuda) else x

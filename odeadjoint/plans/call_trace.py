@@ -5,7 +5,7 @@ What a function mode cannot see, such as TorchScript, returns tensors that no ca
 """
 
 import types
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,32 +27,45 @@ class _Departed(BaseException):
     """Ends a call before it does anything new, such as drawing random numbers."""
 
 
+class FunctionCall(NamedTuple):
+    """One call of a PyTorch function."""
+
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    is_grad_enabled: bool
+    result: Any
+
+
 class CallTrace(TorchFunctionMode):
     """The functions in one call of `f`. If it is complete, equal `entries` mean that two calls did the same."""
 
     def __init__(self, field: EagerField, t: Tensor, y: Tensor, expected: list[Any] | None, has_branches: bool) -> None:
         super().__init__()
         self._expected = expected
-        self.entries: list[Any] = [field.state_requires_grad, field.function.autocast]
+        self.entries: list[Any] = [field.collecting, field.state_requires_grad, field.function.autocast]
+        self.calls: list[FunctionCall] = []
+        self.tensors: list[Tensor] = []  # all that it has met, so that no id is used twice
         self.captured: list[Tensor] = []
         self.is_complete = True
-        self._made: list[Tensor] = []  # kept so that no id is used twice
-        self._numbers: dict[int, int] = {}
+        self._made: list[Tensor] = []
+        self._numbers: dict[int, int] = {}  # the places in `tensors`, by id
         hooks = hooks_registered()
         try:
-            t = field.watch.widened(t)
-            slopes = field.dry_run(t, y, self._given, Tracing(has_branches, self._describe))
-        except (
-            Exception,
-            _Departed,
-            CounterRead,
-            TooManyPaths,
-        ):  # a trace knows which errors mean that `f` must be called in another way
+            self._t, self._y, self._flatten = field.watch.widened(t), y, field.function.flatten
+            self._slopes = field.dry_run(self._t, y, self._given, Tracing(has_branches, self._describe))
+        except (Exception, _Departed, CounterRead, TooManyPaths):  # a trace knows what each of them means
             self.is_complete = False
             return
         is_pure = hooks_registered() == hooks and field.guard.closure.first_change() is None
-        self.is_complete &= is_pure and not any(map(version, self._made[len(slopes) + 1 :]))
-        self.spot_check = Evaluation(t, y, field.function.flatten([x.detach() for x in slopes]))
+        self.is_complete &= is_pure and not any(map(version, self._made[len(self.inputs) :]))
+
+    def spot_check(self) -> Evaluation | None:
+        """Return the evaluation that a complete call has made."""
+        return self._evaluation(self._slopes)
+
+    def _evaluation(self, slopes: list[Tensor]) -> Evaluation:
+        return Evaluation(self._t, self._y, self._flatten([x.detach() for x in slopes]))
 
     def is_sound_for(self, constants: list[Tensor]) -> bool:
         """Whether any change to a trace with these constants would show in a call trace."""
@@ -63,26 +76,32 @@ class CallTrace(TorchFunctionMode):
         return is_visible and {*map(id, constants)} <= {*map(id, self.captured)}
 
     def _given(self, inputs: list[Tensor]) -> "CallTrace":
+        self.inputs = inputs
         self._define(inputs)
         return self
 
     def __torch_function__(self, func: Any, kinds: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        start = len(self.entries)
-        self.entries += (func, torch.is_grad_enabled())
+        start, is_grad_enabled, kwargs = len(self.entries), torch.is_grad_enabled(), kwargs or {}
+        self.entries += (func, is_grad_enabled)
         self._describe(args)
         if kwargs:
             self._describe(tuple(kwargs.items()))
         if self._expected and self.entries[start:] != self._expected[start : len(self.entries)]:
             self.is_complete = False
             raise _Departed
-        result = func(*args, **kwargs) if kwargs else func(*args)
+        result = self._result(func, args, kwargs)
+        self.calls.append(FunctionCall(func, args, kwargs, is_grad_enabled, result))
         self._define(result if isinstance(result, tuple | list) else (result,))
         return result
+
+    def _result(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return function(*args, **kwargs)
 
     def _define(self, results: Any) -> None:
         for x in results:
             if isinstance(x, Tensor) and id(x) not in self._numbers:
                 self._numbers[id(x)] = len(self._numbers)
+                self.tensors.append(x)
                 self._made.append(x)
                 self.entries += (x.dtype, x.shape)  # `f` may have turned on autocast
 
@@ -94,9 +113,10 @@ class CallTrace(TorchFunctionMode):
             if isinstance(x, Tensor):
                 if id(x) not in numbers:
                     numbers[id(x)] = len(numbers)
+                    self.tensors.append(x)
                     self.captured.append(x)
-                    entries += (x.dtype, x.shape, x.stride() if x.layout == torch.strided else None)
-                entries += (kind, numbers[id(x)], x.requires_grad)
+                    entries += (x.dtype, x.shape, x.stride() if x.layout == torch.strided else None, x.requires_grad)
+                entries += (kind, numbers[id(x)])
             elif kind in _PLAIN:
                 entries += (kind, x)
             elif kind is float:

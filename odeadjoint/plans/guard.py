@@ -14,6 +14,7 @@ from odeadjoint.core.backward_guard import Evaluation
 from odeadjoint.core.field import EagerField
 from odeadjoint.plans.budget import Budget
 from odeadjoint.plans.call_trace import CallTrace
+from odeadjoint.plans.stand_ins import SkippingCallTrace, StandIns
 from odeadjoint.sensitivity.interfaces import Plan
 
 
@@ -49,6 +50,7 @@ class Guard:
         self._resized: CompiledField | None = None  # which no cache keeps alive
         self.entries: list[Any] | None = None  # of a call trace that agreed with a trace
         self._captured: list[weakref.ref[Tensor]] = []
+        self._stand_ins: StandIns | None = None
         self._tries_call_traces: bool | None = None  # unknown until a trace has been asked
 
     @property
@@ -76,6 +78,7 @@ class Guard:
         except CannotCompile:
             return None
         twin._compiled, twin._signature, twin.entries = weakref.ref(twin._resized), None, entries
+        twin._stand_ins = None
         return twin
 
     def target(self) -> tuple[CompiledField, list[Tensor]] | None:
@@ -106,21 +109,32 @@ class Guard:
         """Give `field` what a trace would find, in place of one."""
         field.assume([constants[position] for position in self._parameters], constants, self._time_dtype, spot_check)
 
-    def check(self, field: EagerField, constants: list[Tensor], times: Tensor, y0: Tensor) -> bool:
-        """Call `f`, and return whether it does the same with the same tensors. If so, `field` has its parameters."""
+    def check(
+        self, field: EagerField, constants: list[Tensor], times: Tensor, y0: Tensor, may_skip: bool = False
+    ) -> CallTrace | FieldTrace | None:
+        """Call `f`, and return a record of that if it does the same with the same tensors. `field` then has those.
+
+        With `may_skip`, the record may be a `SkippingCallTrace`, which leaves `field` without a spot check.
+        """
         if self._counters:
             field.function.counters.adopt(field.guard.closure, self._counters)
-        calls = self._call_trace(field, times, y0) if self._tries_call_traces else None
+        calls = self._call_trace(field, times, y0, may_skip) if self._tries_call_traces else None
         if calls and calls.is_complete and calls.entries == self.entries and _are_same(self._captured, calls.captured):
-            self.trust(field, constants, calls.spot_check)
+            # Skipped calls may have to be made later, where no path is forced and autocast is off.
+            if may_skip and not (self._stand_ins or self._has_branches or self._inner_dtype or field.function.autocast):
+                self._stand_ins = StandIns(calls)
+            self.trust(field, constants, calls.spot_check())
             field.function.counters.tensors = [(x, n) for ref, n in self._tensor_counters if (x := ref()) is not None]
-            return True
+            return calls
+        if isinstance(calls, SkippingCallTrace):
+            self._stand_ins = None
+            calls.fill_stand_ins()
         with suppress(CannotCompile):
             if self.matches(trace := FieldTrace(field, times[0], y0)):
                 self._learn(trace, calls, times[1])
-                return True
+                return trace
         field.watch.forget()
-        return False
+        return None
 
     def learn_call_trace(self, trace: FieldTrace, field: EagerField, times: Tensor, y0: Tensor) -> None:
         """Get ready at once to do without traces, which otherwise takes two more solves."""
@@ -129,7 +143,9 @@ class Guard:
             if self._tries_call_traces:
                 self._learn(trace, self._call_trace(field, times, y0), times[1])
 
-    def _call_trace(self, field: EagerField, times: Tensor, y0: Tensor) -> CallTrace:
+    def _call_trace(self, field: EagerField, times: Tensor, y0: Tensor, may_skip: bool = False) -> CallTrace:
+        if may_skip and (stand_ins := self._stand_ins) and self.entries:
+            return SkippingCallTrace(field, times[0], y0, self.entries, stand_ins)
         return CallTrace(field, times[0], y0, self.entries, self._has_branches)
 
     def _learn(self, trace: FieldTrace, calls: CallTrace | None, other_time: Tensor) -> None:

@@ -2,6 +2,7 @@
 
 Launching the pieces of a small solve takes the host longer than the device needs to run them. A recording is one
 launch. In return its tape has a fixed address, so it serves one solve at a time and holds its memory between solves.
+A small solve may be displaced by the next. It keeps its inputs, and its forward pass is replayed before its backward one.
 """
 
 import threading
@@ -16,12 +17,13 @@ from torch import Tensor
 from odeadjoint.compiler.targets.target import Graphs
 from odeadjoint.compiler.tracing.field_trace import CannotCompile
 from odeadjoint.core.capture import is_capturing, kept_in
-from odeadjoint.core.torch_private import copy_all
+from odeadjoint.core.torch_private import clone_all, copy_all
 from odeadjoint.plans.graph_cache import library_settings
 from odeadjoint.sensitivity import memory
 
 _USES_THAT_PAY = 64  # for making a recording, or for one wasted replay
 _LONGEST_PAUSE = 1024  # solves
+_SMALL = 2**20  # bytes. The device repeats such a solve in less time than the host needs to launch it piece by piece.
 
 _alive: "weakref.WeakSet[Recording]" = weakref.WeakSet()
 
@@ -29,7 +31,8 @@ _alive: "weakref.WeakSet[Recording]" = weakref.WeakSet()
 class Recording:
     """Records `forward(inputs)`, and `backward(its result, cotangent)` unless that is None. Both must have run before.
 
-    Each replay overwrites the tensors in the last one's result.
+    Each replay overwrites the tensors in the last one's result. Without `uses_libraries`, no switch of cuBLAS or cuDNN
+    can outdate it.
     """
 
     def __init__(
@@ -39,9 +42,12 @@ class Recording:
         forward: Callable[[list[Tensor]], Any],
         backward: Callable[[Any, Tensor], Any] | None,
         nbytes: int,
+        uses_libraries: bool,
     ) -> None:
         self.inputs, self.graphs, self.nbytes, self._owners = inputs, graphs, nbytes, dict[int, object]()
-        self._settings, self._unrecorded_backward = library_settings(), backward
+        self._settings = library_settings() if uses_libraries else None
+        self._unrecorded_forward, self._unrecorded_backward = forward, backward
+        self._holder: Callable[[], Lease | None] = lambda: None
         record = graphs.recorder()
         with kept_in(self._owners):
             self._forward, result = record(lambda: forward(inputs))
@@ -62,9 +68,14 @@ class Recording:
             self._results[0] = self._forward()
         return self.result
 
-    def backward(self, cotangent: Tensor) -> Any:
+    def backward(self, lease: "Lease", cotangent: Tensor) -> Any:
         assert self._unrecorded_backward is not None
         with self.graphs.lock:
+            is_displaced = self._holder() is not lease
+            if not self.grant(lease):  # another thread is using the recording
+                return self._unrecorded_backward(self._unrecorded_forward(lease.inputs), cotangent)
+            if is_displaced:
+                self.forward(lease.inputs)
             if not is_capturing(cotangent.device):
                 self._cotangent.copy_(cotangent)
                 result = self._backward()
@@ -72,9 +83,19 @@ class Recording:
                     return result
             return self._unrecorded_backward(self.result, cotangent)
 
+    def grant(self, lease: "Lease") -> bool:
+        """Give `lease` the sole use of this recording, and return whether that was possible."""
+        with self.graphs.lock:
+            if (holder := self._holder()) and holder is not lease:
+                if not holder.may_be_displaced:
+                    return False
+                holder.own_inputs()
+            self._holder, lease.may_be_displaced = weakref.ref(lease), False
+        return True
+
     def has_same_settings(self) -> bool:
         """Whether PyTorch's switches that choose kernels are still as they were recorded."""
-        return library_settings() == self._settings
+        return self._settings is None or library_settings() == self._settings
 
 
 def has_room_for(nbytes: int, device: torch.device) -> bool:
@@ -83,10 +104,21 @@ def has_room_for(nbytes: int, device: torch.device) -> bool:
 
 
 class Lease:
-    """The sole use of a recording, for as long as this object lives."""
+    """One solve's use of a recording. It lasts while this object lives, or until the solve is displaced."""
 
     def __init__(self, recording: Recording) -> None:
-        self.recording = recording
+        self.recording, self.inputs, self.may_be_displaced = recording, recording.inputs, False
+
+    def rest(self) -> None:
+        """Note that the results of a pass have been read. Only a solve that is quick to repeat then makes way."""
+        self.may_be_displaced = self.recording.nbytes <= _SMALL
+
+    def own_inputs(self) -> list[Tensor]:
+        """Return the solve's inputs, in memory that no other solve will write to."""
+        with self.recording.graphs.lock:
+            if self.inputs is self.recording.inputs:
+                self.inputs = clone_all(self.inputs)
+        return self.inputs
 
 
 class RecordingSlot:
@@ -96,7 +128,6 @@ class RecordingSlot:
         self._lock = threading.Lock()
         self._recording: Recording | None = None
         self._key: Hashable = None
-        self._lease: Callable[[], Lease | None] = lambda: None
         self._last_key: Hashable = None
         self._patience = self._repeats = self._pause = self._uses = 0
 
@@ -108,11 +139,8 @@ class RecordingSlot:
                 if self._repeats < self._patience:
                     return None
                 self._replace(key, record)
-            if self._recording is None or self._lease():
-                return None
-            lease = Lease(self._recording)
-            self._lease = weakref.ref(lease)
-            return lease
+            recording = self._recording
+        return lease if recording and recording.grant(lease := Lease(recording)) else None
 
     def is_paused(self) -> bool:
         """Count a solve, and return whether it falls in a pause."""
@@ -133,7 +161,7 @@ class RecordingSlot:
             self._recording = self._key = self._last_key = None
 
     def _replace(self, key: Hashable, record: Callable[[], Recording]) -> None:
-        self._recording, self._key, self._lease, self._repeats = None, key, lambda: None, 0
+        self._recording, self._key, self._repeats = None, key, 0
         self._lose_patience()
         with suppress(CannotCompile, torch.OutOfMemoryError):
             self._recording = record()

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
@@ -42,6 +43,12 @@ class Tape(ABC):
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self.outputs = problem.main_outputs()
+
+    @cached_property
+    def first_times(self) -> Tensor:
+        """If the problem is `no_wait`, a view of the extreme times of `f` in the first segment: shape (2, rows, 1)."""
+        assert self.problem.no_wait is not None
+        return self.problem.no_wait.tables.segments[0, 4:, :, None].expand(2, len(self.problem.y0), 1)
 
     @property
     @abstractmethod

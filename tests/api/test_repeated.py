@@ -3,6 +3,7 @@
 import gc
 import math
 import threading
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import torch
 from support.helpers import Decay, Network, as_vector, assert_near, check_decay
 
 import odeadjoint as oa
-from odeadjoint.plans import recording, selection
+from odeadjoint.plans import recording, selection, stand_ins
 from odeadjoint.sensitivity import memory
 
 
@@ -92,7 +93,74 @@ def test_calls_may_be_outstanding_together(asynchronous, decaying, replays):
     solutions = [solve(y0, asynchronous.tensor(t)) for y0, t in calls]
     for solution, call in zip(solutions, calls, strict=True):
         check_decay(solution, *call, f.k)
+    assert len(replays) == 6  # each is displaced, and so runs once more before its backward pass
+
+
+def test_a_displaced_solve_keeps_its_times_and_weights(asynchronous, replays):
+    k, ends, solutions = asynchronous.leaf(0.5), [1.0, 0.6, 0.8], []
+
+    def solve(end):
+        return asynchronous.solve(lambda t, y: -k * y, asynchronous.tensor([1.0]), asynchronous.tensor([0, end])).ys[-1]
+
+    for _ in range(7):
+        solve(1.0).backward()
+    replays.clear()
+    for number, end in enumerate(ends):
+        k.data.fill_(0.5 + number / 10)
+        solutions.append(solve(end))
+    assert len(replays) == 3
+    for number in (1, 0, 2, 0):
+        (gradient,) = torch.autograd.grad(solutions[number], k, retain_graph=True)
+        assert_near(gradient, -ends[number] * math.exp(-(0.5 + number / 10) * ends[number]))
+
+
+def test_a_large_solve_is_not_displaced(asynchronous, decaying, replays, monkeypatch):
+    monkeypatch.setattr(recording, "_SMALL", 0)
+    (f, y0, solve), t = decaying, asynchronous.tensor([0, 1, 2])
+    for solution in [solve(y0, t), solve(y0, t)]:
+        check_decay(solution, y0, [0, 1, 2], f.k)
     assert len(replays) == 1
+
+
+@pytest.fixture
+def layered(asynchronous, replays):
+    """A layer, and a solve with it whose guard has come to compute nothing."""
+    layer, y0, results = torch.nn.Linear(2, 2).to(asynchronous.device), asynchronous.leaf([1.0, 2.0]), []
+
+    def solve(engine=asynchronous.engine):
+        return oa.solve(lambda t, y: layer(y.contiguous()).tanh().reshape(y.shape) - y, y0, [0, 1], engine=engine).ys
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stand_ins.SkippingCallTrace, "spot_check", lambda self: results.append(self.calls[1].result))
+        for _ in range(9):
+            solve().sum().backward()
+    assert results[-1].isnan().all()
+    return layer, y0, solve
+
+
+def test_a_hook_that_starts_to_collect_activations_gets_real_ones(layered):
+    (layer, y0, solve), seen = layered, []
+    layer.register_forward_hook(lambda module, inputs, output: seen.append(output))
+    with pytest.raises(ValueError, match="side effect"):
+        solve()
+    assert_near(seen[0], (layer.weight @ y0 + layer.bias).detach().cpu())
+
+
+def test_a_guard_that_computes_nothing_still_serves_a_nested_gradient(layered):
+    layer, y0, solve = layered
+    found, expected = (
+        torch.autograd.grad(torch.autograd.grad(ys[-1].sum(), y0, create_graph=True)[0].sum(), layer.weight)[0]
+        for ys in (solve(), solve("eager"))
+    )
+    assert_near(found, expected.cpu(), 1e-3)
+
+
+def test_it_also_notices_a_write_that_no_version_count_shows(layered):
+    layer, y0, solve = layered
+    ys = solve()
+    layer.weight.data.mul_(2)
+    with pytest.raises(oa.FieldChanged, match="no longer returns"):
+        torch.autograd.grad(ys.sum(), y0, create_graph=True)
 
 
 def test_a_longer_solve_is_right_and_is_recorded_in_turn(asynchronous, repeated, replays):
@@ -248,7 +316,7 @@ def test_each_setback_doubles_the_wait_and_a_long_run_ends_it():
 
     def served(keys):
         return "".join(
-            "x" if not slot.is_paused() and slot.lease(key, lambda: made.append(None) or object()) else "."
+            "x" if not slot.is_paused() and slot.lease(key, lambda: made.append(None) or Mock()) else "."
             for key in keys
         )
 

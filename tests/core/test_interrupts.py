@@ -161,7 +161,7 @@ def test_ctrl_c_stops_a_loop_within_a_step(rig, ctrl_c, body):
     y0 = rig.leaf([1.0])
 
     def is_step(code):
-        eagerly = "ExplicitRungeKutta.step" if body == "TryStep" else "ReverseStep.__call__"
+        eagerly = "runge_kutta_step" if body == "TryStep" else "ReverseStep.__call__"
         return code.co_qualname in (eagerly, "HostLoop._iterate")
 
     def step():

@@ -155,9 +155,11 @@ class RandomField:
         ), 2
 
     def make_products(self, n):
-        return lambda x, t, values: torch.cat(
-            [x[:, :5].cumprod(1).tanh(), x[:, :5].prod(1, keepdim=True).sin()], 1
-        ), min(n, 5) + 1
+        def step(x, t, values):
+            factors = x[:, :5].atan()  # large ones would make the field chaotic
+            return torch.cat([factors.cumprod(1), factors.prod(1, keepdim=True)], 1)
+
+        return step, min(n, 5) + 1
 
     def make_cumulative_sum(self, n):
         return lambda x, t, values: x.cumsum(-1).sin(), n

@@ -214,7 +214,7 @@ class FieldTrace:
             return False
         if not isinstance(self._verdict, tuple):  # which has repeated it
             self.repeated(other_time)
-        return not self._met_compiler
+        return not (self._met_compiler or self.reads_the_host)  # as an index, a host tensor is read inside a function
 
     def _unlike(self, other: "FieldTrace") -> CannotCompile:
         return _refusal(f"{DIFFERS}: {self._recorder.difference(other._recorder)}")
