@@ -22,7 +22,7 @@ from odeadjoint.core.errors import Status
 from odeadjoint.core.field import EagerField
 from odeadjoint.core.flat_function import autocast_off
 from odeadjoint.core.timeline import make_timeline
-from odeadjoint.core.torch_private import saved_tensor_hooks_suspended, transforms_suspended, version
+from odeadjoint.core.torch_private import clone_all, saved_tensor_hooks_suspended, transforms_suspended, version
 from odeadjoint.core.vector_field import Usage
 from odeadjoint.plans.recording import Lease
 from odeadjoint.plans.stand_ins import SkippingCallTrace
@@ -43,10 +43,11 @@ class _Launched(NamedTuple):
     times: Times
     constants: list[Tensor]
     lease: Lease | None
+    copies: list[Tensor]  # of the constants, if there is a tape but no lease
 
     def inputs(self) -> tuple[Any, list[Tensor]]:
-        """Return the times and the constants, with the values that they had at the launch if it was recorded."""
-        times, constants = self.times.tensors, self.constants
+        """Return the times and the constants, with the values that they had at the launch."""
+        times, constants = self.times.tensors, self.copies
         if self.lease:
             _, *copies = self.lease.own_inputs()
             times, constants = copies[: len(times)], copies[len(times) :]
@@ -69,7 +70,7 @@ class ShortWay:
         constants = target[1]
         if (launched := self._launch(request.t, y0, constants, has_tape)) is None:
             return None
-        (launch, _, times, _, lease), field = launched, request.new_field(inputs)
+        (launch, _, times, _, lease, _), field = launched, request.new_field(inputs)
         if not (record := self._check(request, field, launched, y0)):
             launcher.pause(has_tape)
             return field
@@ -96,17 +97,19 @@ class ShortWay:
         if launcher.passes.may_record:
             times = launcher.times(t, y0)
             if times.fixed_steps <= memory.LONGEST_BLOCK and (lease := launcher.lease(y0, times, constants, has_tape)):
-                return _Launched(*launcher.replay(lease, y0, times, constants), times, constants, lease)
+                return _Launched(*launcher.replay(lease, y0, times, constants), times, constants, lease, [])
         if (
             launcher.passes.engine != "fused"
             or (times := launcher.host_times(t, y0)).fixed_steps > memory.LONGEST_BLOCK
         ):
             return None
-        return _Launched(*launcher.launch(y0, times, constants, has_tape), times, constants, None)
+        launch, sweep = launcher.launch(y0, times, constants, has_tape)
+        with torch.no_grad():
+            return _Launched(launch, sweep, times, constants, None, clone_all(constants if has_tape else []))
 
     def _check(self, request: Request, field: EagerField, launched: _Launched, y0: Tensor) -> object:
         """Return something true if `f` is what was launched, as `Guard.check` does. `field` then has its parameters."""
-        guard, (launch, _, _, constants, lease) = self.launcher.passes.guard, launched
+        guard, (launch, _, _, constants, lease, _) = self.launcher.passes.guard, launched
         if lease and not (request.trusted or lease.recording.has_same_settings()):
             return False
         guard.prime(field)
@@ -115,7 +118,7 @@ class ShortWay:
             return True
         with autocast_off(y0.device), torch.no_grad(), saved_tensor_hooks_suspended():
             ends = launch.tape.first_times.clone(memory_format=torch.contiguous_format)
-            record = guard.check(field, constants, ends, y0.detach(), may_skip=lease is not None)
+            record = guard.check(field, constants, ends, y0.detach(), may_skip=True)
         field.end_stepping()
         return record
 

@@ -207,9 +207,13 @@ class EagerField:
 
     def under_autograd(self, t: Tensor, y: Tensor, function: FlatFunction | None = None) -> Tensor:
         """The slope, with its autograd history. `function` is another view of the same `f`."""
+        return self.without_copies(t, y.clone(), function).clone()
+
+    def without_copies(self, t: Tensor, y: Tensor, function: FlatFunction | None = None) -> Tensor:
+        """`under_autograd` for a `y` that `f` may spoil. The next call of `f` may overwrite the slope."""
         self.usage.slopes += 1
         if self.watch.has_looked or self.probed or not self.watch.options.finds:
-            return (function or self.function)(t, y.clone()).clone()
+            return (function or self.function)(t, y)
         with Watcher() as watcher:
             slope = self.function(t, y.clone()).clone()
         self.watch.look(watcher, t, y, slope, lambda t, y: self.function(t, y.clone()))

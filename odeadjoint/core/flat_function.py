@@ -21,7 +21,6 @@ from odeadjoint.core.switches.watch import SwitchOptions, SwitchWatch
 from odeadjoint.core.torch_private import version
 from odeadjoint.core.value_reads import Path, on_every_path
 
-
 _serials: dict[int, object] = {}
 
 

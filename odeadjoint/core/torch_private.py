@@ -230,7 +230,7 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 def clone_all(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Copies of many tensors, with as few launches as possible."""
-    return list(torch._foreach_mul(list(tensors), True))  # which promotes no dtype
+    return list(torch._foreach_mul(list(tensors), True)) if tensors else []  # a factor that promotes no dtype
 
 
 def joined(tensors: Sequence[Tensor]) -> Tensor:

@@ -2,7 +2,7 @@
 
 Launching the pieces of a small solve takes the host longer than the device needs to run them. A recording is one
 launch. In return its tape has a fixed address, so it serves one solve at a time and holds its memory between solves.
-A small solve may be displaced by the next. It keeps its inputs, and its forward pass is replayed before its backward one.
+A small solve may be displaced by the next. It keeps its inputs, from which its backward pass starts again.
 """
 
 import threading

@@ -101,5 +101,5 @@ def _empty_like(x: Tensor) -> Tensor:
 
 def _each(change: Callable[[Any], Any], result: Any) -> Any:
     """Apply `change` to the result of a function, or to each if it has several."""
-    is_many = isinstance(result, tuple | list) and type(result) not in (_Earlier, torch.Size)
+    is_many = isinstance(result, (tuple, list)) and type(result) not in (_Earlier, torch.Size)
     return type(result)([change(x) for x in result]) if is_many else change(result)

@@ -40,7 +40,7 @@ def measure(field: EagerField, gradients: list[Tensor], h_lambda: Tensor) -> lis
     """The sums of `h_lambda`, the largest entry of each parameter, and the size of each gradient."""
     with torch.no_grad():
         sizes = [x.abs() if x.is_complex() else x for x in _dense(field.parameters)]  # MPS has no complex norms
-        totals = vector_norms([as_real(widened(x)) for x in _dense(gradients)], 1)  # a sum keeps NaN on every device
+        totals = vector_norms([_plain(x) for x in _dense(gradients)], 1)  # a sum keeps NaN on every device
         return [h_lambda.view(-1).unbind(), vector_norms(sizes, torch.inf), totals]
 
 
@@ -55,6 +55,10 @@ def resolved_h_lambda(problem: Problem) -> float:
     """The step size times the rate, for a mode that the step size controller can see."""
     tableau = problem.tableau
     return (problem.rtol / tableau._error_constant) ** (1 / tableau._error_power)
+
+
+def _plain(x: Tensor) -> Tensor:
+    return x if x.dtype in (torch.float32, torch.float64) else as_real(widened(x))
 
 
 def _dense(tensors: list[Tensor]) -> list[Tensor]:

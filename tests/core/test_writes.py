@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import pytest
 import torch
+import torchdiffeq
 from support.helpers import Decay, assert_near
 
 import odeadjoint as oa
@@ -48,6 +49,21 @@ def test_a_write_to_y_that_pytorch_cannot_see_spoils_nothing(solve, write):
     y0 = torch.tensor([1.0, 0.0])
     assert_near(solve(f, y0, torch.tensor([0.0, 1.0]))[-1], [math.cos(1), -math.sin(1)])
     assert y0.tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("t", [[0.0, 1.0], [0.0, 0.33, 1.0]])
+@pytest.mark.parametrize("method", ["euler", "midpoint", "heun2", "heun3", "rk4"])
+def test_fixed_steps_survive_a_reused_buffer_and_a_spoilt_state(method, t):
+    rotation, y0, t = rotation_into(torch.zeros(2)), torch.tensor([1.0, 0.0]), torch.tensor(t)
+
+    def f(t, y):
+        slope = rotation(t, y)
+        y.data.fill_(math.nan)
+        return slope
+
+    options = {"method": method, "options": {"step_size": 0.1}}
+    expected = torchdiffeq.odeint(lambda t, y: torch.stack([y[1], -y[0]]), y0.double(), t.double(), **options)
+    assert_near(oa.odeint(f, y0, t, **options), expected)
 
 
 @pytest.fixture

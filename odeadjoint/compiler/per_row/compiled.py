@@ -133,7 +133,7 @@ class BoundKernels:
         for arguments in launches:
             sums = self._like.new_empty(field.workers(arguments.row_count), field.sum_count)
             self.launch("sweep", arguments, own_totals=own_totals, sums=sums, **self._order(arguments))
-            for part in sums.split(_MOST_WIDE_SUMS) if field.sum_count > _MOST_WIDE_SUMS else [sums]:
+            for part in sums.split(_MOST_WIDE_SUMS) if min(sums.shape) > _MOST_WIDE_SUMS else [sums]:
                 total = part.sum(0) if total is None else total + part.sum(0)
         assert total is not None
         return field.epilogue.run(total, own_totals, self._kept), total[:2]

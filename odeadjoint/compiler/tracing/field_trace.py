@@ -222,7 +222,7 @@ class FieldTrace:
     def verified_program(self, other_time: Tensor) -> tuple[Program, list[Tensor]]:
         """The program, free of mutation, after checking it against a second real call at another point.
 
-        Also returns the literals in PyTorch's derivative formulas and those that were `folded`, which are its last inputs.
+        Also returns its last inputs: the literals in PyTorch's derivative formulas, and those that were `folded`.
         """
         if self._verdict is None:  # a second engine may ask
             try:
