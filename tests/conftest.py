@@ -152,6 +152,11 @@ def eager(request, monkeypatch):
     return make_rig(request.param, monkeypatch)
 
 
+@pytest.fixture(params=on("cuda-auto", "mps-auto"))
+def accelerated(request, monkeypatch):
+    return make_rig(request.param, monkeypatch)
+
+
 @pytest.fixture(params=on("mps-eager"))
 def mps(request, monkeypatch):
     return make_rig(request.param, monkeypatch)

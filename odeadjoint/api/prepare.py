@@ -17,9 +17,10 @@ from odeadjoint.api.solution import Solution
 from odeadjoint.api.solve import make_request, solve
 from odeadjoint.api.variant import PLAIN_VALUES, Variant, flattened
 from odeadjoint.core.api_boundary import api_boundary
+from odeadjoint.core.call_site import owners_of
 from odeadjoint.core.capture import is_capturing
 from odeadjoint.core.errors import warn_caller
-from odeadjoint.core.flat_function import autocast_dtype, owners_of
+from odeadjoint.core.flat_function import autocast_dtype
 from odeadjoint.core.host import requires_grad
 from odeadjoint.core.pinned_closure import PinnedClosure
 from odeadjoint.core.torch_private import transform_is_active, tree_flatten, tree_unflatten

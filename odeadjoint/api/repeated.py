@@ -10,8 +10,9 @@ from odeadjoint.api.request import Request, Trusted
 from odeadjoint.api.run import ForwardResult
 from odeadjoint.api.short_way import ShortWay
 from odeadjoint.api.solution import Solution
+from odeadjoint.core.call_site import site_of
 from odeadjoint.core.field import EagerField
-from odeadjoint.core.flat_function import autocast_dtype, site_of
+from odeadjoint.core.flat_function import autocast_dtype
 from odeadjoint.core.torch_private import current_stream_handle
 from odeadjoint.plans.guard import Guard
 from odeadjoint.plans.lru import LRU
@@ -49,7 +50,7 @@ def note_solve(request: Request, inputs: AutogradInputs, result: ForwardResult) 
     if site.solver is None and (trusted := request.trusted or (_trusted(guard) if is_repeat else None)):
         if not guard.is_resized:
             for other in [table] if request.trusted else repeated_solves().values():
-                other.drop(lambda x: x is not site and x.guard and not x.guard.target())  # whose model has gone
+                other.drop(lambda x: x is not site and x.guard and x.guard.is_obsolete)
         site.solver = ShortWay(request.trusting(trusted), inputs, result.engine_reason, site.slots)
         site.solver.launcher.passes.doubts.fit(tape, None)
     if solver := site.solver:

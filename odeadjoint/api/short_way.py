@@ -24,6 +24,7 @@ from odeadjoint.core.flat_function import autocast_off
 from odeadjoint.core.timeline import make_timeline
 from odeadjoint.core.torch_private import clone_all, saved_tensor_hooks_suspended, transforms_suspended, version
 from odeadjoint.core.vector_field import Usage
+from odeadjoint.plans.guard import Checked
 from odeadjoint.plans.recording import Lease
 from odeadjoint.plans.stand_ins import SkippingCallTrace
 from odeadjoint.sensitivity import memory
@@ -63,20 +64,19 @@ class ShortWay:
     def solve(self, request: Request, inputs: AutogradInputs) -> Solution | EagerField | None:
         """None if the caller must solve. If `f` has changed, the field that noticed, which holds any random draws."""
         launcher, y0, has_tape = self.launcher, inputs.y0, self.launcher.needs_tape(inputs)
-        trusted = request.trusted
-        target = (trusted.compiled, trusted.constants) if trusted else launcher.passes.guard.target()
-        if target is None:
+        if launcher.is_paused(has_tape):
             return None
-        constants = target[1]
-        if (launched := self._launch(request.t, y0, constants, has_tape)) is None:
-            return None
-        (launch, _, times, _, lease, _), field = launched, request.new_field(inputs)
-        if not (record := self._check(request, field, launched, y0)):
+        launched, checked = self._launch_checked(request, inputs, field := request.new_field(inputs), has_tape)
+        if checked is None:
             launcher.pause(has_tape)
             return field
-        stats = Stats(0, 0, 0, 0, launcher.passes.engine, self._reason)
-        skipped = record if isinstance(record, SkippingCallTrace) else None
-        backward = _Backward(launcher, launched, field, y0, stats, skipped) if has_tape else None
+        if launched is None:
+            return None
+        if launched.lease and not (request.trusted or launched.lease.recording.has_same_settings()):
+            launcher.pause(has_tape)
+            return None
+        (launch, _, times, _, lease, _), stats = launched, Stats(0, 0, 0, 0, launcher.passes.engine, self._reason)
+        backward = _Backward(launcher, launched, field, y0, stats, checked.skipped) if has_tape else None
         solution = _solution(request, inputs, times, launch, field, stats, backward)
         most, doubts = launcher.passes.doubts.read(launch.summary.tolist())
         if lease:
@@ -90,10 +90,25 @@ class ShortWay:
             backward.most = most
         return solution
 
+    def _launch_checked(
+        self, request: Request, inputs: AutogradInputs, field: EagerField, has_tape: bool
+    ) -> tuple[_Launched | None, Checked | None]:
+        """Return the launch if there was one, and the check if it has passed. `field` then has its parameters."""
+        guard, y0, trusted = self.launcher.passes.guard, inputs.y0, request.trusted
+        guard.prime(field)
+        if trusted:
+            guard.trust(field, trusted.constants)
+            return self._launch(request.t, y0, trusted.constants, has_tape), Checked(trusted.constants, None)
+        if not (guard.keeps_tensors and (target := guard.target())):
+            checked = self._check(field, make_timeline(request.t, None, inputs.layout).probe_times(y0), y0)
+            return checked and self._launch(request.t, y0, checked.constants, has_tape), checked
+        if (launched := self._launch(request.t, y0, target[1], has_tape)) is None:
+            return None, Checked(target[1], None)
+        checked = self._check(field, launched.launch.tape.first_times.clone(memory_format=torch.contiguous_format), y0)
+        return launched, checked if guard.keeps_tensors else None
+
     def _launch(self, t: Any, y0: Tensor, constants: list[Tensor], has_tape: bool) -> _Launched | None:
         launcher = self.launcher
-        if launcher.is_paused(has_tape):
-            return None
         if launcher.passes.may_record:
             times = launcher.times(t, y0)
             if times.fixed_steps <= memory.LONGEST_BLOCK and (lease := launcher.lease(y0, times, constants, has_tape)):
@@ -107,20 +122,11 @@ class ShortWay:
         with torch.no_grad():
             return _Launched(launch, sweep, times, constants, None, clone_all(constants if has_tape else []))
 
-    def _check(self, request: Request, field: EagerField, launched: _Launched, y0: Tensor) -> object:
-        """Return something true if `f` is what was launched, as `Guard.check` does. `field` then has its parameters."""
-        guard, (launch, _, _, constants, lease, _) = self.launcher.passes.guard, launched
-        if lease and not (request.trusted or lease.recording.has_same_settings()):
-            return False
-        guard.prime(field)
-        if request.trusted:
-            guard.trust(field, constants)
-            return True
+    def _check(self, field: EagerField, times: Tensor, y0: Tensor) -> Checked | None:
         with autocast_off(y0.device), torch.no_grad(), saved_tensor_hooks_suspended():
-            ends = launch.tape.first_times.clone(memory_format=torch.contiguous_format)
-            record = guard.check(field, constants, ends, y0.detach(), may_skip=True)
+            checked = self.launcher.passes.guard.check(field, times, y0.detach(), may_skip=True)
         field.end_stepping()
-        return record
+        return checked
 
 
 def _solution(

@@ -50,8 +50,9 @@ def forecast_engine(library: Library, problem: AuditedProblem, target: str, down
     else:
         solve = _sde_solve(translation.request())
     trial = _Trial(solve, target, downloads)
-    unfusable = _refusal(trial.row_program)
-    engine, reason = trial.choose(solve.spec.engine)
+    with torch.no_grad():  # as in a solve
+        unfusable = _refusal(trial.row_program)
+        engine, reason = trial.choose(solve.spec.engine)
     return Forecast(engine, reason, unfusable is None, unfusable)
 
 

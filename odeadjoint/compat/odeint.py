@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from odeadjoint.api.execution import execute
-from odeadjoint.compat import legacy, trainable_grid
+from odeadjoint.compat import legacy, plain_steps, trainable_grid
 from odeadjoint.compat.grids import as_tensor
 from odeadjoint.compat.open_interval import TrackedEvent, until_event
 from odeadjoint.compat.translation import Choice, OdeintCall
@@ -33,7 +33,7 @@ def odeint(
     """Solve `dy/dt = func(t, y)`, and return the states at `t`, or a tuple of them if `y0` is a tuple.
 
     With `event_fn`, solve from `t[0]` in the direction of `t[1]` until `event_fn(t, y)` reaches zero. The
-    result is then that time, and the first and last state. `options={"engine": "auto"}` allows CUDA graphs.
+    result is then that time, and the first and last state. `options={"engine": "auto"}` allows compiling.
     """
     if legacy.is_needed(method):
         return legacy.call("odeint", **locals())
@@ -126,4 +126,7 @@ def _solve(call: OdeintCall, t: Any, event_fn: Callable[..., Tensor] | None) -> 
     can_count = call.layout.time_dtype.itemsize > 2  # half precision cannot hold the index of a step
     if requires_grad(grid) and len(grid) > 1 and can_count and not call.backward:
         return trainable_grid.solve_on(as_tensor(grid), call, t)
-    return call.solve(call.request(call.y0, t, grid)).ys
+    request = call.request(call.y0, t, grid)
+    if times := plain_steps.plain_times(request, call.layout):
+        return plain_steps.solve(request, call.layout, *times)
+    return call.solve(request).ys

@@ -31,17 +31,17 @@ class BackwardGuard:
     """Restores what can be restored, and catches the rest by version counts and by repeating two evaluations."""
 
     def __init__(self, take_snapshot: Callable[[], ClosureSnapshot], eps: float) -> None:
-        self._take_snapshot = take_snapshot
+        self.take_snapshot = take_snapshot
         self.spot_checks: list[Evaluation] = []
         self.is_lenient = False  # whether this is `odeint_adjoint`, in which an `f` that differs only warns
         self.gives_changes = False  # whether `f` returns a change of the state, and so has the state's rounding
-        self._eps = eps
+        self._eps, self._is_settled = eps, False
         self._captured: dict[int, _Captured] = {}
         self._own_state: dict[int, Tensor] = {}  # what `f` itself writes to
 
     @cached_property
     def closure(self) -> ClosureSnapshot:
-        return self._take_snapshot()
+        return self.take_snapshot()
 
     def before_first_call(self) -> ClosureSnapshot:
         """Read the variables of `f`, unless that has been done. Until now, the host had a device to start."""
@@ -73,6 +73,10 @@ class BackwardGuard:
     def settle(self) -> None:
         """End the forward pass. What `f` changed during it is its own state, which it may go on changing."""
         self.closure.settle()
+        self._excuse_own_writes()
+        self._is_settled = True
+
+    def _excuse_own_writes(self) -> None:
         self._find_writes()
         self._captured = {key: x for key, x in self._captured.items() if key not in self._own_state}
 
@@ -130,6 +134,8 @@ class BackwardGuard:
     @contextmanager
     def same_function(self, f: Callable[[Tensor, Tensor], Tensor]) -> Iterator[None]:
         """The context in which `f` may be called again."""
+        if not self._is_settled:  # a forward pass that checks itself
+            self._excuse_own_writes()
         with self.restored(), self.writes_undone():
             self._require_same(f)
             yield

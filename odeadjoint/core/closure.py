@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from odeadjoint.core.host import Array
 
 _MISSING = object()
+_NUMBERS = {int, float}
 _MAX_DEPTH = 5  # links followed from `f`. A module's submodules count as none.
 _MAX_ITEMS = 512  # larger containers and arrays are data, of which only the length is watched
 _MAX_ITEMS_IN_ALL = 2048  # containers nearest to `f` come first
@@ -44,7 +45,7 @@ class ClosureSnapshot:
         self._own: set[int] | None = None  # the ids of the variables that `f` rebinds, once that is known
         self._displaced: list[tuple[Variable, Any, Any]] | None = None  # in `restored`: the old and the present value
         self._ignored: list[Variable] = []  # whose changes `first_change` overlooks
-        self._room = _MAX_ITEMS_IN_ALL
+        self._room, self._calls_next = _MAX_ITEMS_IN_ALL, False
         self._pending = deque([(f, "", 0), (args, "args", 0)])
         visited = {}
         while self._pending:
@@ -56,14 +57,25 @@ class ClosureSnapshot:
                 except Exception:
                     continue  # an object that resists inspection, such as a dead weak proxy, is left to other checks
 
-    def first_change(self) -> str | None:
+    def first_change(self, of_numbers: bool = True) -> str | None:
         """The name of a variable that has changed since the snapshot, if any has."""
-        for variable, path, _ in self._changed():
-            if not self._is_ignored(variable):
+        for variable, path, value in self._changed():
+            if not self._is_ignored(variable) and (
+                of_numbers or not {type(value), type(value_of(variable))} <= _NUMBERS
+            ):
                 return path
         resized = (path for container, path, length in self._lengths if len(container) != length)
         rewritten = (path for array, path, copy in self._arrays if array.tobytes() != copy.tobytes())
         return next(itertools.chain(resized, rewritten), None)
+
+    def has_grown(self) -> bool:
+        """Whether a list or a set has another length, which `rewind` does not undo."""
+        return any(len(x) != length and not isinstance(x, dict) for x, _, length in self._lengths)
+
+    def iterator(self) -> str | None:
+        """The name of an iterator that `f` may advance, which no snapshot shows."""
+        variables = self._variables if self._calls_next else []
+        return next((path for _, path, value in variables if issubclass(type(value), Iterator)), None)
 
     def _changed(self) -> list[tuple[Variable, str, Any]]:
         # Most variables are a dict's, and are asked for in every solve.
@@ -78,7 +90,7 @@ class ClosureSnapshot:
             return {}
         places = {id(x): place for place, x in enumerate(self._variables)}
         pairs = {(places[id(x)], x[1]): (value_of(x[0]), x[2]) for x in changed.values()}
-        return {place: new - old for place, (new, old) in pairs.items() if {type(new), type(old)} <= {int, float}}
+        return {place: new - old for place, (new, old) in pairs.items() if {type(new), type(old)} <= _NUMBERS}
 
     def numbers_at(self, places: list[tuple[int, str]]) -> list[Variable]:
         """The variables that `changed_numbers` gave for an alike snapshot, or none unless all are found."""
@@ -233,7 +245,8 @@ class ClosureSnapshot:
             self._watch(cell, "cell_contents", name, depth)
         if _is_library(function):
             return
-        used = _names_used(function.__code__)
+        used = names_used(function.__code__)
+        self._calls_next |= "next" in used
         for name in filter(function.__globals__.__contains__, used):
             self._watch(function.__globals__, name, name, depth)
             module = function.__globals__[name]
@@ -286,7 +299,7 @@ def _members(kind: type) -> list[tuple[type, str, Any]]:
     for wanted in called:
         for _, name, member in members:
             if name == wanted and isinstance(member, types.FunctionType):
-                called += [used for used in _names_used(member.__code__) if used not in called]
+                called += [used for used in names_used(member.__code__) if used not in called]
 
     def matters(name: str, member: Any) -> bool:
         if isinstance(member, types.FunctionType):
@@ -302,8 +315,9 @@ def _is_library(definition: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _names_used(code: types.CodeType) -> tuple[str, ...]:
-    nested = [name for item in code.co_consts if isinstance(item, types.CodeType) for name in _names_used(item)]
+def names_used(code: types.CodeType) -> tuple[str, ...]:
+    """The globals and attributes that `code` names."""
+    nested = [name for item in code.co_consts if isinstance(item, types.CodeType) for name in names_used(item)]
     return tuple(dict.fromkeys([*code.co_names, *nested]))
 
 

@@ -1,5 +1,6 @@
 """The user's `f`, called on the solver's terms. This is the one place where it is differentiated."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
@@ -128,6 +129,26 @@ class EagerField:
         if probe := self._first_probe:
             self._first, self._first_probe = (self._result(t, y, probe[0]), probe[1]), None
 
+    @contextmanager
+    def trial_calls(self, written: list[Tensor]) -> Iterator[None]:
+        """The context of further probes after one that has `written` to these tensors, or changed variables.
+
+        If it ends with an error, what they did is undone. So an eager solve goes on as if it had made only the first.
+        """
+        closure, first, counts = self.guard.closure, self._first_probe, (copy.copy(self.usage), self.function.calls)
+        after = self.guard.take_snapshot() if closure.first_change() else None
+        copies = [x.detach().clone() for x in written]
+        try:
+            yield
+        except Exception:
+            if after and self.function.calls > counts[1]:
+                after.rewind()
+            for x, values in zip(written, copies, strict=True):
+                x.data.copy_(values)
+            self.guard.closure, self._first_probe, self.function.calls = closure, first, counts[1]
+            vars(self.usage).update(vars(counts[0]))
+            raise
+
     def dry_run(self, t: Tensor, y: Tensor, mode: Mode, tracing: Tracing) -> list[Tensor]:
         """Call `f` as `probe` would, but learn nothing from it."""
         self.guard.before_first_call()
@@ -207,13 +228,9 @@ class EagerField:
 
     def under_autograd(self, t: Tensor, y: Tensor, function: FlatFunction | None = None) -> Tensor:
         """The slope, with its autograd history. `function` is another view of the same `f`."""
-        return self.without_copies(t, y.clone(), function).clone()
-
-    def without_copies(self, t: Tensor, y: Tensor, function: FlatFunction | None = None) -> Tensor:
-        """`under_autograd` for a `y` that `f` may spoil. The next call of `f` may overwrite the slope."""
         self.usage.slopes += 1
         if self.watch.has_looked or self.probed or not self.watch.options.finds:
-            return (function or self.function)(t, y)
+            return (function or self.function)(t, y.clone()).clone()
         with Watcher() as watcher:
             slope = self.function(t, y.clone()).clone()
         self.watch.look(watcher, t, y, slope, lambda t, y: self.function(t, y.clone()))

@@ -1,15 +1,15 @@
 """The user's `f` as a function of the state matrix, with validation of its result."""
 
-import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from odeadjoint.core.call_site import site_of
 from odeadjoint.core.counters import EvaluationCounters
 from odeadjoint.core.effects import Draws
 from odeadjoint.core.interrupts import interruptible
@@ -20,8 +20,6 @@ from odeadjoint.core.switches.table import Switches
 from odeadjoint.core.switches.watch import SwitchOptions, SwitchWatch
 from odeadjoint.core.torch_private import version
 from odeadjoint.core.value_reads import Path, on_every_path
-
-_serials: dict[int, object] = {}
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
@@ -34,33 +32,6 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
 def autocast_off(device: torch.device) -> Any:
     """Return a context that disables autocast, for the solver's own arithmetic."""
     return nullcontext() if autocast_dtype(device) is None else torch.autocast(device.type, enabled=False)
-
-
-def site_of(f: Callable[..., Any]) -> Hashable:
-    """A key for `f`. It is the same for a lambda or a method that is made anew in each call around the same modules."""
-    if not hasattr(f, "__code__"):
-        return _serial_of(f)
-    return f.__code__, *[_serial_of(x) for x in owners_of(f) if isinstance(x, torch.nn.Module)]
-
-
-def _serial_of(x: Any) -> Hashable:
-    """Unlike its id, this key does not pass to a later object, if `x` allows weak references."""
-    if (serial := _serials.get(key := id(x))) is None:
-        try:
-            weakref.finalize(x, _serials.pop, key, None).atexit = False
-        except TypeError:
-            return key
-        serial = _serials.setdefault(key, object())
-    return serial
-
-
-def owners_of(f: Callable[..., Any]) -> list[Any]:
-    """The object of a method, and what a function closes over."""
-    owners = [f.__self__] if hasattr(f, "__self__") else []
-    for cell in getattr(f, "__closure__", None) or ():
-        with suppress(ValueError):  # a name that is not yet bound
-            owners.append(cell.cell_contents)
-    return owners
 
 
 # Wraps `f` for calling, while `f` itself stays the subject of every inspection.

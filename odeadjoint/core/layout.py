@@ -56,7 +56,7 @@ class Layout:
         """Times of shape (rows, 1) as the user's functions get them. A wider row, from a `Drive`, stays as it is."""
         if t.ndim == 2 and t.shape[1] > 1:
             return t
-        time = t.reshape((self.rows,) if self.per_sample else ())
+        time = t.reshape(self.rows) if self.per_sample else t.reshape(()) if t.ndim else t
         return time if time.dtype == self.time_dtype else time.to(self.time_dtype)
 
     def split(self, tree: Any, name: str) -> list[Any]:

@@ -53,7 +53,11 @@ class CallSite:
     def observe(self, shape: Hashable, guard: Guard, trace: FieldTrace | None) -> None:
         """Note a solve with this `trace`. None says that its guard has failed."""
         last, _ = self._guards.get(shape) or (None, False)
-        self._guards.put(shape, (guard, bool(last and trace and last.matches(trace))))
+        if has_repeated := bool(last and trace and last.matches(trace)):
+            assert last is not None and trace is not None
+            last.note_tensors(trace.constants)
+            guard.keeps_tensors = last.keeps_tensors
+        self._guards.put(shape, (guard, has_repeated))
 
     def expect(self, shape: Hashable, guard: Guard) -> None:
         self._guards.put(shape, (guard, True))

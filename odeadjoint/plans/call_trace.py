@@ -7,6 +7,7 @@ What a function mode cannot see, such as TorchScript, returns tensors that no ca
 import types
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -50,6 +51,7 @@ class CallTrace(TorchFunctionMode):
         self.is_complete = True
         self._made: list[Tensor] = []
         self._numbers: dict[int, int] = {}  # the places in `tensors`, by id
+        self._seen_writes = 0  # as of the latest call, while there is nothing to expect
         hooks = hooks_registered()
         try:
             self._t, self._y, self._flatten = field.watch.widened(t), y, field.function.flatten
@@ -58,7 +60,12 @@ class CallTrace(TorchFunctionMode):
             self.is_complete = False
             return
         is_pure = hooks_registered() == hooks and field.guard.closure.first_change() is None
-        self.is_complete &= is_pure and not any(map(version, self._made[len(self.inputs) :]))
+        self.writes = self._writes()
+        self.is_complete &= is_pure and (expected is not None or self.writes == self._seen_writes)
+
+    def _writes(self) -> int:
+        """Count the in-place operators on its results. Unlike other code that it cannot see, they make no tensor."""
+        return sum(map(version, self._made))
 
     def spot_check(self) -> Evaluation | None:
         """Return the evaluation that a complete call has made."""
@@ -67,17 +74,15 @@ class CallTrace(TorchFunctionMode):
     def _evaluation(self, slopes: list[Tensor]) -> Evaluation:
         return Evaluation(self._t, self._y, self._flatten([x.detach() for x in slopes]))
 
-    def is_sound_for(self, constants: list[Tensor]) -> bool:
-        """Whether any change to a trace with these constants would show in a call trace."""
+    def is_sound(self) -> bool:
+        """Whether it has seen inside every call. Another library's function may hand itself to the mode."""
         functions = [x for x in self.entries if isinstance(x, types.FunctionType)]
-        # Another library's function may hand itself to the mode, which then does not see inside it.
-        is_visible = self.is_complete and all(x.__module__.split(".")[0] == "torch" for x in functions)
-        # A property such as `.grad` returns a tensor that looks new, so a change to it would not show.
-        return is_visible and {*map(id, constants)} <= {*map(id, self.captured)}
+        return self.is_complete and all(x.__module__.split(".")[0] == "torch" for x in functions)
 
     def _given(self, inputs: list[Tensor]) -> "CallTrace":
         self.inputs = inputs
         self._define(inputs)
+        del self._made[len(self._made) - len(inputs) :]
         return self
 
     def __torch_function__(self, func: Any, kinds: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -89,9 +94,11 @@ class CallTrace(TorchFunctionMode):
         if self._expected and self.entries[start:] != self._expected[start : len(self.entries)]:
             self.is_complete = False
             raise _Departed
+        self.is_complete &= self._expected is not None or self._writes() == self._seen_writes
         result = self._result(func, args, kwargs)
         self.calls.append(FunctionCall(func, args, kwargs, is_grad_enabled, result))
         self._define(result if isinstance(result, tuple | list) else (result,))
+        self._seen_writes = 0 if self._expected else self._writes()
         return result
 
     def _result(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -119,7 +126,7 @@ class CallTrace(TorchFunctionMode):
                 entries += (kind, numbers[id(x)])
             elif kind in _PLAIN:
                 entries += (kind, x)
-            elif kind is float:
+            elif kind is float or isinstance(x, (complex, np.number)):
                 entries += (kind, repr(x))  # which tells the two zeros apart, and makes NaN equal to itself
             elif kind in (tuple, list, torch.Size, slice):
                 entries.append(kind)

@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor
 
 from odeadjoint.core.field import EagerField
-from odeadjoint.core.frame import Function
 from odeadjoint.core.host import Array, upload
 from odeadjoint.core.vector_field import Mispredicted
 from odeadjoint.plans.batched import BatchedPlan
@@ -27,7 +26,6 @@ class HostLoops(BatchedPlan):
     name = "eager"
     is_asynchronous = False
     fallback_reason = ""
-    _raw: Function | None = None  # as in `FixedSteps`
 
     def __init__(self, f: Any, field: EagerField) -> None:
         self._f, self._field = f, field
@@ -39,7 +37,7 @@ class HostLoops(BatchedPlan):
     def advance(self, body: Body, inputs: Any, state: Any, burst: Burst) -> tuple[Any, Block]:
         block, try_step = _GrowingBlock(inputs, burst), self.bind(body)
         if self.name == "eager" and min(burst.steps, burst.attempts) > 1 and has_known_times(body, state):
-            steps = FixedSteps(body, self._f, self._raw, inputs, state, min(burst.steps, burst.attempts))  # type: ignore[arg-type]
+            steps = FixedSteps(body, self._f, inputs, state, min(burst.steps, burst.attempts))  # type: ignore[arg-type]
             for record, report, size in zip(steps, steps.reports, steps.reports[:, 2, 0].tolist(), strict=False):
                 self.confirm()
                 block.add(report, record, size > 0)
@@ -148,7 +146,6 @@ class AutogradPlan(HostLoops):
 
     def __init__(self, field: EagerField) -> None:
         super().__init__(field.under_autograd, field)
-        self._raw = field.without_copies
 
     def reevaluating(self) -> AbstractContextManager[None]:
         return nullcontext()

@@ -4,7 +4,7 @@ import copy
 import weakref
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -34,8 +34,27 @@ class CompiledField(Protocol):
         """Raises `CannotCompile` if the engine does not suit so many."""
 
 
+class Checked(NamedTuple):
+    """A call of `f` that has passed its guard."""
+
+    constants: list[Tensor]
+    skipped: SkippingCallTrace | None  # if it computed nothing, which leaves the field without a spot check
+
+
+class _Places(NamedTuple):
+    """What the tensors are that a call trace has captured, by their positions, and its count of writes."""
+
+    constants: list[int | Tensor]  # or the tensor itself, if `f` makes it from the numbers in its calls
+    counters: list[tuple[int, float]]
+    writes: int
+    unexplained: list[tuple[int, weakref.ref[Tensor]]]  # perhaps made by code that it cannot see, unless they stay
+
+
 class Guard:
-    """What a trace found out about `f`, and which compiled field it led to. It keeps no tensor alive."""
+    """What a trace found out about `f`, and which compiled field it led to. It keeps no model's tensor alive.
+
+    `f` may read other tensors in each solve, if they are alike. A solve can then start only after the check.
+    """
 
     def __init__(
         self, compiled: CompiledField, trace: FieldTrace, field: EagerField, reason: str, budget: Budget
@@ -45,17 +64,26 @@ class Guard:
         self._kinds, self._parameters = _kinds(trace.constants), trace.parameters
         self._time_dtype, self._inner_dtype = field.time_dtype if field.reads_time else None, trace.inner_dtype
         self._switches = field.watch.table and field.watch.table.copy(), field.watch.has_kinks
-        counters, self._has_branches = field.function.counters, trace.has_branches
-        self._counters, self._tensor_counters = counters.places, [(weakref.ref(x), n) for x, n in counters.tensors]
+        self._counters, self._has_branches = field.function.counters.places, trace.has_branches
+        self.keeps_tensors = True  # whether `f` has always read the same ones
         self._resized: CompiledField | None = None  # which no cache keeps alive
         self.entries: list[Any] | None = None  # of a call trace that agreed with a trace
-        self._captured: list[weakref.ref[Tensor]] = []
+        self._places = _Places([], [], 0, [])
         self._stand_ins: StandIns | None = None
         self._tries_call_traces: bool | None = None  # unknown until a trace has been asked
 
     @property
     def has_parameters(self) -> bool:
         return bool(self._parameters)
+
+    @property
+    def compiled(self) -> CompiledField | None:
+        return self._compiled()
+
+    @property
+    def is_obsolete(self) -> bool:
+        """Whether its compiled field or its model has gone."""
+        return self.target() is None if self.keeps_tensors else self.compiled is None
 
     @property
     def is_resized(self) -> bool:
@@ -66,6 +94,8 @@ class Guard:
         if not (self._tries_call_traces and other._tries_call_traces):
             return False
         is_plain = self._switches[0] is None and self._kinds == other._kinds  # switches have slots for each row
+        literals = [[x for x in guard._places.constants if isinstance(x, Tensor)] for guard in (self, other)]
+        is_plain = is_plain and all(map(Tensor.equal, *literals))
         return bool(is_plain and compiled and theirs and compiled.differs_only_in_rows(theirs))
 
     def resized(self, rows: int, entries: list[Any]) -> "Guard | None":
@@ -82,7 +112,7 @@ class Guard:
         return twin
 
     def target(self) -> tuple[CompiledField, list[Tensor]] | None:
-        """The compiled field and the tensors that `f` read, if they are all alive and still fit it."""
+        """The compiled field and the tensors that `f` last read, if they are all alive and still fit it."""
         compiled, constants = self._compiled(), [x for ref in self._constants if (x := ref()) is not None]
         return (compiled, constants) if compiled and self.accepts(constants) else None
 
@@ -91,7 +121,11 @@ class Guard:
         return _kinds(constants) == self._kinds
 
     def matches(self, trace: FieldTrace) -> bool:
-        return trace.signature == self._signature and _are_same(self._constants, trace.constants)
+        return trace.signature == self._signature
+
+    def note_tensors(self, constants: list[Tensor]) -> None:
+        if not _are_same(self._constants, constants):
+            self._constants, self.keeps_tensors = [weakref.ref(x) for x in constants], False
 
     def plan(
         self, compiled: CompiledField, constants: list[Tensor], field: EagerField, check: Callable[[], None] | None
@@ -109,52 +143,73 @@ class Guard:
         """Give `field` what a trace would find, in place of one."""
         field.assume([constants[position] for position in self._parameters], constants, self._time_dtype, spot_check)
 
-    def check(
-        self, field: EagerField, constants: list[Tensor], times: Tensor, y0: Tensor, may_skip: bool = False
-    ) -> CallTrace | FieldTrace | None:
-        """Call `f`, and return a record of that if it does the same with the same tensors. `field` then has those.
-
-        With `may_skip`, the record may be a `SkippingCallTrace`, which leaves `field` without a spot check.
-        """
+    def check(self, field: EagerField, times: Tensor, y0: Tensor, may_skip: bool = False) -> Checked | None:
+        """Call `f`, and return None unless it does the same. If it does, `field` has its parameters."""
         if self._counters:
             field.function.counters.adopt(field.guard.closure, self._counters)
         calls = self._call_trace(field, times, y0, may_skip) if self._tries_call_traces else None
-        if calls and calls.is_complete and calls.entries == self.entries and _are_same(self._captured, calls.captured):
+        if calls and (constants := self._constants_of(calls)) is not None:
             # Skipped calls may have to be made later, where no path is forced and autocast is off.
             if may_skip and not (self._stand_ins or self._has_branches or self._inner_dtype or field.function.autocast):
                 self._stand_ins = StandIns(calls)
+            self.note_tensors(constants)
             self.trust(field, constants, calls.spot_check())
-            field.function.counters.tensors = [(x, n) for ref, n in self._tensor_counters if (x := ref()) is not None]
-            return calls
+            field.function.counters.tensors = [(calls.captured[place], n) for place, n in self._places.counters]
+            return Checked(constants, calls if isinstance(calls, SkippingCallTrace) else None)
         if isinstance(calls, SkippingCallTrace):
             self._stand_ins = None
             calls.fill_stand_ins()
         with suppress(CannotCompile):
             if self.matches(trace := FieldTrace(field, times[0], y0)):
-                self._learn(trace, calls, times[1])
-                return trace
+                trace.confirm_uploads(times[1].clone())
+                self._learn(trace, calls, field, times[1])
+                self.note_tensors(trace.constants)
+                return Checked(trace.constants, None)
         field.watch.forget()
         return None
+
+    def _constants_of(self, calls: CallTrace) -> list[Tensor] | None:
+        """The constants of the compiled field, if `calls` are the expected ones."""
+        writes = 0 if isinstance(calls, SkippingCallTrace) else self._places.writes
+        if not (calls.is_complete and calls.entries == self.entries and calls.writes == writes):
+            return None
+        constants = [calls.captured[x] if isinstance(x, int) else x for x in self._places.constants]
+        is_known = all(calls.captured[place] is ref() for place, ref in self._places.unexplained)
+        return constants if is_known and self.accepts(constants) else None
 
     def learn_call_trace(self, trace: FieldTrace, field: EagerField, times: Tensor, y0: Tensor) -> None:
         """Get ready at once to do without traces, which otherwise takes two more solves."""
         with suppress(CannotCompile):
-            self._learn(trace, None, times[1])
+            self._learn(trace, None, field, times[1])
             if self._tries_call_traces:
-                self._learn(trace, self._call_trace(field, times, y0), times[1])
+                self._learn(trace, self._call_trace(field, times, y0), field, times[1])
 
     def _call_trace(self, field: EagerField, times: Tensor, y0: Tensor, may_skip: bool = False) -> CallTrace:
         if may_skip and (stand_ins := self._stand_ins) and self.entries:
             return SkippingCallTrace(field, times[0], y0, self.entries, stand_ins)
         return CallTrace(field, times[0], y0, self.entries, self._has_branches)
 
-    def _learn(self, trace: FieldTrace, calls: CallTrace | None, other_time: Tensor) -> None:
+    def _learn(self, trace: FieldTrace, calls: CallTrace | None, field: EagerField, other_time: Tensor) -> None:
         if calls:
             # A call trace that fails although the trace is the same would fail again.
-            self._tries_call_traces = self.entries is None and calls.is_sound_for(trace.constants)
-            self.entries, self._captured = calls.entries, [weakref.ref(x) for x in calls.captured]
+            places = _places_in(calls, trace, field) if self.entries is None and calls.is_sound() else None
+            if places:
+                self._places, self.entries = places, calls.entries
+            self._tries_call_traces = places is not None
         elif self._tries_call_traces is None:
             self._tries_call_traces = trace.allows_call_traces(other_time.clone())
+
+
+def _places_in(calls: CallTrace, trace: FieldTrace, field: EagerField) -> _Places | None:
+    """None if `calls` has not captured all that the trace reads. What `.grad` returns looks new to it, for example."""
+    places, counters = {id(x): place for place, x in enumerate(calls.captured)}, field.function.counters.tensors
+    used = {id(x) for x in (*trace.constants, *(x for x, _ in counters))} - {*map(id, trace.uploads)}
+    if not used <= places.keys():
+        return None
+    known = used | field.guard.closure.tensor_names().keys()
+    unexplained = [(place, weakref.ref(x)) for place, x in enumerate(calls.captured) if id(x) not in known]
+    constants = [places.get(id(x), x) for x in trace.constants]
+    return _Places(constants, [(places[id(x)], n) for x, n in counters], calls.writes, unexplained)
 
 
 def _kinds(tensors: list[Tensor]) -> list[Hashable]:

@@ -184,14 +184,17 @@ def _compiled_plan(
 
 
 def _predicted_plan(site: CallSite, field: EagerField, times: Tensor, y0: Tensor) -> Selection | None:
-    """The plan for what this call site did the last two times. The host checks that after it has started."""
+    """The plan for what this call site did the last two times. If it can, the host checks that after the start."""
     shape = field.function.layout.signature
     if not site.has_seen(shape) and (resized := site.resizer.guard_for(field.function.layout)):
         site.expect(shape, resized)
-    if not ((guard := site.predict(shape)) and (target := guard.target())):
+    if not ((guard := site.predict(shape)) and (compiled := guard.compiled)):
         return None
-    check = partial(_check, guard, site, shape, field, target[1], times, y0)
-    return Selection(guard.plan(*target, field, check), guard.reason, guard)
+    check = partial(_check, guard, site, shape, field, times, y0)
+    if guard.keeps_tensors and (target := guard.target()):
+        return Selection(guard.plan(*target, field, partial(check, has_started=True)), guard.reason, guard)
+    guard.prime(field)
+    return Selection(compiled.plan(check(has_started=False), field, None), guard.reason, guard)
 
 
 def _traced_plan(
@@ -210,8 +213,8 @@ def _traced_plan(
         try:
             if is_new := (compiled := _cache.find(site, compiler, trace)) is None:
                 compiled = _cache.compile(site, compiler, trace, times[1].clone(), has_repeated)
-            elif trace.uses_host_values or is_prepared:
-                trace.repeated(times[1].clone())
+            else:
+                (trace.repeated if is_prepared else trace.confirm_uploads)(times[1].clone())
         except CannotCompile as refusal:
             refusals[compiler.name] = refusal.again()
             if isinstance(refusal, Deferred):  # a slower engine must not take what this one is waiting for
@@ -232,11 +235,13 @@ def _traced_plan(
 
 
 def _check(
-    guard: Guard, site: CallSite, shape: Hashable, field: EagerField, constants: list[Tensor], times: Tensor, y0: Tensor
-) -> None:
-    if not guard.check(field, constants, times, y0):
+    guard: Guard, site: CallSite, shape: Hashable, field: EagerField, times: Tensor, y0: Tensor, has_started: bool
+) -> Any:
+    """Return the constants of the solve, or raise `Mispredicted`."""
+    if not (checked := guard.check(field, times, y0)) or (has_started and not guard.keeps_tensors):
         site.observe(shape, guard, None)
         raise Mispredicted
+    return checked.constants
 
 
 def _note_refusal(site: CallSite, field: EagerField, refusal: CannotCompile | None) -> None:

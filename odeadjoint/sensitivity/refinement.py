@@ -102,7 +102,7 @@ class Refinement:
     def _check(self, found: Gradients, signs: Signs) -> tuple[Gradients, Estimate]:
         """The gradient itself if it is accurate. Otherwise, the finest that was taken."""
         estimate = latest = Estimate(math.inf, 0)
-        stalls = 0
+        stalls, spent = 0, None
         for count in range(_MOST_ROUNDS):
             coarser, level, before = self.tape, self._level, latest
             if not self._refine(signs, estimate):
@@ -120,25 +120,26 @@ class Refinement:
                 if count and self._level.is_rough(self._problem):
                     self._level = level  # which will do for later solves, at a fraction of the cost
                 return better, estimate
-            if held := self._with_kinks_held():
+            if not self._is_compiled and (held := self._with_kinks_held(self.tape, self._level)):
                 return held
+            spent = spent or ((self.tape, self._level) if self._level.is_spent(self._problem) else None)
             found, stalls = better, stalls + (latest.error > before.error / 3)
             # Unless wild steps have overflowed, this is f's own derivative or an overflowed loss.
             if not (signs.is_finite or last.is_finite) and not self._are_wild(signs):
                 return found, estimate._replace(error=math.nan)
             if stalls == self._most_stalls:
                 break
-        return found, estimate
+        # A compiled plan finds all its shorter steps cheaper than eager ones.
+        return (spent and self._with_kinks_held(*spent)) or (found, estimate)
 
     def _target_for_own_steps(self) -> float:
         """A state at rest crosses no kink, so kinks do not excuse the error of its steps."""
         return target_of(self._original, self._original.step_count, not self._first_signs.is_at_rest)
 
-    def _with_kinks_held(self) -> tuple[Gradients, Estimate] | None:
-        """The gradient on steps that end at the kinks of `f`, if it has few and that is all that it needs."""
-        tape, level, held = self.tape, self._level, Level(1 / self._problem.tightening, holds_kinks=True)
-        # A compiled plan finds shorter steps cheaper than eager ones, for as long as they help.
-        if not self._may_hold_kinks or (self._is_compiled and not level.is_spent(self._problem)):
+    def _with_kinks_held(self, tape: Tape, level: Level) -> tuple[Gradients, Estimate] | None:
+        """The gradient on steps that end at the kinks of `f`, if it has few and that is all that `tape` lacks."""
+        before, held = (self.tape, self._level), Level(1 / self._problem.tightening, holds_kinks=True)
+        if not self._may_hold_kinks:
             return None
         self._may_hold_kinks, budget = False, _MOST_FOR_KINKS * tape.step_count
         if self._take(held, budget):
@@ -147,7 +148,7 @@ class Refinement:
                 better, self._level = self._sweep(), held
                 if (estimate := self._estimate(found, better)).error <= self._target:
                     return better, estimate
-        self.tape, self._level = tape, level
+        self.tape, self._level = before
         return None
 
     def _refine(self, signs: Signs, estimate: Estimate) -> bool:

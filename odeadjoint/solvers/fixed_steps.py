@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from odeadjoint.core.errors import Status
-from odeadjoint.core.frame import Function
 from odeadjoint.core.host import Array, upload
 from odeadjoint.solvers import control
 from odeadjoint.solvers.bodies import State, TryStep
@@ -28,16 +27,10 @@ def has_known_times(body: Any, state: State) -> bool:
 
 
 class FixedSteps:
-    """Up to `count` steps from `state`, the same as `body` would take. They end before one that is not finite.
+    """Up to `count` steps from `state`, the same as `body` would take. They end before one that is not finite."""
 
-    `raw` is the field without its copies of the state and the slope, if it has such a form. Most stages need neither.
-    """
-
-    def __init__(
-        self, body: TryStep, field: Any, raw: Function | None, inputs: SegmentInputs, state: State, count: int
-    ) -> None:
-        self._body, self._field, self._raw, self._inputs, self._start = body, field, raw, inputs, state
-        self._lasting = _lasting_slopes(body)
+    def __init__(self, body: TryStep, field: Any, inputs: SegmentInputs, state: State, count: int) -> None:
+        self._body, self._field, self._inputs, self._start = body, field, inputs, state
         self.reports, self._ends, self._direction = _plan(inputs, state, count)
         self._keeps_activations = body.system == Forward(keep_activations=True)
         self._taken, self._y, self._slope = 0, state.y, state.slope
@@ -61,10 +54,6 @@ class FixedSteps:
             )
 
     def _slope_at(self, times: list[Tensor], activations: list[Any], stage: int, y: Tensor) -> Tensor:
-        if self._raw:
-            is_state = y is self._y or stage == self._body.scheme.tableau._solution_stage
-            slope = self._raw(times[stage], y.clone() if is_state else y)
-            return slope.clone() if self._lasting[stage] else slope
         if not self._keeps_activations:
             return self._field(times[stage], y)
         slope, activations[stage] = self._field.linearize(times[stage], y)
@@ -80,14 +69,6 @@ class FixedSteps:
         state = self._start._replace(y=self._y, slope=self._slope, clock=Clock(high, low))
         count = None if state.step_times_passed is None else state.step_times_passed + passed
         return state._replace(status=status, steps=steps, attempts=attempts, step_times_passed=count)
-
-
-def _lasting_slopes(body: TryStep) -> list[bool]:
-    """Return for each stage whether its slope is still needed after the next call of `f`."""
-    tableau = body.scheme.tableau
-    last, needs_all = len(tableau.b) - 1, body.gives_stages or body.scheme.checks_finite
-    is_summed = [i < last and any(row[i] for row in (*tableau.a[i + 2 :], tableau.b)) for i in range(last + 1)]
-    return [x or (needs_all and i < last) or i == tableau._solution_stage for i, x in enumerate(is_summed)]
 
 
 def _plan(inputs: SegmentInputs, state: State, count: int) -> tuple[Array, list[tuple[Any, int]], Any]:

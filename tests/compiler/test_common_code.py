@@ -77,6 +77,80 @@ def test_a_tensor_that_f_adds_to_and_reads_is_no_counter():
         oa.solve(lambda t, y: -y * count.add_(1).clamp(max=1), torch.ones(2), [0, 1], engine="fused")
 
 
+@pytest.mark.parametrize("holder", ["number", "tensor", "array", "iterator"])
+def test_an_attempt_to_compile_leaves_a_position_that_f_reads_alone(holder):
+    """Each Euler step takes the next input."""
+    inputs, state = torch.arange(20.0), {}
+
+    def f(t, y):
+        if holder == "iterator":
+            return next(state["k"]) + 0 * y
+        state["k"] += 1
+        return inputs[state["k"] - 1] + 0 * y
+
+    starts = {
+        "number": int,
+        "tensor": lambda: torch.tensor(0),
+        "array": lambda: np.array(0),
+        "iterator": inputs.__iter__,
+    }
+    oa.clear_graph_cache()
+    with pytest.warns(oa.PerformanceWarning):
+        for _ in range(4):
+            state["k"] = starts[holder]()
+            assert_near(oa.solve(f, torch.zeros(1), [0, 1], method="euler", dt=0.1).ys[1], [4.5])
+
+
+def test_counters_beside_a_branch_on_time(native):
+    model = Counted().to(native.device)
+
+    def f(t, y):
+        model.nfe += 1
+        model.evaluations += 1
+        return -2 * y if t > 0.5 else -y
+
+    for _ in range(6):
+        model.nfe = int(model.evaluations.zero_())
+        solution = native.solve(f, native.tensor([1.0]), [0, 1])
+        assert model.nfe == model.evaluations == solution.stats.f_evals
+    assert_near(solution.ys[1], [math.exp(-1.5)])
+
+
+@pytest.mark.parametrize(("is_late", "end", "expected"), [(False, 0.5, 2), (False, 1, 3), (True, 0.5, 0), (True, 1, 1)])
+def test_a_counter_on_one_branch_counts_only_that(is_late, end, expected):
+    count = torch.tensor(0)
+
+    def f(t, y):
+        if bool(t > 0.5) == is_late:
+            count.add_(1)
+        return -y
+
+    for engine in ("eager", "auto", "auto"):
+        count.zero_()
+        oa.solve(f, torch.ones(1), [0, end], method="euler", dt=0.25, engine=engine)
+        assert count == expected
+
+
+def test_a_tensor_counter_in_a_solve_that_checks_its_scale():
+    count = torch.tensor(0)
+    solution = oa.solve(lambda t, y: (count.add_(1), -y)[1], torch.tensor([1.0, 1e-9]), [0, 1], engine="eager")
+    assert_near(solution.ys[1, 1] * 1e9, 1 / math.e)
+
+
+def test_noise_that_the_first_call_draws_and_keeps(fused):
+    noise, y0 = {"e": None}, fused.tensor([1.0, 2.0])
+
+    def f(t, y):
+        if noise["e"] is None:
+            noise["e"] = torch.rand_like(y)
+        return -noise["e"] * y
+
+    for seed in range(7):
+        noise["e"], _ = None, torch.manual_seed(seed)
+        ys, _ = fused.solve(f, y0, [0, 1]).ys, torch.manual_seed(seed)
+        assert_near(ys[1], (y0 * (-torch.rand_like(y0)).exp()).cpu())
+
+
 def interpolating(knots, u):
     def f(t, y):
         k = torch.searchsorted(knots, t.detach().contiguous()).clamp(1, len(knots) - 1)
@@ -154,6 +228,25 @@ def test_a_branch_at_a_time_that_is_trained(native):
     onset = native.leaf(0.6, torch.float64)
     ys = native.solve(lambda t, y: -y if t > onset else 0 * y, native.tensor([1.0], torch.float64), [0, 1]).ys
     assert_near(torch.autograd.grad(ys[1, 0], onset)[0], math.exp(-0.4), 1e-6)
+
+
+def test_a_window_between_trained_times_gives_no_warning(native):
+    edges = native.leaf([0.4, 0.9], torch.float64)
+    for solve in (oa.solve, native.solve):
+        ys = solve(lambda t, y: 1 + 0 * y if edges[0] <= t < edges[1] else 0 * y, edges.new_zeros(1), [0, 2]).ys
+        assert_near(torch.autograd.grad(ys[1, 0], edges)[0], [-1, 1], 1e-6)
+
+
+def test_constants_that_are_not_finite_matter_only_on_a_branch_that_is_taken(native):
+    volume, k, duration, y0 = native.leaf(10.0), native.leaf(0.0), native.tensor(0.0), native.leaf([1.0])
+
+    def f(t, y):
+        return 100 / duration / volume + y * (k - 1).log() if t < duration else -y / volume
+
+    gradients = torch.autograd.grad(native.solve(f, y0, [0, 2]).ys[1, 0], [volume, k, y0])
+    assert_near(torch.stack([x.sum() for x in gradients]), [0.02 * math.exp(-0.2), 0, math.exp(-0.2)])
+    ys = native.solve(lambda t, y: k.sqrt() * y if t < 1 else -y, y0, [0, 2], dt=0.25).ys
+    assert not torch.autograd.grad(ys[1, 0], k)[0].isfinite()
 
 
 def test_a_change_on_a_later_branch_is_noticed(fused):

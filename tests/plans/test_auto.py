@@ -3,29 +3,116 @@
 import math
 import warnings
 
+import numpy as np
 import pytest
 import torch
-from support.helpers import Network, assert_like_eager, assert_near, check_decay, decay, results, sources_built
+from support.helpers import Decay, Network, assert_like_eager, assert_near, check_decay, decay, results, sources_built
 from torch import nn
 
 import odeadjoint as oa
 from odeadjoint.api import default_engine
+from odeadjoint.compiler.tracing.field_trace import FieldTrace
 from odeadjoint.plans import selection
 
 
 def test_new_batch_sizes_need_no_trace(auto, monkeypatch):
     f, traced, trace = Network().to(auto.device, torch.float64), [], selection.FieldTrace
     monkeypatch.setattr(selection, "FieldTrace", lambda *x: traced.append(x[2].numel() // 3) or trace(*x))
-    for rows in [*range(20, 30), 5, 3, 24, 24, 24, 1]:
+    for rows in [*range(20, 30), 5, 4, 25, 25, 25, 1]:
         y0, t = auto.leaf(torch.randn(rows, 3), torch.float64), auto.leaf([0, 0.3 + rows / 50], torch.float64)
         assert_like_eager(f, y0, t if rows == 5 else t.detach(), [*f.parameters(), *[t][: rows == 5]], 1e-6, "auto")
-    assert traced == [20, 21, 22, 1]
+    assert traced == [20, 21, 22, 24, 1]  # 24 is also the width of a layer
 
 
 def test_a_field_that_uses_the_batch_size_is_right_for_each(auto):
     for rows in [*range(20, 26), 3]:
         ys = auto.solve(lambda t, y: -y / len(y) * 50, auto.tensor([[1.0]] * rows), [0, 1], rtol=1e-6).ys
         assert_near(ys[1], [[math.exp(-50 / rows)]] * rows, 1e-2)
+
+
+def test_a_batch_as_long_as_another_dimension_is_traced(auto):
+    """Without `dim`, `cross` takes the first dimension of size three."""
+    inertia = auto.tensor([1, 2, 3], torch.float64)
+    for rows in (5, 7, 9, 11, 3, 3):
+        y0 = auto.leaf(torch.randn(rows, 3), torch.float64)
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            assert_like_eager(lambda t, y: torch.cross(inertia * y, y), y0, [0, 0.5], [], 1e-6, "auto")
+
+
+def test_a_literal_that_follows_the_batch_size(auto):
+    for rows in range(20, 26):
+        ys = auto.solve(lambda t, y: y.new_tensor(len(y)) + 0 * y, auto.tensor([[0.0]] * rows), [0, 1]).ys
+        assert_near(ys[1], [[rows]] * rows)
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """Has one entry for each trace of `f`."""
+    made, start = [], FieldTrace.__init__
+    monkeypatch.setattr(FieldTrace, "__init__", lambda *x: made.append(None) or start(*x))
+    return made
+
+
+class Conditioned(nn.Module):
+    """A wrapper that is made anew for each batch, as torchcde's is."""
+
+    def __init__(self, decay, rates):
+        super().__init__()
+        self.decay, self.rates = decay, rates
+
+    def forward(self, t, y):
+        return self.rates * self.decay(t, y)
+
+
+@pytest.mark.parametrize("stops", [None, [0.5]], ids=["short way", "ordinary way"])
+def test_new_tensors_in_each_solve_need_no_trace(auto, traces, stops):
+    decay, y0 = Decay().to(auto.device), auto.tensor([1.0, 2.0])
+    for number in range(12):
+        del traces[: len(traces) * (number < 9)]
+        code = auto.leaf(torch.rand(2))
+        ys = auto.solve(Conditioned(decay, 2 * code), y0, [0, 1], stops=stops).ys
+        expected = (y0 * (-2 * code).exp()).detach().cpu()
+        assert_near(ys[1], expected)
+        assert_near(torch.autograd.grad(ys[1].sum(), code)[0], -2 * expected)
+    assert not traces
+
+
+def test_assignments_and_literals_need_no_trace_until_they_change(auto, traces):
+    settings = {"rate": 3.0}
+
+    def f(t, y):
+        slope = torch.zeros_like(y)
+        slope[:, 0], slope[:, 1] = settings["rate"], y[:, 0]
+        return torch.relu_(slope) * y.new_tensor([1.0, 2.0]) * np.sqrt(4.0)
+
+    for number, rate in enumerate([3.0] * 10 + [5.0] * 3):
+        settings["rate"], before = rate, len(traces)
+        assert_near(auto.solve(f, auto.tensor([[0.0, 0.0]]), [0, 1]).ys[1], [[2 * rate, 4 * rate]])
+        assert number not in (8, 9) or len(traces) == before
+
+
+def test_an_array_that_f_converts_is_read_in_each_solve(auto):
+    rates = np.ones(600, dtype=np.float32)
+    for number in range(9):
+        rates[0] = 1 + (number > 6)
+        ys = auto.solve(lambda t, y: -torch.from_numpy(rates)[:1].to(y) * y, auto.tensor([1.0]), [0, 1]).ys
+        assert_near(ys[1], [math.exp(-rates[0])])
+
+
+def test_an_index_on_the_host_is_read_in_each_solve(accelerated):
+    table, k = accelerated.tensor([1.0, 2.0]), torch.tensor(0)
+    for number in range(9):
+        k.fill_(number > 6)
+        assert_near(oa.solve(lambda t, y: table[k] + 0 * y, table[:1] * 0, [0, 1]).ys[1], [1 + int(k)])
+
+
+def test_a_new_network_behind_the_same_lambda_compiles_at_once(auto):
+    scope = {}
+    f = eval("lambda t, y: net(y)", scope)  # as in a script, where `net` is a global
+    for width in (2, 3):
+        scope["net"] = nn.Linear(width, width).to(auto.device)
+        engines = [auto.solve(f, auto.tensor([1.0] * width), [0, 0.1]).stats.engine for _ in range(2)]
+        assert engines[1] == "fused"
 
 
 def test_a_new_number_needs_no_new_kernels(auto):

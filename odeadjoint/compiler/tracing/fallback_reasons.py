@@ -26,7 +26,9 @@ READS_A_VALUE = "reads the value of a tensor in Python, by .item() or a branch o
 WRITES_OUTSIDE = "writes to a tensor that outlives the call"
 SIDE_EFFECT = "has a side effect"
 DIFFERS = "does not do the same in every call"
+TOO_MANY_PATHS = "has too many ways through its branches on time"
 _REWRITES = {  # by how a reason starts
+    TOO_MANY_PATHS: "Use torch.where, or a table with searchsorted",
     MOVES_A_TENSOR: "Keep every tensor on the device of y0",
     READS_A_VALUE: "Use torch.where for a branch on the state, torch's functions for arithmetic, and u[k] with a 0-dim "
     "tensor k for a table",

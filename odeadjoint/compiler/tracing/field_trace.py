@@ -1,7 +1,6 @@
 """Tracing `f` and its vector-Jacobian product, and proving that the trace stands for them."""
 
 import copy
-import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -14,6 +13,7 @@ from odeadjoint.compiler.tracing.fallback_reasons import (
     DIFFERS,
     READS_A_VALUE,
     SIDE_EFFECT,
+    TOO_MANY_PATHS,
     WRITES_OUTSIDE,
     EscapeWatcher,
     rewrite_for,
@@ -30,6 +30,7 @@ from odeadjoint.core.flat_function import Tracing
 from odeadjoint.core.host import fixed_noise
 from odeadjoint.core.isolation import isolated
 from odeadjoint.core.switches.sites import Site
+from odeadjoint.core.torch_private import storage_id
 from odeadjoint.core.value_reads import MOST_PATHS, TooManyPaths
 
 Fill = Callable[[Tensor], Tensor]  # makes a cotangent like its argument
@@ -72,6 +73,7 @@ class FieldTrace:
         self, field: EagerField, t: Tensor, y: Tensor, fill: Fill = torch.ones_like, like: "FieldTrace | None" = None
     ) -> None:
         self._field, self._fill, self.takes_every_path = field, fill, bool(like and like.takes_every_path)
+        self._counted: list[tuple[Tensor, float]] = like._counted if like else []  # by one path
         try:
             slope, activations = self._record_forward(t, y)
         except CannotCompile:
@@ -86,47 +88,73 @@ class FieldTrace:
         self._verdict: tuple[Program, list[Tensor]] | CannotCompile | None = None
         has_backward = field.differentiable or field.needs_jacobian
         self._activations = activations if has_backward else None
-        self._whole = (field.custom_backward or self._recorder.uploads > 0) if like is None else like._whole
+        self._whole = (field.custom_backward or bool(self._recorder.uploads)) if like is None else like._whole
         if self._whole:
             self._record_backward()
-        self._require_replayable()
+            self._require_replayable()
         recorded, self.parameters = self._recorder.signature(self.outputs), self._recorder.positions(field.parameters)
         self.signature: Hashable = (recorded, has_backward, self.parameters, self.has_terms)
         self.constants = list(self._recorder.constants)
-        # Equal signatures say nothing about how such values come about, so `repeated` must vouch for them each time.
-        self.uses_host_values = self._recorder.uploads > 0
+        self.uploads = list(self._recorder.uploads)
 
     def _record_forward(self, t: Tensor, y: Tensor) -> tuple[Tensor, Any]:
-        """Record `f` as it is, and again if it has turned out to count its calls, or to read only what it need not."""
-        field, counters = self._field, self._field.function.counters
-        result, changes = self._record_call(t, y), field.guard.closure.changed_numbers()
-        lifts = self._recorder.fallback_reason == READS_A_VALUE and not self.takes_every_path
-        lifts = lifts and may_avoid_reads(self._recorder.calls, y)
-        if lifts or (changes and not self._recorder.fallback_reason):
-            counters.adopt(field.guard.closure, self._counters_among(changes, t, y) if changes else [])
-            self._require_no_side_effect()
-            self.takes_every_path |= lifts
-            if lifts and field.watch.slots:  # other paths may have further switches
-                with self._tracing():
-                    field.watch.survey(
-                        lambda t, y: field.probe(t, y, partial(SpeculativeRecorder, [], y.device))[1], t, y
-                    )
-            result = self._record_call(t, y)
-        counters.tensors = self._recorder.counters
+        """Record `f` as it is, and again if it sets something up, counts its calls, or reads what it need not."""
+        field, closure = self._field, self._field.guard.closure
+        if name := closure.iterator():
+            raise _refusal(f"{SIDE_EFFECT}: it advances `{name}`")
+        result = self._record_call(t, y)
+        with field.trial_calls(self._recorder.outside_writes()):
+            if closure.first_change(of_numbers=False) and not closure.has_grown():  # perhaps noise that it keeps
+                field.function.counters.forget(closure)
+                field.guard.closure = field.guard.take_snapshot()
+                result = self._record_call(t, y)
+            result = self._record_as_compiled(t, y) or result
+            self._require_replayable()
+            field.function.counters.tensors = self._tensor_counters()
         return result
 
+    def _record_as_compiled(self, t: Tensor, y: Tensor) -> tuple[Tensor, Any] | None:
+        """Record `f` again with its counters watched and all its paths taken, if it has either."""
+        field, closure = self._field, self._field.guard.closure
+        lifts = self._recorder.fallback_reason == READS_A_VALUE and not self.takes_every_path
+        lifts, changes = lifts and may_avoid_reads(self._recorder.calls, y), closure.changed_numbers()
+        if closure.first_change(of_numbers=False) or not (lifts or (changes and not self._recorder.fallback_reason)):
+            return None
+        if changes:
+            field.function.counters.adopt(closure, self._counters_among(changes, t, y))
+        self._require_no_side_effect()
+        if lifts:
+            self.takes_every_path, self._counted = True, self._recorder.counters()
+        if lifts and field.watch.slots:  # other paths may have further switches
+            with self._tracing():
+                field.watch.survey(lambda t, y: field.probe(t, y, partial(self._new_recorder, [], y))[1], t, y)
+        return self._record_call(t, y)
+
     def _counters_among(self, changes: dict[Any, float], t: Tensor, y: Tensor) -> list[Any]:
-        """The numbers that a second call changes as much again. Another thread may have changed the rest."""
+        """The numbers that a second call changes again. Another thread may have changed the rest."""
         self._record_call(t, y)
         again = self._field.guard.closure.changed_numbers()
-        return [place for place, change in changes.items() if math.isclose(again.get(place, 0), 2 * change)]
+        return [place for place, change in changes.items() if again.get(place) != change]
+
+    def _tensor_counters(self) -> list[tuple[Tensor, float]]:
+        """Each tensor that one evaluation adds to, with the number. Every path must add the same."""
+        found = self._recorder.counters()
+        one_path = found[: len(self._counted)] if self._paths else found
+        if _increments(found) != _increments(one_path) * (len(self._paths) or 1):
+            raise _refusal(WRITES_OUTSIDE)
+        return one_path
+
+    def _new_recorder(self, inputs: list[Tensor], y: Tensor) -> Recorder:
+        if self.takes_every_path:
+            return SpeculativeRecorder(inputs, y.device, [x for x, _ in self._counted])
+        return Recorder(inputs, y.device)
 
     def _record_call(self, t: Tensor, y: Tensor) -> tuple[Tensor, Any]:
         field, self.slots = self._field, -1
         while self.slots != field.watch.slots:  # the first call may find switches, which the second then holds
             self.slots, wide = field.watch.slots, field.watch.widened(t)
             self.inputs = [wide, y, self._fill(y.new_empty(len(y), y.shape[1] + 2 * self.slots))]
-            recorder = partial(SpeculativeRecorder if self.takes_every_path else Recorder, self.inputs, y.device)
+            recorder = partial(self._new_recorder, self.inputs, y)
             with self._tracing():
                 self._recorder, slope, activations = field.probe(wide, y, recorder)
         self._paths, field.function.paths = field.function.paths, []
@@ -140,7 +168,7 @@ class FieldTrace:
             with field.function.traced(Tracing(self.takes_every_path)):
                 yield
         except TooManyPaths:
-            raise _refusal(f"{READS_A_VALUE}, and has over {MOST_PATHS} ways through such branches") from None
+            raise _refusal(f"{TOO_MANY_PATHS}: over {MOST_PATHS}") from None
         except (CounterRead, Exception) as error:
             if not (names or self.takes_every_path):
                 raise
@@ -208,9 +236,14 @@ class FieldTrace:
             raise _refusal(f"{DIFFERS}: it reads tensors with other values")
         return second
 
+    def confirm_uploads(self, other_time: Tensor) -> None:
+        """Equal signatures say nothing about how values from the host come about, so a second trace must agree."""
+        if self.uploads:
+            self.repeated(other_time)
+
     def allows_call_traces(self, other_time: Tensor) -> bool:
         """Whether a `CallTrace` would show all that `f` does, and would not be compiled along with it."""
-        if self._whole or self._recorder.mutates:
+        if self._field.custom_backward:
             return False
         if not isinstance(self._verdict, tuple):  # which has repeated it
             self.repeated(other_time)
@@ -235,12 +268,12 @@ class FieldTrace:
 
     def _verify(self, other_time: Tensor) -> tuple[Program, list[Tensor]]:
         second = self.repeated(other_time)
-        uploads = self._recorder.uploads
+        uploads = len(self._recorder.uploads)
         for trace in (self, second):
             trace._record_backward()
             trace._require_replayable()
         literals = self._recorder.constants[len(self.constants) :]
-        if len(literals) > self._recorder.uploads - uploads:
+        if len(literals) > len(self._recorder.uploads) - uploads:
             raise CannotCompile("the backward pass of f uses a tensor that its forward pass does not")
         if self._recorder.signature(self.outputs) != second._recorder.signature(second.outputs):
             raise self._unlike(second)
@@ -262,6 +295,10 @@ class FieldTrace:
         if paths:
             return without_mutation(partial(run_with_paths_masked, program, paths), inputs)
         return without_mutation(program.run, inputs) if self._recorder.mutates else program.simplified()
+
+
+def _increments(counters: list[tuple[Tensor, float]]) -> list[tuple[int, float]]:
+    return [(storage_id(x), n) for x, n in counters]
 
 
 def without_mutation(run: Callable[[Sequence[Tensor]], list[Any]], inputs: Sequence[Tensor]) -> Program:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from odeadjoint.compiler.operators import FILLS, UNINITIALIZED
-from odeadjoint.compiler.tracing.program import Program, Ref
+from odeadjoint.compiler.tracing.program import Op, Program, Ref
 from odeadjoint.core.discovery import OperatorCall
 from odeadjoint.core.host import select
 from odeadjoint.core.switches.operators import SCALAR_READS, plain_name
@@ -35,6 +35,7 @@ def run_with_paths_masked(program: Program, paths: list[tuple[Any, ...]], inputs
     """
     values: dict[Ref, Tensor] = dict(zip(program.inputs, inputs, strict=True))
     linear, conditions = {program.inputs[2]}, {ref: path[0] for path in paths for ref in path[1:]}
+    varying = set(program.inputs[:3])
 
     def factor(ref: Ref) -> Tensor:
         x = values[ref]
@@ -42,9 +43,32 @@ def run_with_paths_masked(program: Program, paths: list[tuple[Any, ...]], inputs
 
     for op in program.ops:
         is_linear = bool(linear.intersection(op.operands()))
-        values.update(op.call(factor if is_linear else values.__getitem__))
+        if is_linear and (constant := _constant_factor(op, varying, program)) is not None:
+            values[op.outputs()[0]] = _keeping_zeros(op, values, constant)
+        else:
+            values.update(op.call(factor if is_linear else values.__getitem__))
+        if varying.intersection(op.operands()):
+            varying.update(op.outputs())
         if is_linear:
             linear.update(op.outputs())
         elif op.name not in (*FILLS, *UNINITIALIZED):
             conditions.update({ref: conditions[x] for x in op.operands() if x in conditions for ref in op.outputs()})
     return [None if ref is None else values[ref] for ref in program.outputs]
+
+
+def _constant_factor(op: Op, varying: set[Ref], program: Program) -> Ref | None:
+    """Return the constant that `op` divides by, or the one computed from constants that it multiplies by."""
+    found = [x for x in op.operands() if x not in varying and program.metas[x].dtype.is_floating_point]
+    return found[0] if found and (op.name == "div" or (op.name == "mul" and found[0] not in program.inputs)) else None
+
+
+def _keeping_zeros(op: Op, values: dict[Ref, Tensor], constant: Ref) -> Tensor:
+    """Run a product or quotient whose factor may not be finite. A zero cotangent stays zero, and any other overflows.
+
+    A mask by the path would make the constant depend on time, and a parameter's gradient could not be summed first.
+    """
+    x = values[constant]
+    is_finite = (x.reciprocal() if op.name == "div" else x).abs() < torch.inf
+    ((_, result),) = op.call(lambda ref: select(is_finite, x, 1.0) if ref == constant else values[ref])
+    gain = torch.ones_like(x).masked_fill(~is_finite, torch.finfo(x.dtype).max)
+    return result * gain * gain * gain

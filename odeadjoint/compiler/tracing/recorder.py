@@ -17,7 +17,14 @@ from odeadjoint.compiler.tracing.fallback_reasons import (
 from odeadjoint.compiler.tracing.program import Meta, Op, Program, Ref, flatten, substitute
 from odeadjoint.core.discovery import OperatorCall, Watcher, tensors_in
 from odeadjoint.core.switches.sites import Site, user_site
-from odeadjoint.core.torch_private import Operator, is_zero_tangent, named_arguments, operator_name, written_arguments
+from odeadjoint.core.torch_private import (
+    Operator,
+    is_zero_tangent,
+    named_arguments,
+    operator_name,
+    writes_in_place,
+    written_arguments,
+)
 
 _aten = torch.ops.aten
 _SIZES = ("size", "shape", "repeats", "split_sizes", "input_sizes")
@@ -34,9 +41,8 @@ class Recorder(Watcher):
         super().__init__()
         self.fallback_reason: str | None = None
         self.site: Site | None = None  # where the user's code gave that reason
-        self.counters: list[tuple[Tensor, float]] = []  # older tensors to which the call adds a number, and that number
         self.constants: list[Tensor] = []
-        self.uploads = 0  # how many of the constants are values from the host
+        self.uploads: list[Tensor] = []  # those of the constants that are values from the host
         self.mutates = False
         self._device = device
         self._tensors: list[Tensor] = []
@@ -119,7 +125,6 @@ class Recorder(Watcher):
                 self._append(call)
                 return None
         if self._is_count(call):
-            self.counters.append((call.args[0], call.args[1]))
             return None
         on_device = name != "lift_fresh" and any(x.device == self._device for x in call.operands)
         if fallback_reason := operator_fallback_reason(call, on_device) or self._note_writes(call):
@@ -143,9 +148,18 @@ class Recorder(Watcher):
             return False
         return not (x.requires_grad or self._storages.tensors_over(x))
 
+    def counters(self) -> list[tuple[Tensor, float]]:
+        """Return the older tensors to which the call adds a number, each with that number."""
+        return [call.args for call in self.calls if writes_in_place(call.operator) and self._is_count(call)]  # type: ignore[misc]
+
+    def outside_writes(self) -> list[Tensor]:
+        """Return the tensors that the call wrote to, and that outlive it."""
+        written = [x for call in self.calls if writes_in_place(call.operator) for x in _written(*call[:3])]
+        return [x for x in written if not self._are_local([x])]
+
     def reads_a_counter(self) -> bool:
         """Return whether any other operator uses the memory of one of `counters`."""
-        addresses = {_address(x) for x, _ in self.counters}
+        addresses = {_address(x) for x, _ in self.counters()}
         return bool(addresses) and any(
             _address(x) in addresses for call in self.calls if not self._is_count(call) for x in call.operands
         )
@@ -161,8 +175,8 @@ class Recorder(Watcher):
 
     def _upload(self, x: Tensor) -> Ref:
         """Make a host tensor a device constant, which each solve's recording recomputes and loads like a weight."""
-        self.uploads += 1
-        return self._define_constant(x.detach().to(self._device, copy=True))
+        self.uploads.append(x.detach().to(self._device, copy=True))
+        return self._define_constant(self.uploads[-1])
 
     def _note_writes(self, call: OperatorCall) -> str | None:
         written = _written(*call[:3])
@@ -219,13 +233,20 @@ class Recorder(Watcher):
 
 
 class SpeculativeRecorder(Recorder):
-    """A `Recorder` for paths of `f` that a solve may never take. It raises before a write that would outlast them."""
+    """A `Recorder` for paths of `f` that a solve may never take. It raises before a write that would outlast them.
+
+    It lets counts pass if they are on the `known` counters.
+    """
+
+    def __init__(self, inputs: Sequence[Tensor], device: torch.device, known: Sequence[Tensor]) -> None:
+        super().__init__(inputs, device)
+        self._known = {*map(_address, known)}
 
     def __torch_dispatch__(
         self, func: Operator, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         call = OperatorCall(func, args, kwargs or {}, None, [], [])
-        if not (self._are_local(_written(*call[:3])) or self._is_count(call)):
+        if not (self._are_local(_written(*call[:3])) or (self._is_count(call) and _address(args[0]) in self._known)):
             raise RuntimeError(f"it {WRITES_OUTSIDE}")
         return super().__torch_dispatch__(func, types, args, kwargs)
 

@@ -54,7 +54,7 @@ class Switches:
         for switch in findings.switches:
             if switch.site not in self.ignored:
                 self.found[switch.site] = self.found.get(switch.site, False) or switch.needs_term
-                if switch.operator != "int":  # which may be any read of a value
+                if switch.operator != "int" and switch.site not in self.held():  # "int" may be any read of a value
                     self.refusals.setdefault(switch.site, self._refusal or UNSEEN)
         self.ignored |= (seen | findings.continuous) - set(self.found)
 
