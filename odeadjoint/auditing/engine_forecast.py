@@ -17,7 +17,7 @@ from odeadjoint.compiler.per_row import eligibility
 from odeadjoint.compiler.per_row.instructions import RowProgram
 from odeadjoint.compiler.targets.cxx import find_compiler
 from odeadjoint.compiler.tracing.fallback_reasons import MOVES_A_TENSOR
-from odeadjoint.compiler.tracing.field_trace import CannotCompile, FieldTrace
+from odeadjoint.compiler.tracing.field_trace import CannotCompile, FieldTrace, require_no_iterator
 from odeadjoint.core.field import EagerField
 from odeadjoint.core.layout import Layout
 from odeadjoint.core.timeline import make_timeline
@@ -90,6 +90,8 @@ class _Trial:
 
     def choose(self, name: str) -> tuple[str, str]:
         if refusal := _refusal(lambda: selection.require_compiling_allowed(name, self._fallback_reason, self._size)):
+            return "eager", refusal
+        if name == "auto" and (refusal := _refusal(lambda: require_no_iterator(self._field))):
             return "eager", refusal
         when, not_fused = "once the problem repeats" if name == "auto" else "at once", None
         if name != "graph":

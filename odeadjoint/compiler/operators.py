@@ -163,7 +163,8 @@ def needs_no_library(name: str) -> bool:
 
 def template(name: str, arguments: dict[str, Any], boolean: bool) -> str | None:
     """Return the C template of an elementwise call, or None if no kernel can be generated for the call."""
-    if name in LOGICAL or (boolean and name not in _COMPARISONS):
+    compares_tensors = name in _COMPARISONS and type(arguments["other"]) not in (bool, int, float)
+    if name in LOGICAL or (boolean and not compares_tensors):
         return LOGICAL.get({"mul": "logical_and", "add": "logical_or"}.get(name, name))
     if (mode := arguments.get("rounding_mode")) is not None:
         return _QUOTIENTS[mode]

@@ -45,7 +45,8 @@ class ClosureSnapshot:
         self._own: set[int] | None = None  # the ids of the variables that `f` rebinds, once that is known
         self._displaced: list[tuple[Variable, Any, Any]] | None = None  # in `restored`: the old and the present value
         self._ignored: list[Variable] = []  # whose changes `first_change` overlooks
-        self._room, self._calls_next = _MAX_ITEMS_IN_ALL, False
+        self._room = _MAX_ITEMS_IN_ALL
+        self._beside_next: set[Any] = set()  # the names in functions that call `next`
         self._pending = deque([(f, "", 0), (args, "args", 0)])
         visited = {}
         while self._pending:
@@ -74,8 +75,8 @@ class ClosureSnapshot:
 
     def iterator(self) -> str | None:
         """The name of an iterator that `f` may advance, which no snapshot shows."""
-        variables = self._variables if self._calls_next else []
-        return next((path for _, path, value in variables if issubclass(type(value), Iterator)), None)
+        found = [path for _, path, value in self._variables if self._beside_next and issubclass(type(value), Iterator)]
+        return next((path for path in found if path.rpartition(".")[2] in self._beside_next), None)
 
     def _changed(self) -> list[tuple[Variable, str, Any]]:
         # Most variables are a dict's, and are asked for in every solve.
@@ -246,7 +247,8 @@ class ClosureSnapshot:
         if _is_library(function):
             return
         used = names_used(function.__code__)
-        self._calls_next |= "next" in used
+        if "next" in used:
+            self._beside_next.update(used, function.__code__.co_freevars, function.__code__.co_consts)
         for name in filter(function.__globals__.__contains__, used):
             self._watch(function.__globals__, name, name, depth)
             module = function.__globals__[name]

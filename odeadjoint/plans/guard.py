@@ -63,7 +63,7 @@ class Guard:
         self._compiled, self._constants = weakref.ref(compiled), [weakref.ref(x) for x in trace.constants]
         self._kinds, self._parameters = _kinds(trace.constants), trace.parameters
         self._time_dtype, self._inner_dtype = field.time_dtype if field.reads_time else None, trace.inner_dtype
-        self._switches = field.watch.table and field.watch.table.copy(), field.watch.has_kinks
+        self._switches = field.watch.table and field.watch.table.copy(), field.watch.has_kinks, field.watch.interpolates
         self._counters, self._has_branches = field.function.counters.places, trace.has_branches
         self.keeps_tensors = True  # whether `f` has always read the same ones
         self._resized: CompiledField | None = None  # which no cache keeps alive

@@ -12,7 +12,7 @@ from odeadjoint.compiler.fallback import forget_refusals
 from odeadjoint.compiler.per_row.eligibility import Job
 from odeadjoint.compiler.targets.nvidia import is_nvidia, require_nvrtc
 from odeadjoint.compiler.targets.target import Graphs
-from odeadjoint.compiler.tracing.field_trace import CannotCompile, FieldTrace
+from odeadjoint.compiler.tracing.field_trace import CannotCompile, FieldTrace, require_no_iterator
 from odeadjoint.core.errors import PerformanceWarning, warn_caller
 from odeadjoint.core.field import EagerField
 from odeadjoint.core.torch_private import current_stream_handle
@@ -174,6 +174,8 @@ def _compiled_plan(
     if is_optional and site.budget.refusal and site.budget.skips_trace():
         raise site.budget.refusal.again()
     try:
+        if spec.engine == "auto":
+            require_no_iterator(field)
         chosen = _traced_plan(spec, compilers, site, FieldTrace(field, times[0], y0), field, times, refusals)
     except CannotCompile as refusal:
         _note_refusal(site, field, refusal if is_optional else None)

@@ -120,16 +120,17 @@ class Refinement:
                 if count and self._level.is_rough(self._problem):
                     self._level = level  # which will do for later solves, at a fraction of the cost
                 return better, estimate
-            if not self._is_compiled and (held := self._with_kinks_held(self.tape, self._level)):
-                return held
+            # A compiled plan finds shorter steps cheaper than eager ones, and a table has a kink at each of many knots.
             spent = spent or ((self.tape, self._level) if self._level.is_spent(self._problem) else None)
+            is_due = not self._is_compiled or (spent and not self._problem.field.watch.interpolates)
+            if is_due and (held := self._with_kinks_held(self.tape, self._level)):
+                return held
             found, stalls = better, stalls + (latest.error > before.error / 3)
             # Unless wild steps have overflowed, this is f's own derivative or an overflowed loss.
             if not (signs.is_finite or last.is_finite) and not self._are_wild(signs):
                 return found, estimate._replace(error=math.nan)
             if stalls == self._most_stalls:
                 break
-        # A compiled plan finds all its shorter steps cheaper than eager ones.
         return (spent and self._with_kinks_held(*spent)) or (found, estimate)
 
     def _target_for_own_steps(self) -> float:

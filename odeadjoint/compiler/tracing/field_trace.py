@@ -55,6 +55,12 @@ def _refusal(fallback_reason: str, site: Site | None = None) -> CannotCompile:
     return CannotCompile(f"f {fallback_reason}", rewrite_for(fallback_reason), site)
 
 
+def require_no_iterator(field: EagerField) -> None:
+    """Raises `CannotCompile` if `f` advances an iterator, because a trace's calls could not be taken back."""
+    if name := field.guard.closure.iterator():
+        raise _refusal(f"{SIDE_EFFECT}: it advances `{name}`")
+
+
 class FieldTrace:
     """What `f` does now: a program from `(t, y, cotangent, *constants)` to `(slope, *gradients)`.
 
@@ -100,8 +106,6 @@ class FieldTrace:
     def _record_forward(self, t: Tensor, y: Tensor) -> tuple[Tensor, Any]:
         """Record `f` as it is, and again if it sets something up, counts its calls, or reads what it need not."""
         field, closure = self._field, self._field.guard.closure
-        if name := closure.iterator():
-            raise _refusal(f"{SIDE_EFFECT}: it advances `{name}`")
         result = self._record_call(t, y)
         with field.trial_calls(self._recorder.outside_writes()):
             if closure.first_change(of_numbers=False) and not closure.has_grown():  # perhaps noise that it keeps

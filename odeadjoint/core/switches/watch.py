@@ -44,14 +44,15 @@ class SwitchWatch:
     def forget(self) -> None:
         self.table: Switches | None = None
         self.has_kinks = self.has_looked = False
+        self.interpolates = False  # whether some of the kinks are the knots of a table in time
 
     @property
     def slots(self) -> int:
         return self.table.count if self.table else 0
 
-    def recall(self, table: Switches | None, has_kinks: bool) -> None:
+    def recall(self, table: Switches | None, has_kinks: bool, interpolates: bool) -> None:
         """Take what an earlier solve found. Unless switches are held, a trace can afford to look again."""
-        self.table, self.has_kinks = table and table.copy(), has_kinks
+        self.table, self.has_kinks, self.interpolates = table and table.copy(), has_kinks, interpolates
         self.has_looked = self.slots > 0
 
     def widened(self, t: Tensor) -> Tensor:
@@ -70,7 +71,8 @@ class SwitchWatch:
             return
         self._assign(findings, f, t, y)
         if findings and (sites := self._interpolated(f, y)):
-            self.has_kinks, kept = True, tuple(x for x in findings.switches if x.site not in sites)
+            self.has_kinks = self.interpolates = True
+            kept = tuple(x for x in findings.switches if x.site not in sites)
             self._assign(findings._replace(switches=kept, continuous=findings.continuous | sites), f, t, y)
 
     def _assign(self, findings: Findings | None, f: Function, t: Tensor, y: Tensor) -> None:
