@@ -11,20 +11,18 @@ from torch import Tensor
 from odeadjoint.core.backward_guard import BackwardGuard, Evaluation
 from odeadjoint.core.closure import ClosureSnapshot
 from odeadjoint.core.cpu_kernels import OneDnnKernels, onednn_pays
-from odeadjoint.core.discovery import Edge, Watcher, needs_tracking, owner, walk_graph
-from odeadjoint.core.errors import FieldChanged
+from odeadjoint.core.discovery import Watcher, needs_tracking, walk_graph
 from odeadjoint.core.flat_function import Adapter, FlatFunction, Mode, Tracing, autocast_off
-from odeadjoint.core.history_check import HistoryCheck
 from odeadjoint.core.host import unit_of, widened
 from odeadjoint.core.inference import CopiesOfInferenceTensors
 from odeadjoint.core.interrupts import allow_interrupt
 from odeadjoint.core.isolation import isolated
 from odeadjoint.core.jacobians import DenseJacobians, Product, transposed
 from odeadjoint.core.layout import Layout
+from odeadjoint.core.parameters import ParameterSearch
 from odeadjoint.core.randomness import Randomness
 from odeadjoint.core.switches.watch import NO_SWITCHES, SwitchOptions
 from odeadjoint.core.torch_private import (
-    base_of,
     hooks_registered,
     is_compiled_node,
     is_custom_node,
@@ -40,10 +38,7 @@ _REFUSES_GRAD = ("numpy()", "out=")  # in the errors of functions that take no t
 
 
 class EagerField:
-    """`VectorField` that run `f` itself, and collect its parameters from every call until `close`.
-
-    A parameter is any tensor that `f` uses, that requires grad, and that it did not make itself.
-    """
+    """The `VectorField` that runs `f` itself, and collects its parameters from every call until `close`."""
 
     may_read_time = True  # a later branch may, whatever `reads_time` says
 
@@ -63,7 +58,7 @@ class EagerField:
         self.guard = BackwardGuard(lambda: closure or ClosureSnapshot(f, args), self.function.eps)
         self.randomness = Randomness(self.function)
         self.usage = Usage()
-        self.parameters: list[Tensor] = []
+        self._search = ParameterSearch(self.guard)
         self.collecting = torch.is_grad_enabled()
         self.retain_activations = False
         self.activation_bytes = 0
@@ -76,18 +71,18 @@ class EagerField:
         self.state_requires_grad = state_requires_grad and self.collecting
         self.needs_jacobian = needs_jacobian  # and so needs autograd even if nothing needs a gradient
         self._packs_activations = False
-        self._history = HistoryCheck()
         self._jacobians = DenseJacobians()
         self._kernels: Callable[[], Any] = nullcontext
         self._wants_onednn = False
         self._calls_autograd = False
-        self._watch_next_call = False
-        self._has_computed_parameter = False
         self._closed = False
-        self._edges: set[Edge] = set()
         self._latest: tuple[Tensor, Tensor] | None = None  # where `f` was last called in the forward pass
         self._first: tuple[Tensor, Activations | None] | None = None  # a result that the next call takes as its own
         self._first_probe: tuple[Tensor, Activations | None] | None = None  # while nothing else has used `f`
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return self._search.tensors
 
     @property
     def differentiable(self) -> bool:
@@ -115,7 +110,7 @@ class EagerField:
         self.first_slope = result[1] if self.first_slope is None else self.first_slope
         self.watch.look(result[0], t, y, result[1], lambda t, y: self._probe(t, y, Watcher)[1])
         if self.watch.slots and t.shape[1] == 1:  # a held call finds them again, in the order that a guard's will
-            self.parameters, self._edges = [], set()
+            self._search.reset([])
         self._first_probe = result[1:] if is_first and not self.watch.slots else None
         return result
 
@@ -175,9 +170,9 @@ class EagerField:
         spot_check: Evaluation | None,
     ) -> None:
         """Take what an earlier solve's probe found, in place of probing. `time_dtype` is None unless `f` reads t."""
-        self.parameters, self.probed = parameters, True
+        self._search.reset(parameters)
+        self.probed = True
         self.reads_time, self.time_dtype = time_dtype is not None, time_dtype or self.time_dtype
-        self._has_computed_parameter = not all(x.is_leaf for x in parameters)
         self.first_slope = spot_check and spot_check.slope
         self.guard.note(captured)
         self.guard.spot_checks = [spot_check] if spot_check and self.collecting else []
@@ -276,7 +271,7 @@ class EagerField:
         pairs = zip(slopes, self.function.leaves_of(cotangent), strict=False)  # readings may have no cotangent
         seeds = [(x, v.real if v.is_complex() and not x.is_complex() else v) for x, v in pairs if x.requires_grad]
         # Nodes behind a computed parameter belong to the caller's graph, which must survive.
-        retain = self.retain_activations or self._has_computed_parameter or self.needs_jacobian
+        retain = self.retain_activations or self._search.has_computed or self.needs_jacobian
         retain |= len(slopes) > len(leaves)  # a crossing takes a second product
         with self._kernels():
             grads = vector_jacobian(seeds, inputs, retain, create_graph)
@@ -340,19 +335,19 @@ class EagerField:
         return None if slope.requires_grad and is_searching else self._result(t, y, slope.detach())
 
     def _linearize(self, t: Tensor, y: Tensor, watcher: Watcher | None = None) -> tuple[Tensor, Activations]:
-        if watcher is None and self._watch_next_call:
+        if watcher is None and self._search.must_watch:
             watcher = Watcher()
         # Nodes are numbered by thread, so any gradient that `f` takes must be taken on this one.
         one_thread = torch.autograd.set_multithreading_enabled(False)
         with one_thread, torch.enable_grad(), self._kernels(), watcher or nullcontext():
             first_node, hooks = next_node_number(), hooks_registered()
-            leaves = [self._history.marked(x) for x in self.function.layout.leaves_of(_lent(y))]
+            leaves = [self._search.history.marked(x) for x in self.function.layout.leaves_of(_lent(y))]
             # A leaf that `f` returns as it is has no node from which to walk.
             slopes = [x if x.grad_fn else x.view_as(x) for x in self.function.on_leaves(t, leaves)]
             inside = range(first_node, next_node_number())
             result = self._result(t, y, self.function.flatten([x.detach() for x in slopes]))
         if self.collecting or self._closed:
-            nodes, exits = walk_graph(slopes, inside, self._edges)
+            nodes, exits = walk_graph(slopes, inside, self._search.edges)
             given = {id(x) for x in (*leaves, self.function.last_time)}  # `f` may ask for the gradient of `t` too
             edges = [edge for edge in exits if id(getattr(edge[0], "variable", None)) not in given]
             if self.usage.slopes + self.usage.linearizations <= 4:  # a watched call is never compiled
@@ -360,56 +355,13 @@ class EagerField:
             if watcher is not None:
                 self.custom_backward |= hooks_registered() != hooks or any(map(is_custom_node, nodes))
                 self._packs_activations |= watcher.packs_activations
-                if not self._frees_buffers(edges, nodes, watcher):
-                    self._adopt(edges, watcher)
+                if not self._search.frees_buffers(edges, nodes, watcher, self.differentiable or self.needs_jacobian):
+                    self._search.adopt(edges, watcher, self._closed)
                 self._note_captured(watcher, t, y)
             elif edges:
                 # Only a watched call can tell which tensors these edges belong to.
                 return self._linearize(t, y, Watcher())
         return result, (leaves, slopes)
-
-    def _frees_buffers(self, edges: list[Edge], nodes: set[Any], watcher: Watcher) -> bool:
-        """Whether `f` computes in tensors that an earlier call wrote to. Their history is removed."""
-        candidates = watcher.captured()
-        if all(owner(edge, candidates) is not None for edge in edges):
-            return False
-        buffers = [x for x in candidates if base_of(x).grad_fn in nodes and self.guard.outlives_calls(x)]
-        for x in buffers:
-            base_of(x).detach_()
-        owners = [owner(edge, candidates) for edge in edges]
-        if buffers and (self.differentiable or self.needs_jacobian or any(x is not None for x in owners)):
-            raise ValueError(
-                f"f computes in {self.guard.name_of(buffers[0])}, which each call overwrites, so it cannot be "
-                "differentiated. Make a new tensor in each call, as with torch.empty_like(y) or torch.stack."
-            )
-        return bool(buffers)
-
-    def _adopt(self, edges: list[Edge], watcher: Watcher) -> None:
-        self._watch_next_call = False
-        candidates = watcher.captured()
-        for edge in edges:
-            tensor = owner(edge, candidates)
-            if tensor is None:
-                raise ValueError(
-                    f"f uses the result of {edge[0].name()} in a way that no PyTorch operator shows, so it cannot "
-                    'get its gradient. Use adjoint="direct".'
-                )
-            if id(tensor) in watcher.made:
-                # `f` makes leaves of its own. They look like new parameters unless every call is watched.
-                self._watch_next_call = True
-            elif any(tensor is x for x in self.parameters):
-                self._edges.add(edge)
-            elif self._closed:
-                raise FieldChanged(
-                    f"after the solve, f used {self.guard.name_of(tensor)}, which it did not use during it, "
-                    "so that gradient would be lost. If the steps passed over its branch, declare the times at which "
-                    f"that begins and ends. Otherwise: {self.guard.remedy}"
-                )
-            else:
-                self._history.review(tensor)
-                self.parameters.append(tensor)
-                self._edges.add(edge)
-                self._has_computed_parameter |= not tensor.is_leaf
 
     def _note_captured(self, watcher: Watcher, *own: Tensor) -> None:
         layout = self.function.layout

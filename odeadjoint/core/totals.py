@@ -32,4 +32,4 @@ def as_gradient_of(parameter: Tensor, total: Tensor) -> Tensor:
         is_blocked = parameter.layout in (torch.sparse_bsr, torch.sparse_bsc)
         blocksize = parameter.values().shape[1:3] if is_blocked else None
         total = total.coalesce().to_sparse(layout=parameter.layout, blocksize=blocksize)
-    return total.to(parameter.dtype)
+    return total if total.dtype == parameter.dtype else total.to(parameter.dtype)

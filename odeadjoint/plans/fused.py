@@ -116,7 +116,7 @@ class FusedPlan(_TracedPlan):
         rows, y0 = self._kernels.rows, problem.y0
         if problem.needs_tape and self.differentiable and (steps := self._capacity(tape)):
             tape.records = y0.new_empty(steps, rows, tape.record_size)
-        tape.values, tape.final_state = y0.new_empty(len(tape.arguments.outputs), *y0.shape), torch.empty_like(y0)
+        tape.values, tape.final_state = y0.new_empty(tape.arguments.outputs.shape[:1] + y0.shape), torch.empty_like(y0)
         tape.counters, last_steps = y0.new_empty(len(_ROW), rows, dtype=torch.int64), y0.new_empty(3, rows)
         arguments = tape.arguments._replace(
             tape=tape.records,
@@ -129,8 +129,8 @@ class FusedPlan(_TracedPlan):
         self._kernels.launch("solve", arguments)
         tape.counts = tape.counters[_ROW.recorded]
         if problem.no_wait:
-            problem.field.usage.slopes += tape.evaluations(0)
-            problem.field.usage.per_attempt = tape.evaluations(1) - tape.evaluations(0)
+            problem.field.usage.slopes += (at_the_start := tape.evaluations(0))
+            problem.field.usage.per_attempt = tape.evaluations(1) - at_the_start
             return tape
         largest = tape.counters.amax(dim=1)
         self.confirm()

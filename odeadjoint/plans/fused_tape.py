@@ -39,7 +39,8 @@ class FusedTape(Tape):
         self.step_bytes = kernels.rows * self.record_size * problem.y0.element_size()
         self.records: Tensor | None = None
 
-        (segments, outputs, spans), (rtol, atol) = self.outputs.tables, problem.tolerances
+        segments, outputs, spans = (problem.no_wait or self.outputs).tables
+        rtol, atol = problem.tolerances
         self.arguments = Arguments(
             problem.y0,
             segments,
@@ -111,7 +112,7 @@ class FusedTape(Tape):
         stages = len(tableau.b) - (tableau._solution_stage is not None)
         if self._holds:  # the first slope is not inherited, and margins are read within the step
             stages += len(NODES) - 1 if is_forward else 1
-        return steps * stages + len(self.arguments.segments) + chooses_first_step
+        return steps * stages + self.arguments.segments.shape[0] + chooses_first_step
 
     def _clocks(self) -> Iterator[tuple[slice, Array]]:
         """Groups of rows, with the clock entries and the `Holds` of their records, or zeros."""

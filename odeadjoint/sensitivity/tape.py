@@ -12,6 +12,7 @@ from odeadjoint.core.host import Array
 from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.solvers.diagnosis import FailureState
 from odeadjoint.solvers.events import Crossing
+from odeadjoint.solvers.outputs import Outputs
 
 if TYPE_CHECKING:
     from odeadjoint.sensitivity.batched_tape import BatchedTape
@@ -42,7 +43,10 @@ class Tape(ABC):
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self.outputs = problem.main_outputs()
+
+    @cached_property
+    def outputs(self) -> Outputs:
+        return self.problem.main_outputs()
 
     @cached_property
     def first_times(self) -> Tensor:
