@@ -17,6 +17,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from odeadjoint.core.host import Array
+from odeadjoint.core.torch_private import hook_tables
 
 _MISSING = object()
 _NUMBERS = {int, float}
@@ -75,7 +76,9 @@ class ClosureSnapshot:
 
     def iterator(self) -> str | None:
         """The name of an iterator that `f` may advance, which no snapshot shows."""
-        found = [path for _, path, value in self._variables if self._beside_next and issubclass(type(value), Iterator)]
+        if not self._beside_next:
+            return None
+        found = [path for _, path, value in self._variables if issubclass(type(value), Iterator)]
         return next((path for path in found if path.rpartition(".")[2] in self._beside_next), None)
 
     def _changed(self) -> list[tuple[Variable, str, Any]]:
@@ -276,9 +279,8 @@ class ClosureSnapshot:
                 self._watch_all(entries, entries, path, depth)
         self._watch_all(attributes, [key for key in attributes if key not in _MODULE_INTERNALS], path, depth + 1)
         self._visit_class(type(module), module, path, depth)
-        for hooks in (attributes.get("_forward_hooks"), attributes.get("_forward_pre_hooks")):
-            if hooks:
-                self._follow(hooks, path, depth)
+        for hooks in hook_tables(module):
+            self._follow(hooks, path, depth)
 
     def _visit_class(self, kind: type, instance: Any, path: str, depth: int) -> None:
         for owner, name, member in _members(kind):

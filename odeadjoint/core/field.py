@@ -144,6 +144,16 @@ class EagerField:
             vars(self.usage).update(vars(counts[0]))
             raise
 
+    def start_over(self, closure: ClosureSnapshot, counters: list[tuple[Tensor, Tensor]]) -> None:
+        """Take back all calls so far, given the `closure` and the values of `counters` from before them."""
+        closure.rewind()
+        for x, values in counters:
+            x.detach().copy_(values)
+        self.function.counters.forget(closure)
+        self.watch.forget()
+        self.guard.closure, self.probed, self.first_slope = closure, False, None
+        self.usage.slopes = self.usage.linearizations = self.function.calls = 0
+
     def dry_run(self, t: Tensor, y: Tensor, mode: Mode, tracing: Tracing) -> list[Tensor]:
         """Call `f` as `probe` would, but learn nothing from it."""
         self.guard.before_first_call()

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 __all__ = ["tree_flatten", "tree_unflatten"]
 
 Operator = torch._ops.OpOverload
+_HOOK_TABLES = [(f"_{x}_hooks", f"_global_{x}_hooks") for x in ("forward", "forward_pre", "backward", "backward_pre")]
 BACKWARD_ENTRY = torch.autograd.graph._engine_run_backward.__code__  # on the stack during every backward pass
 
 
@@ -64,6 +65,12 @@ def node_number(node: Any) -> int:
 def hooks_registered() -> int:
     """A count of the hooks that have ever been put on tensors, autograd nodes and modules."""
     return torch.utils.hooks.RemovableHandle.next_id
+
+
+def hook_tables(module: torch.nn.Module) -> list[dict[int, Any]]:
+    """The tables of hooks that a call of `module` runs, its own and the global ones, unless they are empty."""
+    own, shared = vars(module), vars(torch.nn.modules.module)
+    return [x for name, common in _HOOK_TABLES for x in (own.get(name), shared[common]) if x]
 
 
 def is_custom_node(node: Any) -> bool:

@@ -17,6 +17,7 @@ _MOST_SITES = 256
 _WAITING = "a problem is compiled only once it repeats"
 _NEVER_REPEATS = "Pass a number that changes as a tensor, and pad the state to a few shapes"
 _MOST_NOVELTIES = 32
+_COMPILER_FAULTS = (RuntimeError, LookupError, AssertionError)  # `f` itself has run, so a slower engine can serve
 
 
 class Compiler(Protocol):
@@ -53,11 +54,11 @@ class CallSite:
     def observe(self, shape: Hashable, guard: Guard, trace: FieldTrace | None) -> None:
         """Note a solve with this `trace`. None says that its guard has failed."""
         last, _ = self._guards.get(shape) or (None, False)
-        if has_repeated := bool(last and trace and last.matches(trace)):
-            assert last is not None and trace is not None
-            last.note_tensors(trace.constants)
-            guard.keeps_tensors = last.keeps_tensors
-        self._guards.put(shape, (guard, has_repeated))
+        if last and trace and last.matches(trace):
+            guard.succeed(last, trace)
+            self._guards.put(shape, (guard, True))
+        else:
+            self._guards.put(shape, (guard, False))
 
     def expect(self, shape: Hashable, guard: Guard) -> None:
         self._guards.put(shape, (guard, True))
@@ -112,10 +113,11 @@ class Cache:
         site.novelties = 0
         try:
             compiled = compiler.compile(trace, other_time, site.budget if is_optional else None)
-        except CannotCompile as refusal:
+        except (CannotCompile, *_COMPILER_FAULTS) as error:
+            refusal = error if isinstance(error, CannotCompile) else CannotCompile(f"its compiler fails with {error!r}")
             with self._lock:
                 site.refusals.put(key, refusal.again())
-            raise
+            raise refusal from None
         with self._lock:
             self.fields[compiler.name].put(key, compiled)
         return compiled

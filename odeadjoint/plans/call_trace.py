@@ -46,6 +46,7 @@ class CallTrace(TorchFunctionMode):
         self._expected = expected
         self.entries: list[Any] = [field.collecting, field.state_requires_grad, field.function.autocast]
         self.calls: list[FunctionCall] = []
+        self.slopes: list[Tensor] = []
         self.tensors: list[Tensor] = []  # all that it has met, so that no id is used twice
         self.captured: list[Tensor] = []
         self.is_complete = True
@@ -55,7 +56,7 @@ class CallTrace(TorchFunctionMode):
         hooks = hooks_registered()
         try:
             self._t, self._y, self._flatten = field.watch.widened(t), y, field.function.flatten
-            self._slopes = field.dry_run(self._t, y, self._given, Tracing(has_branches, self._describe))
+            self.slopes = field.dry_run(self._t, y, self._given, Tracing(has_branches, self._describe))
         except (Exception, _Departed, CounterRead, TooManyPaths):  # a trace knows what each of them means
             self.is_complete = False
             return
@@ -69,7 +70,7 @@ class CallTrace(TorchFunctionMode):
 
     def spot_check(self) -> Evaluation | None:
         """Return the evaluation that a complete call has made."""
-        return self._evaluation(self._slopes)
+        return self._evaluation(self.slopes)
 
     def _evaluation(self, slopes: list[Tensor]) -> Evaluation:
         return Evaluation(self._t, self._y, self._flatten([x.detach() for x in slopes]))
@@ -86,8 +87,8 @@ class CallTrace(TorchFunctionMode):
         return self
 
     def __torch_function__(self, func: Any, kinds: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        start, is_grad_enabled, kwargs = len(self.entries), torch.is_grad_enabled(), kwargs or {}
-        self.entries += (func, is_grad_enabled)
+        start, kwargs = len(self.entries), kwargs or {}
+        self.entries += (func, torch.is_grad_enabled())
         self._describe(args)
         if kwargs:
             self._describe(tuple(kwargs.items()))
@@ -96,13 +97,14 @@ class CallTrace(TorchFunctionMode):
             raise _Departed
         self.is_complete &= self._expected is not None or self._writes() == self._seen_writes
         result = self._result(func, args, kwargs)
-        self.calls.append(FunctionCall(func, args, kwargs, is_grad_enabled, result))
         self._define(result if isinstance(result, tuple | list) else (result,))
         self._seen_writes = 0 if self._expected else self._writes()
         return result
 
     def _result(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return function(*args, **kwargs)
+        is_grad_enabled, result = torch.is_grad_enabled(), function(*args, **kwargs)
+        self.calls.append(FunctionCall(function, args, kwargs, is_grad_enabled, result))
+        return result
 
     def _define(self, results: Any) -> None:
         for x in results:

@@ -12,6 +12,7 @@ from odeadjoint.compiler.targets.target import Graphs
 from odeadjoint.compiler.tracing.field_trace import CannotCompile, FieldTrace
 from odeadjoint.core.backward_guard import Evaluation
 from odeadjoint.core.field import EagerField
+from odeadjoint.core.vector_field import Mispredicted
 from odeadjoint.plans.budget import Budget
 from odeadjoint.plans.call_trace import CallTrace
 from odeadjoint.plans.stand_ins import SkippingCallTrace, StandIns
@@ -65,12 +66,15 @@ class Guard:
         self._time_dtype, self._inner_dtype = field.time_dtype if field.reads_time else None, trace.inner_dtype
         self._switches = field.watch.table and field.watch.table.copy(), field.watch.has_kinks, field.watch.interpolates
         self._counters, self._has_branches = field.function.counters.places, trace.has_branches
+        self._tensor_counters = [weakref.ref(x) for x, _ in field.function.counters.tensors]
+        self._iterator = field.guard.closure.iterator()
         self.keeps_tensors = True  # whether `f` has always read the same ones
         self._resized: CompiledField | None = None  # which no cache keeps alive
         self.entries: list[Any] | None = None  # of a call trace that agreed with a trace
         self._places = _Places([], [], 0, [])
         self._stand_ins: StandIns | None = None
         self._tries_call_traces: bool | None = None  # unknown until a trace has been asked
+        self._has_passed = self._has_failed = False  # on a call trace alone
 
     @property
     def has_parameters(self) -> bool:
@@ -123,7 +127,14 @@ class Guard:
     def matches(self, trace: FieldTrace) -> bool:
         return trace.signature == self._signature
 
-    def note_tensors(self, constants: list[Tensor]) -> None:
+    def succeed(self, last: "Guard", trace: FieldTrace) -> None:
+        """Take over from the `last` guard, whose `trace` has come again."""
+        last._note_tensors(trace.constants)
+        self.keeps_tensors = last.keeps_tensors
+        if last._tries_call_traces is False or (last.entries and not last._has_passed and last._has_failed):
+            self._tries_call_traces = False  # they differ although the trace does not
+
+    def _note_tensors(self, constants: list[Tensor]) -> None:
         if not _are_same(self._constants, constants):
             self._constants, self.keeps_tensors = [weakref.ref(x) for x in constants], False
 
@@ -144,28 +155,44 @@ class Guard:
         field.assume([constants[position] for position in self._parameters], constants, self._time_dtype, spot_check)
 
     def check(self, field: EagerField, times: Tensor, y0: Tensor, may_skip: bool = False) -> Checked | None:
-        """Call `f`, and return None unless it does the same. If it does, `field` has its parameters."""
+        """Call `f`. If it does the same, `field` has its parameters. Otherwise the call is taken back."""
+        closure, counts = (
+            field.guard.closure,
+            [(x, x.clone()) for ref in self._tensor_counters if (x := ref()) is not None],
+        )
+        if closure.iterator() != self._iterator:  # a new one, which could not be taken back
+            field.watch.forget()
+            return None
         if self._counters:
-            field.function.counters.adopt(field.guard.closure, self._counters)
-        calls = self._call_trace(field, times, y0, may_skip) if self._tries_call_traces else None
-        if calls and (constants := self._constants_of(calls)) is not None:
-            # Skipped calls may have to be made later, where no path is forced and autocast is off.
-            if may_skip and not (self._stand_ins or self._has_branches or self._inner_dtype or field.function.autocast):
-                self._stand_ins = StandIns(calls)
-            self.note_tensors(constants)
-            self.trust(field, constants, calls.spot_check())
-            field.function.counters.tensors = [(calls.captured[place], n) for place, n in self._places.counters]
-            return Checked(constants, calls if isinstance(calls, SkippingCallTrace) else None)
-        if isinstance(calls, SkippingCallTrace):
-            self._stand_ins = None
-            calls.fill_stand_ins()
-        with suppress(CannotCompile):
+            field.function.counters.adopt(closure, self._counters)
+        if self._tries_call_traces and self.entries:
+            checked = self._check_calls(field, times, y0, may_skip)
+            self._has_passed, self._has_failed = self._has_passed or bool(checked), not checked
+        else:
+            checked = self._check_trace(field, times, y0)
+        if checked:
+            self._note_tensors(checked.constants)
+        else:
+            field.start_over(closure, counts)
+        return checked
+
+    def _check_calls(self, field: EagerField, times: Tensor, y0: Tensor, may_skip: bool) -> Checked | None:
+        if (constants := self._constants_of(calls := self._call_trace(field, times, y0, may_skip))) is None:
+            return None
+        # Skipped calls may have to be made later, where no path is forced and autocast is off.
+        if may_skip and not (self._stand_ins or self._has_branches or self._inner_dtype or field.function.autocast):
+            self._stand_ins = StandIns(calls)
+        self.trust(field, constants, calls.spot_check())
+        field.function.counters.tensors = [(calls.captured[place], n) for place, n in self._places.counters]
+        return Checked(constants, calls if isinstance(calls, SkippingCallTrace) else None)
+
+    def _check_trace(self, field: EagerField, times: Tensor, y0: Tensor) -> Checked | None:
+        calls = self._call_trace(field, times, y0) if self._tries_call_traces else None
+        with suppress(CannotCompile, Mispredicted):  # the latter if `f` has further switches
             if self.matches(trace := FieldTrace(field, times[0], y0)):
                 trace.confirm_uploads(times[1].clone())
                 self._learn(trace, calls, field, times[1])
-                self.note_tensors(trace.constants)
                 return Checked(trace.constants, None)
-        field.watch.forget()
         return None
 
     def _constants_of(self, calls: CallTrace) -> list[Tensor] | None:
@@ -191,8 +218,7 @@ class Guard:
 
     def _learn(self, trace: FieldTrace, calls: CallTrace | None, field: EagerField, other_time: Tensor) -> None:
         if calls:
-            # A call trace that fails although the trace is the same would fail again.
-            places = _places_in(calls, trace, field) if self.entries is None and calls.is_sound() else None
+            places = _places_in(calls, trace, field) if calls.is_sound() else None
             if places:
                 self._places, self.entries = places, calls.entries
             self._tries_call_traces = places is not None

@@ -1,12 +1,14 @@
 """A call trace that computes nothing: each expected function returns a stand-in with the shape of its result.
 
 On a GPU the launches in one call of `f` take the host longer than a whole recorded solve does. A traced `f` never reads
-a value, so it cannot tell the difference.
+a value, so it cannot tell the difference. A stand-in that `f` keeps, as for a log, gets its real value afterwards.
 """
 
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,51 +16,61 @@ from torch import Tensor
 from odeadjoint.core.backward_guard import Evaluation
 from odeadjoint.core.discovery import tensors_in
 from odeadjoint.core.field import EagerField
-from odeadjoint.core.trees import map_tensors
 from odeadjoint.plans.call_trace import CallTrace, FunctionCall
 
-_RUN = object()  # in place of a result: the function must really be called
 
-
-class _Earlier(NamedTuple):
-    """In place of a result: a tensor that the call trace has already met, as when a cast has nothing to do."""
+@dataclass(frozen=True)
+class _Slot:
+    """A tensor, by the order in which a call trace meets it."""
 
     number: int
 
 
 class StandIns:
-    """What the functions of a complete call trace return. It keeps no tensor of `f` alive."""
+    """The functions of a complete call trace, with slots in place of its tensors, and a blank for each new result."""
 
     def __init__(self, example: CallTrace) -> None:
-        numbers = {id(x): number for number, x in enumerate(example.tensors)}
+        slots = {id(x): _Slot(number) for number, x in enumerate(example.tensors)}
         known, unreal = {id(x) for x in (*example.inputs, *example.captured)}, {*map(id, example.inputs)}
-        self.results: list[Any] = []
-
-        def stand_in(x: Any) -> Any:
-            return x if not isinstance(x, Tensor) else _Earlier(numbers[id(x)]) if id(x) in known else _empty_like(x)
-
+        self.calls = [
+            FunctionCall(*(_mapped(Tensor, lambda x: slots[id(x)], x) for x in call)) for call in example.calls
+        ]
+        self.slopes = [slots[id(x)].number for x in example.slopes]
+        self.blanks: dict[int, Tensor] = {}
+        self.is_skipped: list[bool] = []
         for call in example.calls:
-            new = {id(x) for x in tensors_in([call.result])} - known
+            new = {id(x): x for x in tensors_in([call.result]) if id(x) not in known}
             is_attribute = getattr(call.function, "__name__", "") == "__get__"  # such as `.grad`, which may come and go
             operands = tensors_in([*call.args, *call.kwargs.values()])
-            is_skipped = (new and not is_attribute) or not unreal.isdisjoint(map(id, operands))
-            self.results.append(_each(stand_in, call.result) if is_skipped else _RUN)
-            known, unreal = known | new, unreal | new if is_skipped else unreal
+            self.is_skipped.append(bool(new and not is_attribute) or not unreal.isdisjoint(map(id, operands)))
+            known.update(new)
+            if self.is_skipped[-1]:
+                unreal.update(new)
+                self.blanks.update({slots[key].number: _blank_like(x) for key, x in new.items()})
 
 
 class SkippingCallTrace(CallTrace):
-    """A call trace that must have the `expected` entries, and whose results are those of `stand_ins`."""
+    """A call trace that must have the `expected` entries, and whose results are `stand_ins`."""
 
     def __init__(self, field: EagerField, t: Tensor, y: Tensor, expected: list[Any], stand_ins: StandIns) -> None:
-        self._results = stand_ins.results
+        self._script, self._count = stand_ins, 0
         super().__init__(field, t, y, expected, has_branches=False)
+        refs = {number: weakref.ref(x) for number, x in enumerate(self.tensors) if number in stand_ins.blanks}
+        self._given_tensors = {number: x for number, x in enumerate(self.tensors) if number not in refs}
+        self.tensors, self._made, self.slopes = [], [], []
+        if kept := {number: x for number, ref in refs.items() if (x := ref()) is not None}:
+            self._fill(kept)
 
     def _result(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = self._results[len(self.calls)]
-        return function(*args, **kwargs) if result is _RUN else _each(self._resolved, result)
+        script, number, self._count = self._script, self._count, self._count + 1
+        if not script.is_skipped[number]:
+            return function(*args, **kwargs)
+        return _mapped(_Slot, self._stand_in, script.calls[number].result)
 
-    def _resolved(self, x: Any) -> Any:
-        return self.tensors[x.number] if type(x) is _Earlier else x
+    def _stand_in(self, slot: _Slot) -> Tensor:
+        """A function may also return a tensor that it was given, as when a cast has nothing to do."""
+        is_met = slot.number < len(self.tensors)
+        return self.tensors[slot.number] if is_met else self._script.blanks[slot.number].detach()
 
     def spot_check(self) -> None:
         return None
@@ -68,38 +80,39 @@ class SkippingCallTrace(CallTrace):
 
         There is none if its functions need a context that `f` had opened, such as forward-mode differentiation.
         """
-        values = {id(x): copy for x, copy in zip(constants, copies, strict=True)}
-        real = {id(x): values.get(id(x), x).detach().clone().requires_grad_(x.requires_grad) for x in self.captured}
         with suppress(RuntimeError):
-            for call in self.calls:
-                _compute(call, real)
-            return [self._evaluation([real.get(id(x), x) for x in self._slopes])]
+            values = self._computed({id(x): copy for x, copy in zip(constants, copies, strict=True)})
+            return [self._evaluation([values[number] for number in self._script.slopes])]
         return []
 
-    def fill_stand_ins(self) -> None:
-        """Give the stand-ins their real values, because `f` may have kept one. They must not be used again."""
-        real: dict[int, Tensor] = {}
-        with suppress(Exception):  # which the solve is about to meet again
-            for call, planned in zip(self.calls, self._results, strict=False):
-                if planned is not _RUN:
-                    _compute(call, real)
-                    for x in tensors_in([planned]):
-                        x.data = real[id(x)].detach()
+    def _fill(self, kept: dict[int, Tensor]) -> None:
+        with suppress(RuntimeError):
+            values = self._computed({})
+            for number, x in kept.items():
+                x.data = values[number].detach()
+
+    def _computed(self, copies: dict[int, Tensor]) -> dict[int, Tensor]:
+        """Make the calls after all, on clones of the given tensors or of their `copies`. Return each slot's value."""
+        given = self._given_tensors.items()
+        values = {number: copies.get(id(x), x).detach().clone().requires_grad_(x.requires_grad) for number, x in given}
+        for function, args, kwargs, is_grad_enabled, slots in self._script.calls[: self._count]:
+            args, kwargs = _mapped(_Slot, lambda x: values[x.number], (args, kwargs))
+            with torch.set_grad_enabled(is_grad_enabled):
+                result = function(*args, **kwargs)
+            pairs = zip(slots, result, strict=False) if isinstance(slots, tuple | list) else [(slots, result)]
+            values.update({slot.number: x for slot, x in pairs if isinstance(slot, _Slot)})
+        return values
 
 
-def _compute(call: FunctionCall, real: dict[int, Tensor]) -> None:
-    """Make `call` with the `real` tensors in place of others, by id, and add its results to them."""
-    args, kwargs = map_tensors(lambda x: real.get(id(x), x), (call.args, call.kwargs))
-    with torch.set_grad_enabled(call.is_grad_enabled):
-        real.update(zip(map(id, tensors_in([call.result])), tensors_in([call.function(*args, **kwargs)]), strict=False))
-
-
-def _empty_like(x: Tensor) -> Tensor:
+def _blank_like(x: Tensor) -> Tensor:
     """Return a tensor with the shape of `x` and the memory of one number, which is NaN if it can be."""
     return x.new_full((), torch.nan if x.is_floating_point() else 0).expand(x.shape).detach()
 
 
-def _each(change: Callable[[Any], Any], result: Any) -> Any:
-    """Apply `change` to the result of a function, or to each if it has several."""
-    is_many = isinstance(result, (tuple, list)) and type(result) not in (_Earlier, torch.Size)
-    return type(result)([change(x) for x in result]) if is_many else change(result)
+def _mapped(kind: type, change: Callable[[Any], Any], value: Any) -> Any:
+    """Return `value` with `change` applied to each item of this `kind`. Tuples keep their class, such as `max`'s."""
+    if isinstance(value, kind):
+        return change(value)
+    if isinstance(value, (tuple, list)):
+        return type(value)([_mapped(kind, change, x) for x in value])
+    return {key: _mapped(kind, change, x) for key, x in value.items()} if isinstance(value, dict) else value

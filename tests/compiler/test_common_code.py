@@ -224,6 +224,12 @@ def test_branches_on_time(native, options):
     assert_near(torch.stack(torch.autograd.grad(ys[1, 0], [a, b])), [-0.5 * math.exp(-0.35), area], 1e-7)
 
 
+def test_a_branch_on_time_with_a_state_in_parts(fused):
+    k, y0 = fused.leaf(0.5), (fused.tensor(torch.ones(2000, 3)), fused.tensor(torch.zeros(2000)))
+    ys = fused.solve(lambda t, y: (-k * y[0] if t > 0.5 else 0 * y[0], y[0][:, 0]), y0, [0, 1]).ys
+    assert_near(torch.autograd.grad(ys[0][1, 7, 0], k)[0], -0.5 * math.exp(-0.25))
+
+
 def test_a_branch_at_a_time_that_is_trained(native):
     onset = native.leaf(0.6, torch.float64)
     ys = native.solve(lambda t, y: -y if t > onset else 0 * y, native.tensor([1.0], torch.float64), [0, 1]).ys

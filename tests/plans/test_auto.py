@@ -11,6 +11,7 @@ from torch import nn
 
 import odeadjoint as oa
 from odeadjoint.api import default_engine
+from odeadjoint.compiler.per_row import eligibility
 from odeadjoint.compiler.tracing.field_trace import FieldTrace
 from odeadjoint.plans import selection
 
@@ -104,6 +105,66 @@ def test_an_index_on_the_host_is_read_in_each_solve(accelerated):
     for number in range(9):
         k.fill_(number > 6)
         assert_near(oa.solve(lambda t, y: table[k] + 0 * y, table[:1] * 0, [0, 1]).ys[1], [1 + int(k)])
+
+
+@pytest.mark.parametrize("before", [3, 5, 12])
+def test_a_further_switch_at_a_call_site_that_had_one(auto, before):
+    onsets = [0.25]
+
+    def f(t, y):
+        return sum(torch.where(t > onset, 1.0, 0.0) for onset in onsets) + 0 * y
+
+    for number in range(before + 3):
+        onsets[1:] = [0.5] * (number >= before)
+        assert_near(auto.solve(f, auto.tensor([0.0]), [0, 1]).ys[1], [0.75 + 0.5 * (number >= before)])
+
+
+@pytest.mark.filterwarnings("ignore::odeadjoint.PerformanceWarning")
+@pytest.mark.parametrize("before", [3, 4, 12])
+@pytest.mark.parametrize("holder", ["number", "tensor", "iterator"])
+def test_a_field_that_starts_to_read_its_position_gets_the_first(auto, holder, before):
+    inputs, count, state = auto.tensor(range(20)), auto.tensor(0, torch.int64), {"reads": False, "inputs": None}
+
+    def f(t, y):
+        state["n"] += 1
+        count.add_(1)
+        if not state["reads"]:
+            return 0 * y
+        return 0 * y + (next(state["inputs"]) if state["inputs"] else inputs[(count if is_tensor else state["n"]) - 1])
+
+    is_tensor = holder == "tensor"
+    for number in range(before + 4):
+        state.update(n=int(count.zero_()), reads=number >= before)
+        state["inputs"] = iter(inputs) if holder == "iterator" and number >= before else None
+        ys = auto.solve(f, auto.tensor([0.0]), [0, 1], method="euler", dt=0.1).ys
+        assert abs(ys[1].item() - 4.5 * (number >= before)) < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["global", "backward"])
+def test_a_hook_that_starts_to_log_sees_every_evaluation(auto, kind):
+    layer, seen, y0 = nn.Linear(2, 2).to(auto.device), [], auto.leaf([1.0, 2.0])
+    for _ in range(9):
+        auto.solve(lambda t, y: layer(y), y0, [0, 1])
+    register = nn.modules.module.register_module_forward_hook if kind == "global" else layer.register_full_backward_hook
+    with register(lambda *x: seen.append(None)):
+        solution = auto.solve(lambda t, y: layer(y), y0, [0, 1])
+        solution.ys.sum().backward()
+    assert solution.stats.engine == "eager" and len(seen) >= 6 * solution.stats.steps
+
+
+def test_attention_runs_on_the_graph_engine(auto):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True).to(auto.device, torch.float64)
+    y0, weights = auto.leaf(torch.randn(4, 5, 8), torch.float64), [layer.linear1.weight]
+    for _ in range(2):
+        assert_like_eager(f := lambda t, y: layer(y), y0, [0, 0.2], weights, 1e-9, "auto", method="midpoint", dt=0.1)
+    assert auto.solve(f, y0, [0, 0.2], method="midpoint", dt=0.1).stats.engine != "eager"
+
+
+def test_a_fault_in_a_compiler_leaves_the_solve_to_another_engine(auto, monkeypatch):
+    monkeypatch.setattr(eligibility, "plan", lambda *x: [][0])
+    solution = [auto.solve(decay, auto.tensor([1.0]), [0, 1]) for _ in range(2)][1]
+    assert_near(solution.ys[1], [1 / math.e])
+    assert "its compiler fails with IndexError" in solution.stats.engine_reason
 
 
 def test_a_new_network_behind_the_same_lambda_compiles_at_once(auto):

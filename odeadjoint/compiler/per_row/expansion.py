@@ -49,7 +49,9 @@ def _run(program: Program, wanted: set[Any], inputs: Sequence[Tensor]) -> tuple[
     needed = {*program.outputs, *(x for op in program.ops if op.name != "linalg_lu_solve" for x in op.operands())}
     for op in program.ops:
         results = _decomposed(op, producers, values) if op.results in wanted else NotImplemented
-        found = {ref: x for ref, x in zip(op.results, flatten(results), strict=False) if isinstance(x, Tensor)}
+        pairs = zip(op.results, flatten(results), strict=False)
+        # Attention's decomposition, for one, has another second result than its kernel.
+        found = {ref: x for ref, x in pairs if ref and isinstance(x, Tensor) and x.shape == program.metas[ref].shape}
         if not found or not needed.intersection(op.outputs()) <= set(found):
             values.update(op.call(values.__getitem__))
             continue

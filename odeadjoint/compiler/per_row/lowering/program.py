@@ -74,7 +74,7 @@ class _Lowering:
     def result(self) -> RowProgram:
         self._bind_inputs()
         for op in self._roles.varying_ops:
-            if not all(ref in self._tensors.values for ref in op.outputs()):
+            if op.outputs() and not any(ref in self._tensors.values for ref in op.outputs()):  # unless bound
                 self._lower(op)
         self._write(SLOPE, self._slope, self._readings)
         for parts in self._state_vjp:
