@@ -54,11 +54,11 @@ class SkippingCallTrace(CallTrace):
 
     def __init__(self, field: EagerField, t: Tensor, y: Tensor, expected: list[Any], stand_ins: StandIns) -> None:
         self._script, self._count = stand_ins, 0
+        self._lent: dict[int, weakref.ref[Tensor]] = {}
         super().__init__(field, t, y, expected, has_branches=False)
-        refs = {number: weakref.ref(x) for number, x in enumerate(self.tensors) if number in stand_ins.blanks}
-        self._given_tensors = {number: x for number, x in enumerate(self.tensors) if number not in refs}
+        self._given_tensors = {number: x for number, x in enumerate(self.tensors) if number not in self._lent}
         self.tensors, self._made, self.slopes = [], [], []
-        if kept := {number: x for number, ref in refs.items() if (x := ref()) is not None}:
+        if kept := {number: x for number, ref in self._lent.items() if (x := ref()) is not None}:
             self._fill(kept)
 
     def _result(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -69,8 +69,10 @@ class SkippingCallTrace(CallTrace):
 
     def _stand_in(self, slot: _Slot) -> Tensor:
         """A function may also return a tensor that it was given, as when a cast has nothing to do."""
-        is_met = slot.number < len(self.tensors)
-        return self.tensors[slot.number] if is_met else self._script.blanks[slot.number].detach()
+        if slot.number < len(self.tensors):
+            return self.tensors[slot.number]
+        self._lent[slot.number] = weakref.ref(stand_in := self._script.blanks[slot.number].detach())
+        return stand_in
 
     def spot_check(self) -> None:
         return None

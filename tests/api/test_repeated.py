@@ -147,6 +147,14 @@ def test_a_hook_that_starts_to_collect_activations_gets_real_ones(layered):
     assert_near(seen[0], (layer.weight @ y0 + layer.bias).detach().cpu())
 
 
+def test_a_field_that_turns_to_another_tensor_halfway(asynchronous):
+    rates, y0 = [], asynchronous.tensor([1.0])
+    for number in range(10):
+        rates[:] = [asynchronous.tensor(2.0)] * (number == 9)
+        ys = asynchronous.solve(lambda t, y: -y * rates[0] if rates else (-y).clone(), y0, [0, 1]).ys
+    assert_near(ys[1], [math.exp(-2)])
+
+
 def test_a_log_that_no_snapshot_reaches_gets_real_values(asynchronous):
     log, y0 = queue.SimpleQueue(), asynchronous.tensor([1.0])
     for _ in range(9):
