@@ -23,9 +23,7 @@ def tableau_of(name: str) -> Tableau:
     if name == "heun3":
         return Tableau(((), (1 / 3,), (0, 2 / 3)), (1 / 4, 0, 3 / 4), order=3)
     if name == "rk4":  # Kutta's 3/8 rule
-        return Tableau(
-            ((), (1 / 3,), (-1 / 3, 1), (1, -1, 1)), (1 / 8, 3 / 8, 3 / 8, 1 / 8), order=4, c=(0, 1 / 3, 2 / 3, 1)
-        )
+        return Tableau(((), (1 / 3,), (-1 / 3, 1), (1, -1, 1)), (1 / 8, 3 / 8, 3 / 8, 1 / 8), order=4)
     return named_method("heun" if name in ("adaptive_heun", "heun2") else name)
 
 

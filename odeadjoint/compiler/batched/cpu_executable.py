@@ -1,6 +1,5 @@
 """A scheduled program on a CPU: generated loops between PyTorch's own products, convolutions and reductions."""
 
-import ctypes
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,7 +12,7 @@ from torch import Tensor
 from odeadjoint.compiler.batched.cpu_codegen import PRELUDE, LoopSource, generate_loops, suits_a_cpu
 from odeadjoint.compiler.batched.executable import allocate, as_planned, view_of
 from odeadjoint.compiler.batched.schedule import Kernel, Schedule
-from odeadjoint.compiler.targets.cpu import build_loops, run_in_threads
+from odeadjoint.compiler.targets.cpu import build_loops, run_in_threads, words
 from odeadjoint.compiler.tracing.program import Op, Program, Ref, flatten, substitute
 from odeadjoint.core.cpu_kernels import fastest_form
 
@@ -54,8 +53,8 @@ class CpuExecutable:
 
     def _run_kernel(self, kernel: Kernel, source: LoopSource, function: Callable[..., None], values: Values) -> None:
         values.update({ref: allocate(self._schedule, ref, _CPU) for ref in kernel.writes})
-        words = (ctypes.c_int64 * (1 + len(source.arguments)))(0, *[values[x].data_ptr() for x in source.arguments])
-        run_in_threads(function, words, min(torch.get_num_threads(), 1 + source.elements // _ELEMENTS_PER_THREAD))
+        pointers = words(1 + len(source.arguments))(0, *[values[x].data_ptr() for x in source.arguments])
+        run_in_threads(function, pointers, min(torch.get_num_threads(), 1 + source.elements // _ELEMENTS_PER_THREAD))
 
     def _reader(self, argument: Any) -> Callable[[Values], Any]:
         """Return the function that makes an argument from the values of the roots."""

@@ -86,7 +86,7 @@ class _RowKernels:
 
     def launch(self, name: str, arguments: bytes, workers: int, together: bool) -> None:
         kernel, threads = getattr(self._library, name), _threads_for(workers)
-        queue = _words(_QUEUE_WORDS + len(arguments) // 8).from_buffer_copy(bytes(8 * _QUEUE_WORDS) + arguments)
+        queue = words(_QUEUE_WORDS + len(arguments) // 8).from_buffer_copy(bytes(8 * _QUEUE_WORDS) + arguments)
         queue[_THREADS], queue[_TEAM_SIZE] = threads, (threads > 1 and openmp.parallel_region and openmp.team_size) or 0
         for calls in itertools.count():
             taken, queue[_CALLS], queue[_TICKETS], queue[_ARRIVALS] = queue[_NEXT], calls, 0, 0
@@ -99,7 +99,7 @@ class _RowKernels:
 
 
 @functools.cache
-def _words(count: int) -> Any:
+def words(count: int) -> Any:
     """Return the C type of so many words. A type that is made for each launch is work for the garbage collector."""
     return ctypes.c_int64 * count
 
