@@ -263,6 +263,7 @@ def test_solve_notices_that_f_has_changed(asynchronous, replays):
 
 
 def test_an_f_that_turns_random_draws_what_the_eager_engine_would(asynchronous, replays):
+    oa.clear_graph_cache()  # or the call site has spent its one compile on another engine
     layer, y0 = torch.nn.Dropout().eval(), asynchronous.tensor([1.0] * 64)
     keep = torch.clone if asynchronous.engine == "fused" else lambda y: y + 0 * y.erfinv().isnan()  # which has no rule
 
