@@ -157,7 +157,8 @@ class RandomField:
     def make_products(self, n):
         def step(x, t, values):
             factors = x[:, :5].atan()  # large ones would make the field chaotic
-            return torch.cat([factors.cumprod(1), factors.prod(1, keepdim=True)], 1)
+            # Halved, or it would tie with the last cumulative product, and rounding would decide a later argmin.
+            return torch.cat([factors.cumprod(1), factors.prod(1, keepdim=True) / 2], 1)
 
         return step, min(n, 5) + 1
 
