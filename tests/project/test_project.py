@@ -113,5 +113,5 @@ def test_the_wheels_command_passes_its_check_with_a_cold_cache(site, tmp_path, m
     monkeypatch.setenv("ODEADJOINT_CACHE_DIR", str(tmp_path / "cache"))
     report = json.loads(run(site / "bin/odeadjoint", "check", "--device", "cpu", "--json", cwd=tmp_path, path=site))
     engines = {engine["name"] for engine in report["devices"][0]["engines"] if engine["checks"]}
-    assert report["ok"] and engines == ({"eager", "fused"} if COMPILER else {"eager"})
+    assert report["ok"] and engines == ({"eager", "fused", "graph"} if COMPILER else {"eager"})
     assert any(tmp_path.glob("cache/*")) == bool(COMPILER)
