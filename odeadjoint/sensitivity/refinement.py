@@ -18,7 +18,14 @@ from odeadjoint.core.errors import FieldChanged, warn_accuracy
 from odeadjoint.core.host import Array
 from odeadjoint.core.torch_private import version
 from odeadjoint.sensitivity.error_indicators import Signs, read_signs
-from odeadjoint.sensitivity.finer_steps import SHORTER, Level, retake, retake_with_kinks_held, revealing_share
+from odeadjoint.sensitivity.finer_steps import (
+    SHORTER,
+    Level,
+    has_few_kinks,
+    retake,
+    retake_with_kinks_held,
+    revealing_share,
+)
 from odeadjoint.sensitivity.gradient_error import relative_errors, scrambled, target_of
 from odeadjoint.sensitivity.interfaces import Gradients, Verdict
 from odeadjoint.sensitivity.rows import batch_size, compare_rows
@@ -113,6 +120,7 @@ class Refinement:
             estimate = max(latest, before) if level.is_spent(self._problem) else latest
             if count == 0:
                 self._compare_solutions()
+                better, estimate, signs = self._confirmed(found, better, estimate, signs)
             if count == 0 and estimate.error <= self._target_for_own_steps():
                 self.tape, self._level = coarser, level
                 break
@@ -132,6 +140,15 @@ class Refinement:
             if stalls == self._most_stalls:
                 break
         return (spent and self._with_kinks_held(*spent)) or (found, estimate)
+
+    def _confirmed(
+        self, found: Gradients, better: Gradients, estimate: Estimate, signs: Signs
+    ) -> tuple[Gradients, Estimate, Signs]:
+        """Compare with a still finer gradient before `found` passes. Across a few kinks, two can agree by chance."""
+        if not (has_few_kinks(self._problem) and estimate.error <= self._target and self._refine(signs, estimate)):
+            return better, estimate, signs
+        best = self._sweep()
+        return best, max(estimate, self._estimate(found, best)), self._signs(best)
 
     def _target_for_own_steps(self) -> float:
         """A state at rest crosses no kink, so kinks do not excuse the error of its steps."""

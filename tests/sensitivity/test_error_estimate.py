@@ -55,6 +55,14 @@ def test_a_contact_force(rig):
         assert rig.engine != "eager" or stats.backward_f_evals < 4 * stats.f_evals
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("stiffness", range(401, 441))
+def test_two_gradients_that_agree_by_chance_at_a_kink_do_not_pass(stiffness):
+    k = torch.tensor(float(stiffness), requires_grad=True)
+    oa.solve(ball(k), torch.tensor([1.0, 0.0]), [0, 3], engine="eager").ys[-1, 0].backward()
+    assert_near(k.grad, (bounce_height(stiffness + 0.01) - bounce_height(stiffness - 0.01)) / 0.02, 9.5e-3)
+
+
 def test_a_loss_that_magnifies_the_error_at_a_kink(rig):
     rig.require_real_device("it would take minutes")
     k, height = rig.leaf(400.0), bounce_height(400.0)
