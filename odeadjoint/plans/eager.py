@@ -15,7 +15,7 @@ from odeadjoint.sensitivity.batched_tape import BatchedTape
 from odeadjoint.sensitivity.discrete import ReverseStep
 from odeadjoint.sensitivity.interfaces import Plan
 from odeadjoint.solvers.engine import Body, Burst
-from odeadjoint.solvers.fixed_steps import FixedSteps, has_known_times
+from odeadjoint.solvers.host_steps import HostSteps, can_step_on_host
 from odeadjoint.solvers.outputs import Outputs
 from odeadjoint.solvers.tape import RUNNING, Block, Progress, Record, StepReport
 
@@ -36,17 +36,21 @@ class HostLoops(BatchedPlan):
 
     def advance(self, body: Body, inputs: Any, state: Any, burst: Burst) -> tuple[Any, Block]:
         block, try_step = _GrowingBlock(inputs, burst), self.bind(body)
-        if self.name == "eager" and min(burst.steps, burst.attempts) > 1 and has_known_times(body, state):
-            steps = FixedSteps(body, self._f, inputs, state, min(burst.steps, burst.attempts))  # type: ignore[arg-type]
-            for record, report, size in zip(steps, steps.reports, steps.reports[:, 2, 0].tolist(), strict=False):
+        if self.name == "eager" and can_step_on_host(body, state):
+            steps = HostSteps(body, self._f, inputs, state, min(burst.steps, burst.attempts))  # type: ignore[arg-type]
+            for report, record in steps:
                 self.confirm()
-                block.add(report, record, size > 0)
+                block.add(report, record)
+                del record
+                if not block.has_room:
+                    break
             state = steps.state()
         while block.goes_on:
             before, (state, report, record) = state, try_step(inputs, state)
             self.confirm()
             latest = report.numpy(force=True)[..., 0]
-            block.add(latest, record, is_accepted := bool(StepReport.of(latest).size.any()))
+            is_accepted = StepReport.of(latest).size.any()
+            block.add(latest, record if is_accepted else None)
             # Under plain autograd a rejected step, which may hold NaN, must leave the graph.
             if not is_accepted and state.y.requires_grad:
                 state = state._replace(y=before.y, slope=before.slope)
@@ -101,9 +105,10 @@ class _GrowingBlock:
         self._outputs = burst.outputs if burst.outputs and burst.outputs.has_interior else None
         self._unfilled, self._attempts = list[Tensor](), 0
 
-    def add(self, latest: Array, record: Record, is_accepted: bool) -> None:
+    def add(self, latest: Array, record: Record | None) -> None:
+        """Add an attempt, which has a `record` if any row has moved."""
         self._latest, self._attempts = latest, self._attempts + 1
-        if not is_accepted:
+        if record is None:
             return
         self._reports.append(latest)
         for column, entry in zip(self._columns, record, strict=True):
@@ -115,9 +120,12 @@ class _GrowingBlock:
                 self._fill()
 
     @property
+    def has_room(self) -> bool:
+        return len(self._reports) < self._burst.steps and self._attempts < self._burst.attempts
+
+    @property
     def goes_on(self) -> bool:
-        has_room = len(self._reports) < self._burst.steps and self._attempts < self._burst.attempts
-        return not self._attempts or (has_room and RUNNING in StepReport.of(self._latest).status)
+        return not self._attempts or (self.has_room and RUNNING in StepReport.of(self._latest).status)
 
     def finished(self) -> Block:
         self._fill()
