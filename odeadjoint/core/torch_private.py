@@ -19,7 +19,8 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 __all__ = ["tree_flatten", "tree_unflatten"]
 
 Operator = torch._ops.OpOverload
-_HOOK_TABLES = [(f"_{x}_hooks", f"_global_{x}_hooks") for x in ("forward", "forward_pre", "backward", "backward_pre")]
+_HOOK_TABLES = [f"_{x}_hooks" for x in ("forward", "forward_pre", "backward", "backward_pre")]
+_GLOBAL_HOOK_TABLES = [f"_global{x}" for x in _HOOK_TABLES]
 BACKWARD_ENTRY = torch.autograd.graph._engine_run_backward.__code__  # on the stack during every backward pass
 
 
@@ -70,7 +71,7 @@ def hooks_registered() -> int:
 def hook_tables(module: torch.nn.Module) -> list[dict[int, Any]]:
     """The tables of hooks that a call of `module` runs, its own and the global ones, unless they are empty."""
     own, shared = vars(module), vars(torch.nn.modules.module)
-    return [x for name, common in _HOOK_TABLES for x in (own.get(name), shared[common]) if x]
+    return list(filter(None, [*map(own.get, _HOOK_TABLES), *map(shared.get, _GLOBAL_HOOK_TABLES)]))
 
 
 def is_custom_node(node: Any) -> bool:

@@ -157,7 +157,7 @@ def test_a_forked_worker_solves_after_its_parent_did_on_several_threads():
 
         def work(_):
             for _ in range(3):
-                solution = oa.solve(lambda t, y: -y, torch.ones(512, 2), [0, 1], per_sample=True)
+                solution = oa.solve(lambda t, y: -y, torch.ones(8192, 2), [0, 1], per_sample=True)
             return solution.stats.engine, round(solution.ys[-1].mean().item(), 4)
 
         torch.set_num_threads(2)

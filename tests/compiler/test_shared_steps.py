@@ -10,6 +10,7 @@ import torch
 from support.helpers import Network, assert_like_eager, assert_near, results
 
 import odeadjoint as oa
+from odeadjoint.compiler.targets import cpu
 
 AS_CHOSEN = {"rtol": 1e-6, "atol": 1e-6, "adjoint": oa.Checkpoint(refine=False)}
 
@@ -54,7 +55,8 @@ def test_a_tape_that_must_be_recorded_for_a_few_rows_at_a_time(fused):
     assert_near(of_k, (y0[:, 1] * math.cos(30) - y0[:, 0] * math.sin(30)).sum(), 1e-6)
 
 
-def test_the_result_does_not_depend_on_the_number_of_threads():
+def test_the_result_does_not_depend_on_the_number_of_threads(monkeypatch):
+    monkeypatch.setattr(cpu, "_WORK_PER_THREAD", 1)
     f, y0, before, found = Network(), torch.randn(100, 3, requires_grad=True), torch.get_num_threads(), []
     try:
         for threads in (1, 3):

@@ -13,6 +13,7 @@ from support.helpers import Network, assert_near, decay
 
 import odeadjoint as oa
 from odeadjoint.compiler.per_row import compiled
+from odeadjoint.compiler.targets import cpu
 from odeadjoint.core import openmp
 from odeadjoint.sensitivity import memory
 from odeadjoint.solvers import methods
@@ -202,6 +203,7 @@ def test_the_number_of_threads_changes_no_bit():
             torch.set_num_threads(threads)
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(openmp, "parallel_region", region)
+                patch.setattr(cpu, "_WORK_PER_THREAD", 1)
                 ys = oa.solve(f, y0, [0, 1], per_sample=True, engine="fused").ys
                 (gradient,) = torch.autograd.grad(ys, f.net[0].weight, torch.ones_like(ys))
                 found.append((ys, gradient))

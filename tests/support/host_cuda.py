@@ -41,6 +41,6 @@ class HostKernels:
     def most_together(self):
         return host_threads.MOST_THREADS // self.shape.threads * self.shape.threads // self.shape.team
 
-    def launch(self, name, arguments, workers, together):
+    def launch(self, name, arguments, workers, together, work):
         blocks = ctypes.c_uint(cuda_blocks(self.shape, workers))
         self.library.launch(getattr(self.library, name), arguments, blocks, ctypes.c_bool(together))

@@ -29,6 +29,7 @@ _WRITTEN = {  # by each kernel
     "solve": ("tape", "values", "final_state", "counters", "last_steps"),
     "sweep": ("y0_gradient", "own_totals", "sums"),
 }
+_STAGE_WORK = 64  # the solver's own operations for each evaluation
 _WORTH_SORTING = 256  # operations in an evaluation
 
 
@@ -122,10 +123,11 @@ class BoundKernels:
         capacity = 0 if arguments.tape is None else arguments.tape.shape[0]
         sizes = columns, segments, arguments.outputs.shape[0], capacity, arguments.rtol.numel() > 1
         binding = source.Binding(self.rows, workers, *sizes, *self._inputs, workspace, **results)
+        work = field.expected_steps * (field.work + _STAGE_WORK) * -(arguments.row_count // -(workers * field.lanes))
         if self._like.is_cpu or self._like.is_cuda:
-            return field.kernels.launch(name, source.packed(arguments, binding), workers, together)
+            return field.kernels.launch(name, source.packed(arguments, binding), workers, together, work)
         with _on_the_host(_WRITTEN[name], arguments, binding) as copies:
-            field.kernels.launch(name, source.packed(*copies), workers, together)
+            field.kernels.launch(name, source.packed(*copies), workers, together, work)
 
     def sweep(self, launches: Iterable[Arguments]) -> tuple[list[Tensor | None], Tensor]:
         field, total = self._field, None

@@ -31,6 +31,7 @@ _LOOP_FLAGS = ["-O2", "-ffp-contract=off", "-ftree-vectorize", "-fno-trapping-ma
 _VECTORS = {"AVX512": (64, ["-mavx512f", "-mavx512dq", "-mfma"]), "AVX2": (32, ["-mavx2", "-mfma"])}
 _LARGEST_WORKSPACE = 2**30  # bytes
 _NEXT, _TICKETS, _ARRIVALS, _THREADS, _CALLS, _TEAM_SIZE, _QUEUE_WORDS = 0, 1, 2, 3, 4, 8, 9  # in `Queue` of cpu.h
+_WORK_PER_THREAD = 2**14  # about 0.1 ms. Waking a thread that has gone to sleep can take longer.
 _MOST_WORKERS = 256  # not the number of threads, on which the order of summation must not depend
 
 
@@ -84,8 +85,9 @@ class _RowKernels:
         nbytes = workers * self._worker_bytes + _threads_for(workers) * self._library.thread_bytes()
         return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
 
-    def launch(self, name: str, arguments: bytes, workers: int, together: bool) -> None:
-        kernel, threads = getattr(self._library, name), _threads_for(workers)
+    def launch(self, name: str, arguments: bytes, workers: int, together: bool, work: int) -> None:
+        worth_waking = 1 + workers * work // _WORK_PER_THREAD if work else workers
+        kernel, threads = getattr(self._library, name), min(_threads_for(workers), worth_waking)
         queue = words(_QUEUE_WORDS + len(arguments) // 8).from_buffer_copy(bytes(8 * _QUEUE_WORDS) + arguments)
         queue[_THREADS], queue[_TEAM_SIZE] = threads, (threads > 1 and openmp.parallel_region and openmp.team_size) or 0
         for calls in itertools.count():

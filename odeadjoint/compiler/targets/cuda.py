@@ -51,7 +51,7 @@ class _RowKernels:
     def workspace(self, workers: int, like: Tensor) -> Tensor:
         return cuda_workspace(workers, like)
 
-    def launch(self, name: str, arguments: bytes, workers: int, together: bool) -> None:
+    def launch(self, name: str, arguments: bytes, workers: int, together: bool, work: int) -> None:
         keep_if_capturing(self._device, self._module)
         self._module.launch_with(name, cuda_blocks(self._shape, workers), self._shape.threads, arguments, together)
 

@@ -18,8 +18,11 @@ Launch = Callable[[int, int, Sequence[Tensor | int]], None]  # a kernel's blocks
 class RowKernels(Protocol):
     """The per-row kernels "solve" and "sweep" of one source."""
 
-    def launch(self, name: str, arguments: bytes, workers: int, together: bool) -> None:
-        """Run a kernel on its packed `arguments`. Workers that run `together` may wait for each other."""
+    def launch(self, name: str, arguments: bytes, workers: int, together: bool, work: int) -> None:
+        """Run a kernel on its packed `arguments`. Workers that run `together` may wait for each other.
+
+        `work` is about how many operations each worker will do for one stage of all its steps, or zero if unknown.
+        """
 
     def most_together(self) -> int:
         """Return how many workers of "solve" can run together."""
