@@ -90,9 +90,9 @@ class Passes:
         tape = plan.forward(
             replace(self.example, field=field, plan=plan, y0=y0, forward=self._stepping, no_wait=no_wait)
         )
-        values, counters, status = tape.values, tape.counters, tape.counters[_ROW.status]
+        values, counters = tape.values, tape.counters
         if is_valid is not None:
-            status.masked_fill_(~is_valid, int(Status.INVALID_TIMES))
+            counters[_ROW.status].masked_fill_(~is_valid, int(Status.INVALID_TIMES))
         summary = self.doubts.appended(counters.amax(dim=1), tape)
         rows = counters[:3] if self.layout.per_sample else summary[:3, None]
         values = values if self.may_retry else values.masked_fill_(rows[_ROW.status, :, None] != 0, torch.nan)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -24,9 +24,20 @@ from odeadjoint.core.value_reads import Path, on_every_path
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """The dtype of the autocast region that is active for `device`, if there is one."""
-    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-        return torch.get_autocast_dtype(device.type)
-    return None
+    kind = _autocast_kind(device)
+    return torch.get_autocast_dtype(kind) if kind and torch.is_autocast_enabled(kind) else None
+
+
+@cache
+def _autocast_kind(device: torch.device) -> str | None:
+    return device.type if torch.amp.is_autocast_available(device.type) else None
+
+
+@cache
+def _coarsest(*dtypes: torch.dtype | None) -> tuple[float, bool]:
+    """Return the largest `eps` of these dtypes, and whether float16 is one of them."""
+    reals = {x.to_real() for x in dtypes if x}
+    return max(torch.finfo(x).eps for x in reals), torch.float16 in reals
 
 
 def autocast_off(device: torch.device) -> Any:
@@ -90,9 +101,7 @@ class FlatFunction:
     def set_inner_dtype(self, dtype: torch.dtype | None) -> None:
         """Record the 16-bit dtype, if any, to which `f` itself rounds the state and the time, and update `eps`."""
         self.inner_dtype = dtype
-        dtypes = {leaf.dtype.to_real() for leaf in self.layout.leaves} | {x for x in (self.autocast, dtype) if x}
-        self.eps = max(torch.finfo(x).eps for x in dtypes)
-        self.uses_float16 = torch.float16 in dtypes
+        self.eps, self.uses_float16 = _coarsest(self.autocast, dtype, *{leaf.dtype for leaf in self.layout.leaves})
 
     @contextmanager
     def traced(self, tracing: Tracing) -> Iterator[None]:
