@@ -50,9 +50,9 @@ class GraphPlan(BatchedPlan):
         field: EagerField,
         check: Callable[[], None] | None,
     ) -> None:
-        self._cache, self._field, self._check, self._lock = cache, field, check, cache.graphs.lock
+        self._cache, self._field, self._check, self._locked = cache, field, check, cache.graphs.locked
         self._settings = settings
-        with self._lock:
+        with self._locked():
             self._constants = cache.snapshot(constants)
         self.differentiable, self.activation_bytes = cache.field.differentiable, cache.field.activation_bytes
         self.fallback_reason = ""
@@ -70,7 +70,7 @@ class GraphPlan(BatchedPlan):
 
     def _call(self, body: Body, *args: Any) -> tuple[Any, ...]:
         arguments = [PackedTree.of(x) for x in args]
-        with self._lock:
+        with self._locked():
             graph = self._cache.body(body, arguments, self._constants, self._settings)
             self._field.usage.add(graph.usage)
             return graph.call(arguments)
@@ -78,7 +78,7 @@ class GraphPlan(BatchedPlan):
     def advance(self, body: Any, inputs: Any, state: Any, burst: Burst) -> tuple[Any, Block]:
         arguments, outputs = [PackedTree.of(inputs), PackedTree.of(state)], burst.outputs
         outputs = outputs if outputs and outputs.has_interior else None
-        with self._lock:
+        with self._locked():
             tableau = outputs.tableau if outputs else body.scheme.tableau
             loop = self._loop(_Unpacked(body), arguments, 1, tableau)
             loop.body.buffers[0].load(arguments[0])
@@ -106,7 +106,7 @@ class GraphPlan(BatchedPlan):
         columns = [log[LOG_HEAD:, :, :, None], states] if residuals is None else [residuals]
         given = [sweep, stages, *([None, block.inputs] if residuals is None else []), *(x[0] for x in columns)]
         arguments = [PackedTree.of(x) for x in given]
-        with self._lock:
+        with self._locked():
             loop = self._loop(body, arguments, 0, outputs.tableau if outputs else body.scheme.tableau, y)
             buffers = loop.body.buffers
             loop.body.set_carry(arguments[0])
@@ -134,7 +134,7 @@ class GraphPlan(BatchedPlan):
         return loop
 
     def expected_steps(self, loop: Hashable, taken: int | None = None) -> int:
-        with self._lock:
+        with self._locked():
             if taken is not None:
                 self._cache.step_counts.put(loop, taken)
             return taken or self._cache.step_counts.get(loop) or 0
@@ -148,7 +148,7 @@ class GraphPlan(BatchedPlan):
         return PackedTree.of(tree).in_one_piece()
 
     def pack_once(self, key: Hashable, make: Callable[[], Any]) -> PackedTree:
-        with self._lock:
+        with self._locked():
             if (packed := self._cache.packed.get(key)) is None:
                 self._cache.packed.put(key, packed := self.pack(make()))
         return packed
@@ -263,7 +263,7 @@ class GraphCompiler:
 
     def compile(self, trace: FieldTrace, other_time: Tensor, budget: Budget | None) -> GraphField:
         program, literals = trace.verified_program(other_time)
-        with self._graphs.lock:
+        with self._graphs.locked():
             self._graphs.check_capture(lambda: program.run([*trace.inputs, *trace.constants, *literals]))
         if budget:
             budget.spend_on_building(BUILDING_SECONDS)

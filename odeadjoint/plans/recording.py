@@ -63,14 +63,14 @@ class Recording:
         return self._results[0]
 
     def forward(self, inputs: list[Tensor]) -> Any:
-        with self.graphs.lock:
+        with self.graphs.locked():
             copy_all(self.inputs, inputs)
             self._results[0] = self._forward()
         return self.result
 
     def backward(self, lease: "Lease", cotangent: Tensor) -> Any:
         assert self._unrecorded_backward is not None
-        with self.graphs.lock:
+        with self.graphs.locked():
             is_displaced = self._holder() is not lease
             if not self.grant(lease):  # another thread is using the recording
                 return self._unrecorded_backward(self._unrecorded_forward(lease.inputs), cotangent)
@@ -85,7 +85,7 @@ class Recording:
 
     def grant(self, lease: "Lease") -> bool:
         """Give `lease` the sole use of this recording, and return whether that was possible."""
-        with self.graphs.lock:
+        with self.graphs.locked():
             if (holder := self._holder()) and holder is not lease:
                 if not holder.may_be_displaced:
                     return False
@@ -115,7 +115,7 @@ class Lease:
 
     def own_inputs(self) -> list[Tensor]:
         """Return the solve's inputs, in memory that no other solve will write to."""
-        with self.recording.graphs.lock:
+        with self.recording.graphs.locked():
             if self.inputs is self.recording.inputs:
                 self.inputs = clone_all(self.inputs)
         return self.inputs

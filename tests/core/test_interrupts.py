@@ -5,7 +5,9 @@ import math
 import signal
 import sys
 import traceback
+from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from support.helpers import Decay, Network, assert_near, decay
 import odeadjoint as oa
 from odeadjoint.compiler.batched import matmul, split_k
 from odeadjoint.compiler.batched.executable import Executable
+from odeadjoint.compiler.targets.stream_lock import StreamLock
 from odeadjoint.core.interrupts import interrupts_deferred
 from odeadjoint.plans import selection
 
@@ -80,6 +83,30 @@ def test_ctrl_c_at_any_moment_leaves_the_next_solve_working(rig, adjoint, compil
         assert torch.is_grad_enabled()
         assert_near(step(), -0.1 * math.exp(-0.1))
         assert len(seen) == 1
+
+
+@pytest.mark.parametrize("rig", ["cpu-graph", "cpu-blocks"], indirect=True)
+@pytest.mark.slow
+def test_no_exception_leaves_the_gpus_lock_held(rig, monkeypatch):
+    """On a GPU the backward pass runs in another thread, which would wait for ever."""
+    stream = mock.Mock(cuda_stream=0)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 1, raising=False)
+    lock, f = StreamLock(torch.device("cpu")), Decay()
+    monkeypatch.setattr(selection.find_graphs(rig.device), "locked", lock.held)
+
+    def step():
+        return torch.autograd.grad(rig.solve(f, rig.tensor([1.0]), [0, 0.1], rtol=1e-3).ys[-1], f.k)[0]
+
+    for _ in range(5):
+        step()
+    (counter := Interrupter(None)).run(step)
+    for at in range(1, counter.calls):
+        with suppress(KeyboardInterrupt):
+            Interrupter(at).run(step)
+        assert not lock._lock._is_owned()
+        assert_near(step(), -0.1 * math.exp(-0.1))
+    assert stream.wait_stream.called
 
 
 @pytest.mark.parametrize("graph", ["cpu-graph"], indirect=True)

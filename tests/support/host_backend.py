@@ -73,6 +73,9 @@ class HostBackend:
         self.lock = threading.RLock()
         self.unjoined = False
 
+    def locked(self):
+        return self.lock
+
     def compile(self, sources):
         return [partial(launch, kernel) for kernel in build(sources)]
 

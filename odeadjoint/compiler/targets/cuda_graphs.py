@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -13,11 +12,10 @@ from torch import Tensor
 
 from odeadjoint.compiler.targets.cuda import load_modules
 from odeadjoint.compiler.targets.nvrtc import capture_lock, checked
+from odeadjoint.compiler.targets.stream_lock import StreamLock
 from odeadjoint.compiler.targets.target import HostLoop, Launch, Loop, Streams
 from odeadjoint.compiler.targets.while_nodes import Graph, WhileLoop, has_while_nodes
 from odeadjoint.compiler.tracing.field_trace import CannotCompile
-from odeadjoint.core.capture import is_capturing
-from odeadjoint.core.torch_private import current_stream_handle
 
 _SIDE_STREAMS = 3
 
@@ -43,22 +41,6 @@ class _SideStreams:
         self._dealt = 0
 
 
-class _StreamLock:
-    """A lock that also makes the holder's stream wait for the last holder's, if that was another."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._lock, self._stream = device, threading.RLock(), torch.cuda.current_stream(device)
-
-    def __enter__(self) -> None:
-        self._lock.acquire()
-        if current_stream_handle(self._device) != self._stream.cuda_stream and not is_capturing(self._device):
-            last, self._stream = self._stream, torch.cuda.current_stream(self._device)
-            self._stream.wait_stream(last)
-
-    def __exit__(self, *error: object) -> None:
-        self._lock.release()
-
-
 class CudaGraphs:
     """Serves the solves of one stream. Their graphs never overlap, so they share one memory pool.
 
@@ -68,7 +50,7 @@ class CudaGraphs:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.lock: AbstractContextManager[Any] = _StreamLock(device)
+        self._lock = StreamLock(device)
         self.has_while_nodes = has_while_nodes()
         # High priority only to keep clear of the streams that PyTorch hands to users by default.
         self._main, self._trial, *self._sides = [
@@ -76,6 +58,9 @@ class CudaGraphs:
         ]
         self._pool = torch.cuda.graph_pool_handle()
         self._anchor = self.capture(self._touch)
+
+    def locked(self) -> AbstractContextManager[Any]:
+        return self._lock.held()
 
     def compile(self, sources: Sequence[str]) -> list[Launch]:
         return [functools.partial(module, "kernel") for module in load_modules(sources, self.device)]
@@ -92,7 +77,7 @@ class CudaGraphs:
 
     def _record(self, pool: Any, work: Callable[[], Any]) -> tuple[Callable[[], Any], Any]:
         graph = torch.cuda.CUDAGraph()
-        with self.lock, capture_lock, torch.cuda.device(self.device):
+        with self.locked(), capture_lock, torch.cuda.device(self.device):
             result = self._capture(graph, pool, work)
 
         def replay() -> Any:

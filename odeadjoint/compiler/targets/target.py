@@ -63,8 +63,10 @@ class Graphs(Protocol):
     """The part of a target that captures graphs. Within a user's capture, running one adds it to theirs."""
 
     device: torch.device
-    lock: AbstractContextManager[Any]  # guards every buffer that its graphs use, also from other streams
     has_while_nodes: bool
+
+    def locked(self) -> AbstractContextManager[Any]:
+        """Guards every buffer that its graphs use, also from other streams."""
 
     def compile(self, sources: Sequence[str]) -> list[Launch]:
         """Each source defines one function, named `kernel`."""
