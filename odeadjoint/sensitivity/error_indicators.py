@@ -26,6 +26,7 @@ class Signs(NamedTuple):
     magnitudes: list[float]  # the largest entry of each parameter
     is_finite: bool
     is_at_rest: bool  # whether some row has not moved
+    zeros: list[bool]  # which gradients are zero, as that of a wall's position is until the state reaches it
 
 
 def read_signs(tape: Tape, h_lambda: Tensor, gradients: list[Tensor], failed: Array) -> Signs:
@@ -48,7 +49,7 @@ def as_signs(tape: Tape, numbers: list[list[float]], steps: int, is_at_rest: Any
     """From the `numbers` that `measure` gave."""
     (total, weight), magnitudes, sizes = numbers
     pace = (total / weight) ** (1 / tape.h_lambda_power) / resolved_h_lambda(tape.problem) if weight else 0.0
-    return Signs(steps, pace, magnitudes, all(map(math.isfinite, sizes)), bool(is_at_rest))
+    return Signs(steps, pace, magnitudes, all(map(math.isfinite, sizes)), bool(is_at_rest), [not x for x in sizes])
 
 
 def resolved_h_lambda(problem: Problem) -> float:

@@ -28,7 +28,7 @@ def is_suspect(tape: Tape) -> bool:
 @torch.no_grad()
 def needs_tightening(tape: Tape, failed: Array) -> bool:
     """Whether a suspect solve is too far off. That is checked as often as a gradient's error would be."""
-    problem, field, signs = tape.problem, tape.problem.field, Signs(tape.step_count, 0.0, [], True, False)
+    problem, field, signs = tape.problem, tape.problem.field, Signs(tape.step_count, 0.0, [], True, False, [])
     schedule = schedule_of(problem, (field.function.site, "solution"))
     if not schedule.is_due(signs, field.parameters):
         schedule.skip()

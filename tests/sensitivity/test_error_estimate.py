@@ -63,6 +63,25 @@ def test_two_gradients_that_agree_by_chance_at_a_kink_do_not_pass(stiffness):
     assert_near(k.grad, (bounce_height(stiffness + 0.01) - bounce_height(stiffness - 0.01)) / 0.02, 9.5e-3)
 
 
+def test_the_first_contact_in_training_is_checked(rig):
+    rig.require_real_device("it would take minutes")
+    wall = rig.leaf(0.0)
+
+    def f(t, y):
+        return torch.stack([y[1], -y[0] - 5 * (y[0] - wall).relu()])
+
+    def final_speed(place):
+        def swing(t, y):
+            return [y[1], -y[0] - 5 * max(y[0] - place, 0)]
+
+        return solve_ivp(swing, [0, 4], [0, 1], "DOP853", rtol=1e-12, atol=1e-12, max_step=0.02).y[1, -1]
+
+    for place in (1.1, 1.07, 1.04, 1.01, 0.99):
+        wall.data.fill_(place)
+        (gradient,) = torch.autograd.grad(rig.solve(f, rig.tensor([0.0, 1.0]), [0, 4]).ys[-1, 1], wall)
+    assert_near(gradient, (final_speed(0.9901) - final_speed(0.9899)) / 2e-4, 9.5e-3)
+
+
 def test_a_loss_that_magnifies_the_error_at_a_kink(rig):
     rig.require_real_device("it would take minutes")
     k, height = rig.leaf(400.0), bounce_height(400.0)
