@@ -28,7 +28,7 @@ _LARGEST_TIME = 1e37
 def plain_times(request: Request, layout: Layout) -> tuple[Array, Array] | None:
     """Return the output times and the grid, if this module can carry out the `request`."""
     stepping, inner = request.forward, request.forward.step_times
-    is_plain = stepping.is_fixed and request.adjoint.is_one_pass and inner is not None and not stepping.observer
+    is_plain = stepping.is_fixed and request.adjoint.is_one_pass and not stepping.observer
     if not is_plain or inner is None or stepping.output_tableau is stepping.scheme.tableau:  # as for a cubic
         return None
     if request.times_need_gradients or any(leaf.dtype != layout.dtype for leaf in layout.leaves):

@@ -201,7 +201,7 @@ class TryStep:
             lands = remaining <= size + torch.minimum(rounding, size * 0.5)
         else:
             size = size.clamp(min=rule.shortest_step) if rule.shortest_step else size
-            lands = remaining <= torch.minimum(size * 1.01, bounds.longest_step * (1 + 4 * eps))
+            lands = remaining <= torch.minimum(size * control.STRETCH, bounds.longest_step * (1 + 4 * eps))
             # Two or three equal steps are more accurate than long ones and a short one.
             size = torch.minimum(size, bounds.longest_step)
             size = torch.minimum(size, torch.where(remaining > size + size, remaining / 3, remaining * 0.5))
@@ -232,7 +232,8 @@ class TryStep:
         # A step cut short by its target says little about the size that the next one can take.
         unchanged = ~running | (landed & (proposal.size < state.proposal.size))
         next_size = torch.where(unchanged, state.proposal.size, proposal.size)
-        smallest = (state.clock.high.abs() * (1e-4 * torch.finfo(size.dtype).eps)).clamp(min=1e-32)
+        share = control.UNDERFLOW_ROUNDINGS * torch.finfo(size.dtype).eps
+        smallest = (state.clock.high.abs() * share).clamp(min=control.UNDERFLOW_SIZE)
         stuck = ~((next_size >= smallest) | (next_size > size))  # a cautious first step may be that short, and grow
         if rule.shortest_step:
             stuck = ~accepted & (size <= rule.shortest_step * 1.02)

@@ -16,6 +16,9 @@ from odeadjoint.solvers.tape import StepReport
 
 FIRST_ERROR = 0.1  # what the first step aims at, in tolerances
 _TINY, HUGE = 1e-30, 1e30
+LEAST_ERROR = 1e-20  # the controller takes no squared error to be smaller
+STRETCH = 1.01  # by which a step may grow in order to land on its target
+UNDERFLOW_ROUNDINGS, UNDERFLOW_SIZE = 1e-4, 1e-32  # a step underflows below so many roundings of the time, or this size
 
 
 @dataclass(frozen=True)
@@ -122,7 +125,7 @@ def _nan_unless_finite(y_new: Tensor, slopes: Sequence[Tensor], covered: Sequenc
 
 def propose(rule: Control, power: int, memory: Proposal, size: Tensor, error: Tensor, accepted: Tensor) -> Proposal:
     """The next step size, after a step of `size` whose squared error was `error`."""
-    error, scale = error.clamp(min=1e-20), -0.5 / power
+    error, scale = error.clamp(min=LEAST_ERROR), -0.5 / power
     factor = error.pow(scale)
     gains, last, earlier = rule.gains, memory.last_error, memory.earlier_error
     if (gains.p, gains.i, gains.d) != (0, 1, 0):

@@ -66,7 +66,7 @@ class HostClock:
         if self._rule is None:
             reach = size + min((abs(start) + abs(end)) * real(2 * self._eps), size * real(0.5))
         else:
-            reach, size = min(size * real(1.01), longest * real(1 + 4 * self._eps)), min(size, longest)
+            reach, size = min(size * real(control.STRETCH), longest * real(1 + 4 * self._eps)), min(size, longest)
             size = min(size, remaining / real(3) if remaining > size + size else remaining * real(0.5))
         return Aim(remaining, target, True, is_last) if remaining <= reach else Aim(size, target, False, is_last)
 
@@ -96,10 +96,11 @@ class HostClock:
     def _control(self, rule: control.Control, aim: Aim, error: Any) -> tuple[Any, int]:
         """Return the next step size and the status."""
         real, proposed = self._real, self.position.next_size
-        factor = max(error, real(1e-20)) ** real(-0.5 / self._power) * real(rule.safety)
+        factor = max(error, real(control.LEAST_ERROR)) ** real(-0.5 / self._power) * real(rule.safety)
         size = aim.size * min(max(factor, real(rule.least_factor)), real(rule.most_factor))
         size = max(size, proposed) if error <= 1 and aim.lands else size
-        if size >= max(abs(self.position.high) * real(1e-4 * self._eps), 1e-32) or size > aim.size:
+        smallest = max(abs(self.position.high) * real(control.UNDERFLOW_ROUNDINGS * self._eps), control.UNDERFLOW_SIZE)
+        if size >= smallest or size > aim.size:
             return size, RUNNING
         return size, Status.NOT_FINITE if error >= real(control.HUGE) else Status.STEP_UNDERFLOW
 
@@ -108,5 +109,5 @@ class HostClock:
         start, numbers = self._start, np.array(position[:6], self._real)[:, None, None]
         high, low, size, status, steps, attempts = upload(numbers, y).unbind()
         passed = None if start.step_times_passed is None else start.step_times_passed + position.step_times_passed
-        proposal = start.proposal._replace(size=size)
-        return State(y, slope, Clock(high, low), proposal, status, steps, attempts, passed, start.sums, start.memory)
+        state = start._replace(y=y, slope=slope, clock=Clock(high, low), proposal=start.proposal._replace(size=size))
+        return state._replace(status=status, steps=steps, attempts=attempts, step_times_passed=passed)
