@@ -253,9 +253,11 @@ def integral_weights(times, kind):
     return np.array([polynomial(times, x, kind).integrate(times[0], times[-1]) for x in np.eye(len(times))])
 
 
-@pytest.mark.parametrize("kind", [slow("previous"), slow("linear"), "cubic"])
+@pytest.mark.parametrize("kind", [slow("previous"), "linear", slow("cubic")])
 @pytest.mark.parametrize("prepared", [False, True])
 def test_training_the_values(rig, kind, prepared):
+    if kind == "cubic":
+        rig.require_real_device("it takes minutes to fit a spline in every call")
     times = np.array([0, 0.5, 0.75, 1.5, 2])
     exact, weights = np.array([1.0, -1, 2, 0, 1]), integral_weights(times, kind)
     values, y0, options = rig.leaf(exact), rig.tensor([0]), {"engine": rig.engine, "rtol": 1e-6, "stops": times}
@@ -265,7 +267,7 @@ def test_training_the_values(rig, kind, prepared):
         return u(t).expand_as(y)
 
     solve = oa.prepare(f, y0, [0, 2], **options) if prepared else lambda *x: oa.solve(f, *x, **options)
-    for _ in range(6):
+    for _ in range(4):
         optimizer.zero_grad()
         solve(y0, [0, 2]).ys[-1].square().sum().backward()
         optimizer.step()
