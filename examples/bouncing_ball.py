@@ -1,6 +1,6 @@
-"""Learn how bouncy a ball is, and how much the air slows it, from the times at which it hits the floor.
+"""Learn how bouncy a ball is, and how much the air slows it, from its height in a few frames of a film.
 
-Each flight is a solve that an event ends. The next starts from that time and state, so gradients run through them all.
+The whole film is one solve. At each impact the event's reset turns the ball round, and gradients run through them all.
 """
 
 import torch
@@ -8,36 +8,37 @@ from torch import Tensor
 
 import odeadjoint as oa
 
-GRAVITY, HEIGHT, BOUNCES = 9.81, 2.0, 4
+GRAVITY, HEIGHT = 9.81, 2.0
 TRUE_RESTITUTION, TRUE_DRAG = 0.8, 0.3
+FRAMES = torch.linspace(0, 2.5, 26)  # seconds
 
-hits_the_floor = oa.Event(lambda t, y, drag: y[0], direction=-1)
 
-
-def flight(t: Tensor, y: Tensor, drag: Tensor) -> Tensor:
+def flight(t: Tensor, y: Tensor, restitution: Tensor, drag: Tensor) -> Tensor:
     _, speed = y
     return torch.stack([speed, -GRAVITY - drag * speed])
 
 
-def impact_times(restitution: Tensor, drag: Tensor) -> Tensor:
-    times, y = [torch.zeros(())], torch.tensor([HEIGHT, 0.0])
-    for _ in range(BOUNCES):
-        solution = oa.solve(flight, y, [times[-1], 60.0], args=(drag,), event=hits_the_floor)
-        height, speed = solution.event_y
-        times.append(solution.event_t)
-        y = torch.stack([height, -restitution * speed])
-    return torch.stack(times[1:])
+def bounce(t: Tensor, y: Tensor, restitution: Tensor, drag: Tensor) -> Tensor:
+    height, speed = y
+    return torch.stack([height, -restitution * speed])
+
+
+hits_the_floor = oa.Event(lambda t, y, restitution, drag: y[0], direction=-1, reset=bounce)
+
+
+def drop(restitution: Tensor, drag: Tensor, times: Tensor = FRAMES) -> oa.Solution:
+    return oa.solve(flight, torch.tensor([HEIGHT, 0.0]), times, args=(restitution, drag), event=hits_the_floor)
 
 
 def main() -> None:
-    observed = impact_times(torch.tensor(TRUE_RESTITUTION), torch.tensor(TRUE_DRAG))
-    print("impacts at", ", ".join(f"{time:.4f}" for time in observed), "s")
-    guess = torch.tensor([0.5, 0.0])
-    for round in range(1, 7):  # of the Gauss-Newton method
-        jacobian = torch.autograd.functional.jacobian(lambda x: impact_times(*x), guess)
-        misfit = impact_times(*guess) - observed
+    film = drop(torch.tensor(TRUE_RESTITUTION), torch.tensor(TRUE_DRAG))
+    print(f"{int(film.event_count)} impacts in {FRAMES[-1]:.1f} s")
+    guess = torch.tensor([0.7, 0.0])
+    for round in range(1, 6):  # of the Gauss-Newton method
+        jacobian = torch.autograd.functional.jacobian(lambda x: drop(*x).ys[:, 0], guess)
+        misfit = drop(*guess).ys[:, 0] - film.ys[:, 0]
         guess = guess - torch.linalg.pinv(jacobian) @ misfit
-        print(f"round {round}: misfit {misfit.norm():.1e} s, restitution {guess[0]:.4f}, drag {guess[1]:.4f}")
+        print(f"round {round}: misfit {misfit.norm():.1e} m, restitution {guess[0]:.4f}, drag {guess[1]:.4f}")
 
 
 if __name__ == "__main__":
