@@ -87,7 +87,7 @@ def fit(study: Study, iterations: int) -> tuple[Tensor, Tensor]:
     for _ in (bar := trange(iterations, desc="Gauss-Newton")):
         residuals, jacobian = linearize(parameters, study)
         step = -torch.linalg.pinv(jacobian) @ residuals
-        parameters = parameters + step.clamp(-0.1, 0.1).to(parameters.device)  # a full step overshoots in the lag
+        parameters = parameters + step.to(parameters.device)
         bar.set_postfix(largest_step=step.abs().max().item(), refresh=False)
     residuals, jacobian = linearize(parameters, study)
     variance = residuals.square().sum() / (len(residuals) - len(parameters))
@@ -95,13 +95,13 @@ def fit(study: Study, iterations: int) -> tuple[Tensor, Tensor]:
 
 
 def plot(study: Study, parameters: Tensor, path: Path) -> None:
-    hours = torch.linspace(0, 160, 641, device=parameters.device)[:, None].expand(-1, study.hours.shape[1])
+    hours = torch.linspace(0, 170, 681, device=parameters.device)[:, None].expand(-1, study.hours.shape[1])
     curves = oa.solve(**problem(parameters, study, hours)).ys[1:, :, 1].cpu()
     figure = Figure(figsize=(9, 6), layout="constrained")
     for infant, axes in enumerate(figure.subplots(3, 4, sharex=True, sharey=True).flat):
         axes.plot(study.hours[:, infant].cpu(), study.concentrations[:, infant].cpu(), "k.", label="measured")
         axes.plot(hours[:, infant].cpu(), curves[:, infant], label="pooled fit")
-        axes.set(title=f"infant {infant + 1}", xlim=(-5, 165))
+        axes.set(title=f"infant {infant + 1}", xlim=(-5, 175))
     axes.legend()
     figure.supxlabel("hours after the first dose")
     figure.supylabel("phenobarbital in serum")
@@ -115,7 +115,7 @@ def main() -> None:
     arguments = parser.parse_args()
     study = load_study(arguments.device)
 
-    parameters, errors = fit(study, iterations=12 if arguments.short else 25)
+    parameters, errors = fit(study, iterations=5 if arguments.short else 10)
     print(f"By least squares, on {arguments.device}, with standard errors:")
     for name, estimate, error in zip(["log clearance", "log volume", "lag in hours"], parameters, errors, strict=True):
         print(f"  {name:13} {estimate:8.4f} +- {error:.4f}")
