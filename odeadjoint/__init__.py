@@ -16,6 +16,7 @@ from odeadjoint.compat.sdeint import sdeint, sdeint_adjoint
 from odeadjoint.core import openmp as _openmp  # noqa: F401 (it must see every fork)
 from odeadjoint.core.errors import (
     AccuracyWarning,
+    EndlessEvents,
     FieldChanged,
     MaxStepsExceeded,
     NotFinite,
@@ -27,6 +28,8 @@ from odeadjoint.core.errors import (
     StiffProblem,
 )
 from odeadjoint.core.event_function import Event
+from odeadjoint.core.jumps import Jumps
+from odeadjoint.core.signal import Signal
 from odeadjoint.plans.selection import clear_graph_cache
 from odeadjoint.sensitivity.adjoints import Backsolve, Checkpoint, Interpolate
 from odeadjoint.solvers.control import PID
@@ -40,11 +43,13 @@ __all__ = [
     "AdjointResult",
     "Backsolve",
     "Checkpoint",
+    "EndlessEvents",
     "Event",
     "FieldChanged",
     "Finding",
     "Gradient",
     "Interpolate",
+    "Jumps",
     "MaxStepsExceeded",
     "NeuralODE",
     "NotFinite",
@@ -52,6 +57,7 @@ __all__ = [
     "PerformanceWarning",
     "PreparedSolve",
     "Report",
+    "Signal",
     "SlidingState",
     "Solution",
     "SolveError",

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from odeadjoint.core.event_function import EventFunction
 from odeadjoint.core.host import requires_grad
+from odeadjoint.core.jumps import jump_table
 from odeadjoint.core.layout import Layout
 
 if TYPE_CHECKING:
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class AutogradInputs:
-    """The initial state as a matrix, the times and the event function, each with its autograd history."""
+    """The initial state as a matrix, the times, the jumps and the event function, each with its autograd history."""
 
     def __init__(self, request: "Request") -> None:
         self.layout = layout = Layout(request.y0, request.per_sample)
@@ -22,6 +23,7 @@ class AutogradInputs:
         self.y0 = layout.flatten(layout.split(request.y0, "y0")).clone(memory_format=torch.contiguous_format)
         self.t = request.t
         self.event = EventFunction(request.event, request.args, layout) if request.event else None
+        self.jumps = jump_table(request.jumps, request.t, layout) if request.jumps else None
 
     def shifts(self, times: Any) -> Tensor | None:
         """Zeros of shape (count, rows, 1) whose gradient goes to `times`, or None if no time needs one."""

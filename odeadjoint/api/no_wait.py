@@ -26,7 +26,8 @@ def why_waiting(request: Request) -> str:
     """Why a compiled plan needs the host during each call, if it does."""
     causes = {
         "it has throw=True": request.throw,
-        "events are sought by the host": request.event is not None,
+        "the host reads where events were": request.event is not None,
+        "the host sorts out the times of jumps": request.jumps is not None,
         "it has dense=True": request.dense,
         "it has progress=True": request.progress,
         "the gradient of an implicit method is checked by the host": request.forward.scheme.stepper.is_stiff,

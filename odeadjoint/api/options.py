@@ -9,6 +9,7 @@ from typing import Any
 from odeadjoint.core.errors import unknown_name
 from odeadjoint.core.event_function import Event
 from odeadjoint.core.host import read_numbers, requires_grad
+from odeadjoint.core.jumps import Jumps
 from odeadjoint.sensitivity.adjoints import Backsolve, Checkpoint, Interpolate
 from odeadjoint.sensitivity.checkpointed import CheckpointedAdjoint
 from odeadjoint.sensitivity.continuous import BacksolveAdjoint, InterpolatingAdjoint
@@ -76,6 +77,12 @@ def read_adjoint(adjoint: Any) -> Adjoint:
 
 def read_event(event: Any) -> Event | None:
     return event if isinstance(event, Event | None) else Event(event)
+
+
+def read_jumps(jumps: Any) -> Jumps | None:
+    if not isinstance(jumps, Jumps | None):
+        raise TypeError(f"jumps must be a Jumps, such as Jumps(times, add=amounts), not {type(jumps).__name__}")
+    return jumps
 
 
 def read_args(args: Any) -> tuple[Any, ...]:

@@ -17,8 +17,9 @@ from odeadjoint.core.event_function import Event
 from odeadjoint.core.field import EagerField
 from odeadjoint.core.flat_function import Adapter
 from odeadjoint.core.host import requires_grad
-from odeadjoint.core.layout import Layout
+from odeadjoint.core.jumps import Jumps
 from odeadjoint.core.switches.holding import MovingStops, moving_stops
+from odeadjoint.core.switches.hybrid import Hybrid
 from odeadjoint.core.switches.watch import SwitchOptions
 from odeadjoint.core.timeline import Timeline
 from odeadjoint.core.tolerances import make_tolerances
@@ -28,7 +29,6 @@ from odeadjoint.plans.lru import LRU
 from odeadjoint.plans.selection import NEEDS_AUTOGRAD, Selection, Spec, select_plan
 from odeadjoint.sensitivity.adjoints import DEFAULT_CHECKPOINTS
 from odeadjoint.sensitivity.checkpointed import CheckpointedAdjoint
-from odeadjoint.sensitivity.hook import BoundHook, SegmentHook
 from odeadjoint.sensitivity.interfaces import Adjoint, Plan
 from odeadjoint.sensitivity.problem import Problem, Stepping
 from odeadjoint.solvers.steppers.stochastic.stepper import Drive
@@ -78,7 +78,10 @@ class Request:
     is_plain_if_eager: bool = False  # whether a one-pass adjoint replaces the adjoint if no engine compiles `f`
     note: str = ""  # why the adjoint is not the one that was asked for, if so
     tracks_times: bool = False  # whether `t` stands for times that a transform differentiates
-    hook: SegmentHook | None = None  # whose times must also be `stops`. It cannot go with an event or a transform.
+    jumps: Jumps | None = None
+    searches_event: bool = False  # whether the host must search for an event, because no engine compiles it
+    has_sensitivities: bool = False  # whether the state holds its own, as for `jacobian`
+    outer_hybrid: Hybrid | None = None  # the jumps and the event that a transform sees
     switches: bool = True
     why_not_held: str = ""  # with the remedy, if holding the switches has failed
     is_drop_in: bool = (
@@ -106,23 +109,38 @@ class Request:
         return copy
 
     def new_field(self, inputs: AutogradInputs) -> EagerField:
-        differentiable = inputs.y0.requires_grad or requires_grad(self.t) or self.hook is not None
+        differentiable = inputs.y0.requires_grad or requires_grad(self.t)
         is_stiff = self.forward.scheme.stepper.is_stiff
         closure = self.trusted.closure if self.trusted else None
-        switches = self.switch_options(inputs.layout)
+        switches = self.switch_options(inputs)
         return EagerField(self.f, self.args, inputs.layout, differentiable, self.adapt, is_stiff, closure, switches)
 
-    def switch_options(self, layout: Layout) -> SwitchOptions:
+    def hybrid(self, inputs: AutogradInputs) -> Hybrid | None:
+        """The jumps and the event, if they are part of the field.
+
+        An event that only stops a solve is so for the sake of the compiled engines.
+        """
+        event, stepping, adjoint = inputs.event, self.forward, self.adjoint
+        if inputs.jumps or self.has_sensitivities or (event and event.reset):
+            return Hybrid(inputs.jumps, event, self.has_sensitivities)
+        is_eager = self.engine == "eager" or self.fallback_reason or adjoint.uses_autograd
+        needs_host = self.is_drop_in or stepping.is_fixed or stepping.scheme.stepper.is_stiff or adjoint.is_continuous
+        return Hybrid(event=event) if event and not (self.searches_event or is_eager or needs_host) else None
+
+    def switch_options(self, inputs: AutogradInputs) -> SwitchOptions:
         refusal = _SDE if self.drive else _FIXED_STEPS if self.forward.is_fixed else self.why_not_held
-        stops = None if self.hook else self.outer_stops or moving_stops(self.stops, layout)
+        stops = self.outer_stops or moving_stops(self.stops, inputs.layout)
         if stops and refusal:
             raise ValueError(f"stops cannot require grad here, because {refusal}.")
-        return SwitchOptions(self.switches and (torch.is_grad_enabled() or not refusal), refusal, stops)
+        has_grid = self.drive or self.forward.step_times is not None or (self.is_drop_in and self.forward.is_fixed)
+        holds_knots = self.switches and not has_grid
+        finds = self.switches and (torch.is_grad_enabled() or holds_knots or not refusal)
+        return SwitchOptions(finds, refusal, stops, self.outer_hybrid or self.hybrid(inputs), holds_knots)
 
 
 def with_suitable_adjoint(request: Request) -> Request:
     """A stiff problem cannot be solved backward, and its large rates magnify a continuous adjoint's errors."""
-    if request.hook:
+    if request.jumps or (request.event and request.event.reset):
         return without_continuous_adjoint(request, "the state jumps")
     if not (request.forward.scheme.stepper.is_stiff or request.backward.scheme.stepper.is_stiff):
         return request
@@ -153,19 +171,17 @@ def build_problem(
     selection = choose_plan(request, field, timeline, detached)
     if field.function.inner_dtype != inner_dtype:  # which shows only in a call of `f`
         tolerances, rtol = make(request.rtol, request.atol)
-    if (table := field.watch.table) and (slots := table.count):
-        request = without_continuous_adjoint(request, "f has switches")
-        forward = forward._replace(
-            scheme=forward.scheme._replace(slots=slots, has_terms=field.has_terms, eps=table.eps)
-        )
-
+    if (table := field.watch.table) and table.count:
+        request = without_continuous_adjoint(request, "f has switches" if table.holds_switches else "f reads a Signal")
+        forward = forward._replace(scheme=forward.scheme.holding(table, field.has_terms))
+    roles = forward.scheme.roles
     own = _own_backward_tolerances(request)
     backward_tolerances, backward_rtol = make(*own) if own else (tolerances, rtol)
-    has_time_gradients = request.dense or event is not None or request.times_need_gradients
+    has_time_gradients = request.dense or (event is not None and not event.reset) or request.times_need_gradients
     problem = Problem(
         field=field,
         plan=selection.plan,
-        timeline=timeline,
+        timeline=timeline.right_continuous if roles.has_map else timeline,
         y0=y0 if request.adjoint.is_one_pass else detached,
         forward=forward,
         backward=request.backward,
@@ -177,17 +193,11 @@ def build_problem(
         dense=request.dense,
         event=event,
         drive=request.drive,
-        needs_dense_rates=field.needs_jacobian and has_time_gradients,
+        needs_dense_rates=field.needs_jacobian and has_time_gradients and not roles.may_stop,
         note=request.note,
         checks_solution=not request.is_drop_in,
-        hook=_bound(request.hook, inputs, timeline, field.collecting) if request.hook else None,
     )
     return problem, selection
-
-
-def _bound(hook: SegmentHook, inputs: AutogradInputs, timeline: Timeline, needs_gradient: bool) -> BoundHook:
-    with torch.set_grad_enabled(needs_gradient):
-        return BoundHook(hook, inputs.shifts(hook.times), inputs.layout, timeline)
 
 
 def choose_plan(request: Request, field: EagerField, timeline: Timeline, y0: Tensor) -> Selection:
@@ -196,7 +206,7 @@ def choose_plan(request: Request, field: EagerField, timeline: Timeline, y0: Ten
     field.watch.times = times = probe_times(timeline, request.drive, y0)
     if request.adjoint.is_one_pass:
         return Selection(AutogradPlan(field), "plain autograd follows the steps")
-    spec = make_spec(request, timeline, y0.shape[1], field.collecting)
+    spec = make_spec(request, timeline, y0.shape[1], field.collecting, field.watch.options.hybrid is not None)
     selection = select_plan(spec, field, times, y0)
     if request.adjoint.uses_autograd:
         # Its second run starts from here: after whatever the first call of `f` set up, such as lazy layers.
@@ -204,13 +214,12 @@ def choose_plan(request: Request, field: EagerField, timeline: Timeline, y0: Ten
     return selection
 
 
-def make_spec(request: Request, timeline: Timeline, width: int, needs_gradient: bool) -> Spec:
+def make_spec(request: Request, timeline: Timeline, width: int, needs_gradient: bool, is_hybrid: bool = True) -> Spec:
     """What the choice of a plan depends on, for rows of the state with this `width`."""
     stepping, stepper, adjoint = request.forward, request.forward.scheme.stepper, request.adjoint
     not_compiled = request.fallback_reason or (NEEDS_AUTOGRAD if adjoint.uses_autograd and needs_gradient else "")
     lacking = {
-        "events": request.event is not None,
-        "changes of the state between segments": request.hook is not None,
+        "the host's search for an event": request.event is not None and not is_hybrid,
         "dense=True": request.dense,
         "the continuous adjoints": adjoint.is_continuous and needs_gradient,
         "torchdiffeq's step_t": stepping.step_times is not None and not stepping.is_fixed,
@@ -243,7 +252,9 @@ def _within_max_steps(request: Request, timeline: Timeline) -> Stepping:
     """The forward stepping. A solve that is sure to run out of steps does so at once."""
     stepping, columns = request.forward, timeline.columns
     dt, limit = stepping.longest_step, stepping.max_steps
-    if request.event is not None or max(len(timeline.segments), timeline.longest_span / dt - 0.5) <= limit:
+    if (request.event and not request.event.reset) or max(
+        len(timeline.segments), timeline.longest_span / dt - 0.5
+    ) <= limit:
         return stepping
     is_doomed = np.maximum(columns.segment_counts, columns.span / dt - 0.5) > limit
     if not (request.throw and is_doomed.any()):

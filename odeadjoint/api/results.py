@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from odeadjoint.api.autograd_inputs import AutogradInputs
+from odeadjoint.api.ends import read_ends
 from odeadjoint.api.run import ForwardResult
 from odeadjoint.api.solution import Solution, Stats
 from odeadjoint.api.transforms import Lowering
@@ -16,7 +17,7 @@ from odeadjoint.core.api_boundary import api_boundary
 from odeadjoint.core.errors import Status, warn_accuracy
 from odeadjoint.core.flat_function import autocast_off
 from odeadjoint.core.frame import Frame
-from odeadjoint.core.host import Array, read_grid, read_numbers, requires_grad, upload
+from odeadjoint.core.host import Array, read_grid, read_numbers, requires_grad, select, upload
 from odeadjoint.core.timeline import read_times
 from odeadjoint.core.torch_private import transform_is_active, transforms_suspended, version
 from odeadjoint.sensitivity import time_gradients
@@ -49,6 +50,7 @@ class Results:
         if problem.dense and isinstance(self._readout, SweptReadout):
             self._plain = PlainReadout(tape.batched(), self._frame, replay=False)
         self._dense_steps, self._crossing, self._outputs = dense_steps(tape), tape.crossing, tape.outputs
+        self._ends = read_ends(result.tape)  # if the event is part of the field
         # The tape must let go of the values, whose autograd node is going to hold the tape.
         self._values: Tensor | None = result.tape.values
         result.tape.values = result.tape.values.detach()
@@ -59,6 +61,9 @@ class Results:
         inputs, problem, field = self._inputs, self._problem, self._problem.field
         ys, status = self._states(), self._per_row(self._status)
         events = self._event_fields(self._stop) if self._stop else {}
+        if self._ends or self._stop:
+            counts = self._ends.counts if self._ends else self._stop.crossing.fired.any(axis=1)  # type: ignore[union-attr]
+            events["event_count"] = self._per_row(counts.astype(int))
         field.advance_counters()
         self._stats.f_evals = field.usage.slopes + field.usage.linearizations
         return Solution(
@@ -75,8 +80,7 @@ class Results:
     def _choose_readout(self, tape: Tape, note: str) -> Readout:
         problem = self._problem
         if not problem.adjoint.uses_autograd or problem.plan.name == "fused":
-            for field in (problem.field, *([problem.hook.field] if problem.hook else [])):
-                field.close()
+            problem.field.close()
             return SweptReadout(tape, self._status != 0, partial(note_backward, self._stats, note))
         is_needed = (problem.field.collecting and problem.field.differentiable) or problem.dense
         return PlainReadout(tape.batched(), self._frame, replay=is_needed and not problem.adjoint.is_one_pass)
@@ -96,6 +100,8 @@ class Results:
         states, self._values = self._readout.states(self._outputs, self._values), None
         if crossing := self._crossing:
             self._stop, states, times = self._stopped(crossing, states[-1]), states[:-1], times[:-1]
+        elif self._ends and (crossing := self._ends.crossing):
+            self._stop, times = self._stopped(crossing, states[-1]), np.minimum(times, crossing.time)
         return self._finished(times, states, shifts, self._readout)
 
     def _finished(self, times: Array, states: Tensor, shifts: Tensor | None, readout: Readout) -> Tensor:
@@ -103,7 +109,8 @@ class Results:
         if shifts is not None and len(times):
             states = readout.mover(times, states)(shifts)
         if self._stop:
-            held = (times >= self._stop.crossing.time) & self._stop.crossing.fired.any(axis=1)
+            rounded, crossing = self._problem.timeline.rounded, self._stop.crossing
+            held = (rounded(times) >= rounded(crossing.time)) & crossing.fired.any(axis=1)
             # The copies are contiguous also under vmap, which `where` needs on MPS.
             states = torch.where(self._lifted(held[:, :, None]), self._stop.y.clone(), states.clone())
         return self._only_in(self._status == 0, states)
@@ -115,12 +122,14 @@ class Results:
         y = self._frame.lift(crossing.y.detach()) + (y - y.detach())
         t = field_times(self._problem, times)[0]
         value = event(self._frame.lift(t), y)
-        if not (crossing.fired.any() and requires_grad([y, value])):
+        by_jump = self._jump_shift()
+        if not (crossing.fired.any() and requires_grad([y, value, by_jump])):
             return _Stop(crossing, y, None)
+        located = crossing.fired & (self._ends.jumps < 0)[:, None] if self._ends else crossing.fired
         with self._lowering.outside() if self._lowering else autocast_off(y.device):
             levels = None if crossing.levels is None else upload(crossing.levels, crossing.y)
             rate = slopes_at(self._problem, times, crossing.y[None], self._dense_steps, levels)[0]
-            delays = time_gradients.event_delays(self._problem.event, t, crossing.y, rate, crossing.fired)
+            delays = time_gradients.event_delays(self._problem.event, t, crossing.y, rate, located)
         move = self._readout.mover(times, y[None], levels=levels)
         found = self._lifted(np.asarray(crossing.fired.any(axis=1, keepdims=True)))
 
@@ -131,7 +140,17 @@ class Results:
         shift = time_gradients.event_shift(
             where_found, self._frame.lift(t), y, self._frame.lift(delays), lambda shift: move(shift[None])[0]
         )
+        shift = shift if by_jump is None else shift + by_jump
         return _Stop(crossing, move(shift[None])[0], shift)
+
+    def _jump_shift(self) -> Tensor | None:
+        """Zeros that carry the gradient of the time, in each row that a jump has brought to its event."""
+        jumps = self._inputs.jumps
+        if not (self._ends and jumps and jumps.times is not None):
+            return None
+        numbers = self._lifted(self._ends.jumps[:, None])
+        times = jumps.times.expand(-1, len(numbers)).T.gather(1, numbers.clamp(min=0))
+        return select(numbers >= 0, times - times.detach(), 0.0)
 
     def _event_fields(self, stop: _Stop) -> dict[str, Any]:
         layout, event = self._inputs.layout, self._inputs.event

@@ -19,6 +19,7 @@ from odeadjoint.core.host import Array
 from odeadjoint.core.torch_private import saved_tensor_hooks_suspended
 from odeadjoint.core.vector_field import Mispredicted
 from odeadjoint.plans.guard import Guard
+from odeadjoint.plans.selection import EngineRefused, Selection
 from odeadjoint.sensitivity import direct, time_gradients
 from odeadjoint.sensitivity.error_indicators import is_at_rest
 from odeadjoint.sensitivity.interfaces import Verdict
@@ -27,7 +28,7 @@ from odeadjoint.sensitivity.slopes import field_times
 from odeadjoint.sensitivity.solution_error import TIGHTENED, is_suspect, needs_tightening
 from odeadjoint.sensitivity.tape import Tape
 from odeadjoint.solvers.bodies import replace_lost_rows
-from odeadjoint.solvers.diagnosis import Diagnosis
+from odeadjoint.solvers.diagnosis import UNDEFINED_EVENT, Diagnosis
 
 _MOST_SCALINGS = 2  # the first solve may not even show how small a component is
 _LEAVES_DOMAIN = "f is not finite just beyond it while it is held. Clamp the input of the branch that ends there"
@@ -107,7 +108,9 @@ class Run:
         held = self._integrate_until_sure(request)
         problem = held.tape.problem
         excused = (held.status != 0) & ((held.status != Status.SLIDING) | request.is_drop_in)
-        if not (problem.forward.scheme.slots and excused.any()) or problem.field.watch.options.stops:
+        excused &= held.status != Status.ENDLESS_EVENTS
+        table = problem.field.watch.table
+        if not (table and table.holds_switches and excused.any()) or problem.field.watch.options.stops:
             return held
         saved, cause = (self._request, self._field), _WHY_NOT_HELD.get(int(held.status[excused][0]), _LEAVES_DOMAIN)
         engine = "eager" if request.engine == "eager" else "auto"
@@ -129,9 +132,7 @@ class Run:
                 return self._integrate_once(request)
 
     def _integrate_once(self, request: Request) -> ForwardResult:
-        # An outer `checkpoint` would run the whole solve again for every vector-Jacobian product.
-        with torch.no_grad(), saved_tensor_hooks_suspended():
-            problem, (_, reason, guard, _) = build_problem(request, self._field, self._times.timeline, self._inputs)
+        problem, (_, reason, guard, _) = self._build(request)
         if request.units is not None:
             problem = replace(problem, tolerances=in_units(problem, request.units))
             is_own = request.adjoint.rtol is not None or request.adjoint.atol is not None
@@ -166,6 +167,22 @@ class Run:
             reason = f"{reason}. {effect}, because {problem.plan.fallback_reason}"
         return ForwardResult(tape, tape, tape.outcomes.status, reason, Verdict(problem.note), guard)
 
+    def _build(self, request: Request) -> tuple[Problem, Selection]:
+        """An event that no engine compiles is left to the host's search, beside which `f` may still be compiled."""
+        searched = replace(request, searches_event=True)
+        if self._field.watch.options.hybrid and not (request.trusted or searched.switch_options(self._inputs).hybrid):
+            with suppress(EngineRefused):
+                if (built := self._build_as_it_is(request))[1].guard:
+                    return built
+            self._request = replace(self._request, searches_event=True)
+            self._restart_field(searched)
+        return self._build_as_it_is(request)
+
+    def _build_as_it_is(self, request: Request) -> tuple[Problem, Selection]:
+        # An outer `checkpoint` would run the whole solve again for every vector-Jacobian product.
+        with torch.no_grad(), saved_tensor_hooks_suspended():
+            return build_problem(request, self._field, self._times.timeline, self._inputs)
+
     def _without_lost_rows(self, problem: Problem) -> Problem:
         replace_rows, t0 = problem.plan.bind(replace_lost_rows), problem.timeline.probe_times(problem.y0)[0]
         with torch.no_grad(), saved_tensor_hooks_suspended():
@@ -191,13 +208,15 @@ class Run:
         )
         if status.any():
             with torch.no_grad(), saved_tensor_hooks_suspended():
-                diagnosis = Diagnosis(self._field, timeline, tape.outcomes.failure_state(), stepping.scheme)
+                diagnosis = Diagnosis(
+                    self._field, timeline, tape.outcomes.failure_state(), tape.problem.forward.scheme, tape.last_levels
+                )
                 if throw:
                     raise stepping.reword(diagnosis.error(tape.problem.y0.detach(), stepping.max_steps))
             status = diagnosis.status
         if tape.crossing and (undefined := tape.crossing.undefined).any():
             if throw:
                 time = timeline.absolute(tape.problem.timeline.end)[undefined][0]
-                raise NotFinite(f"the event function is NaN before it reaches zero, by t={time:.7g}. Check its domain.")
+                raise NotFinite(UNDEFINED_EVENT.format(f"t={time:.7g}"))
             lost = lost | undefined
         return np.where(lost, int(Status.NOT_FINITE), status) if lost.any() else status

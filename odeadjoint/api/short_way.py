@@ -220,6 +220,7 @@ class _Backward:
             if self._skipped:
                 field.guard.spot_checks = self._skipped.late_spot_checks(self._launched.constants, constants)
             timeline = make_timeline(t, None, field.function.layout)
+            timeline = timeline.right_continuous if passes.example.timeline.is_right_continuous else timeline
             plan = passes.guard.plan(passes.compiled, constants, field, None)
             problem = replace(passes.example, field=field, plan=plan, timeline=timeline, y0=self._y0.detach())
             with field.reopened():

@@ -44,7 +44,9 @@ class Solution:
         success, status: Whether and how the solve ended. With `per_sample=True`, tensors with one
             entry per row.
         event_t, event_y: The time and state at which the event stopped the solve, or NaN if it did not.
-        event_fired: Which entries of the event function had reached zero there. All three are None without `event`.
+        event_fired: Which entries of the event function had reached zero there. All three are None without an
+            event that stops the solve.
+        event_count: How many events there were. With `per_sample=True`, one count per row. None without `event`.
     """
 
     ts: Tensor
@@ -57,6 +59,7 @@ class Solution:
     event_t: Tensor | None = None
     event_y: Any = None
     event_fired: Tensor | None = None
+    event_count: int | Tensor | None = None
 
     def __call__(self, times: Any) -> Any:
         """The states at `times`, in any order. For a single number, the state without a time dimension."""

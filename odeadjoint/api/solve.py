@@ -11,6 +11,7 @@ from odeadjoint.api.request import Request
 from odeadjoint.api.solution import Solution
 from odeadjoint.core.api_boundary import uncompiled
 from odeadjoint.core.event_function import Event
+from odeadjoint.core.jumps import Jumps
 from odeadjoint.sensitivity.adjoints import Backsolve, Checkpoint, Interpolate
 from odeadjoint.solvers.control import PID
 from odeadjoint.solvers.tableau import Tableau
@@ -30,6 +31,7 @@ def solve(
     dt: float | None = None,
     stops: Any = None,
     switches: bool = True,
+    jumps: Jumps | None = None,
     per_sample: bool = False,
     event: Callable[..., Any] | Event | None = None,
     dense: bool = False,
@@ -56,9 +58,10 @@ def solve(
         stops: Times at which `f` may jump in a way that no PyTorch operator shows. Steps end there.
         switches: Find where comparisons, rounding and the like make `f` jump, end steps there, and add what
             the moving crossing does to the gradient. False gives plain autograd's view of them.
+        jumps: Changes of the state at given times, such as doses.
         per_sample: Give each row of dimension 0 its own steps. `f` then gets `t` of shape (B,), and
             must treat rows independently.
-        event: Stop at the first zero of `event(t, y, *args)`. An `Event` can give it a direction.
+        event: Stop at the first zero of `event(t, y, *args)`. An `Event` can give it a direction, or a reset.
         dense: Keep every step, so that the solution can be called with further times.
         max_steps: The most steps to attempt.
         controller: The gains of the step size controller.
@@ -91,6 +94,7 @@ def _request(f: Callable[..., Any], y0: Any, t: Any, **given: Any) -> Request:
         backward=stepping,
         adjoint=options.read_adjoint(given["adjoint"]),
         event=options.read_event(given["event"]),
+        jumps=options.read_jumps(given["jumps"]),
         **{name: given[name] for name in ("rtol", "atol", "stops")},
         engine=read_engine(given["engine"]),
         **{name: bool(given[name]) for name in ("switches", "per_sample", "dense", "throw", "progress")},  # type: ignore[arg-type]

@@ -25,7 +25,7 @@ from odeadjoint.core.field import EagerField
 from odeadjoint.core.flat_function import FlatFunction, HoldsItself
 from odeadjoint.core.frame import Frame
 from odeadjoint.core.host import Array, read_numbers, requires_grad, upload
-from odeadjoint.core.switches.holding import HeldCall
+from odeadjoint.core.switches.holding import HeldCall, Levels
 from odeadjoint.core.switches.sites import Site
 from odeadjoint.core.switches.table import Switches
 from odeadjoint.core.timeline import make_timeline, read_times
@@ -49,15 +49,16 @@ class Lowering:
         if any(x.kind == "Vmap" and not x.size for x in self._transforms):
             raise ValueError("solve cannot run under a vmap over an empty batch")
 
-        self._function = FlatFunction(
-            request.f, request.args, inputs.layout, request.adapt, request.switch_options(inputs.layout)
-        )
-        results = self._first_results()
+        options = replace(request, fallback_reason=_REASON).switch_options(inputs)
+        self._function = FlatFunction(request.f, request.args, inputs.layout, request.adapt, options)
+        read = options.hybrid.with_functions(request.args) if options.hybrid else request.args
+        jumps = inputs.jumps.tensors() if inputs.jumps else []
+        results = [*self._first_results(), *jumps]
         levels = _levels_of([inputs.y0, request.t, request.stops, results])
         self._mapped = [x for x in self._transforms if x.level in levels]
         self._sizes = [x.size for x in self._mapped]
         self._members = math.prod(self._sizes)
-        self._tracked = [x for x in tensors_in(ClosureSnapshot(request.f, request.args).values()) if requires_grad(x)]
+        self._tracked = [x for x in tensors_in([ClosureSnapshot(request.f, read).values(), jumps]) if requires_grad(x)]
         self._tracks_times = request.times_need_gradients
         # A later branch of `f` may use what is being differentiated, so no look at the start can rule that out.
         only_maps = all(x.kind == "Vmap" for x in self._transforms) and not private.tangents_exist()
@@ -86,6 +87,8 @@ class Lowering:
             fallback_reason=_REASON,
             tracks_times=self._tracks_times,
             outer_stops=self._function.watch.options.stops,
+            outer_hybrid=self._function.watch.options.hybrid,
+            jumps=None,
         )
 
     @contextmanager
@@ -130,7 +133,10 @@ class Lowering:
         """They show which transforms reach `f`. Whatever it caches in a first call then belongs to the caller."""
         request, y0 = self._request, self._inputs.y0
         t0, event = make_timeline(_first_member(request.t), None, self._layout).probe_times(y0)[0], self._inputs.event
-        return [self._function(t0, y0), *([event(t0, y0)] if event else [])]
+        results = [self._function(t0, y0), *([event(t0, y0)] if event else [])]
+        if hybrid := self._function.watch.options.hybrid:
+            results += hybrid.tried(self._layout.time_of(t0), self._layout.unflatten(y0), request.args)
+        return results
 
     def _lowered(self, x: Tensor) -> Tensor:
         """With one leading dimension for each vmap that takes part."""
@@ -187,17 +193,18 @@ class Lowering:
 
         return _LoweredField(lowered, self._held)
 
-    def _held(self, switches: Switches, levels: Tensor, t: Tensor, y: Any) -> HeldCall:
+    def _held(self, switches: Switches, levels: Levels, t: Tensor, y: Any) -> HeldCall:
         """Switches are held inside the transforms, where `f` has its tensors."""
         unknown: set[Site] = set()
 
-        def call(t: Tensor, y: Any, levels: Tensor) -> list[Tensor]:
-            found = self._function.held(switches, levels, t, y)
+        def call(t: Tensor, y: Any, own: Tensor) -> list[Tensor]:
+            found = self._function.held(switches, levels._replace(own=own), t, y)
             unknown.update(found.unknown)
-            return [*found.slopes, found.readings]
+            return [*found.slopes, found.readings, *found.mapped]
 
-        *slopes, readings = self._inside(call, t, y, levels)
-        return HeldCall(slopes, readings.reshape(len(levels), -1), unknown)
+        results, count, rows = self._inside(call, t, y, levels.own), len(self._layout.leaves), len(levels.own)
+        mapped = [*results[count + 1 : -1], results[-1].reshape(rows, -1)] if levels.shared is not None else []
+        return HeldCall(results[:count], results[count].reshape(rows, -1), unknown, mapped)
 
     def _lowered_event(self, t: Tensor, y: Any, *args: Any) -> Tensor:
         event, given = self._inputs.event, self._request.event
@@ -234,7 +241,7 @@ class _LoweredField(HoldsItself):
     def __call__(self, *arguments: Any) -> Any:
         return self._call(*arguments)
 
-    def held(self, switches: Switches, levels: Tensor, t: Tensor, y: Any) -> HeldCall:
+    def held(self, switches: Switches, levels: Levels, t: Tensor, y: Any) -> HeldCall:
         return self._held(switches, levels, t, y)
 
 

@@ -29,7 +29,7 @@ from odeadjoint.core.tolerances import make_tolerances
 from odeadjoint.core.torch_private import saved_tensor_hooks_suspended, tree_flatten
 from odeadjoint.core.trees import map_tensors
 from odeadjoint.plans.lru import LRU
-from odeadjoint.plans.selection import Selection
+from odeadjoint.plans.selection import EngineRefused, Selection
 
 PLAIN_VALUES = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, np.number, np.bool_)
 
@@ -49,8 +49,10 @@ class Variant:
         # Copies are tensors that `f` can get only through `args`, so later calls can put theirs in the same places.
         request = replace(request, args=map_tensors(_example, request.args))
         leaves, inputs = tree_flatten(request.args)[0], AutogradInputs(request)
-        given = [x for x in leaves if isinstance(x, Tensor)]
+        self._jump_examples = _jump_tensors(inputs)
+        given = [x for x in leaves if isinstance(x, Tensor)] + self._jump_examples
         selection, field = _select(request, inputs)
+        self._searches_event = field.watch.options.hybrid is None
         self._closure, self._guard, self._reason = closure, selection.guard, selection.reason
         self._no_wait: NoWaitSolver | None = None
         self._repeated: LRU[Any] = LRU(1)
@@ -64,7 +66,7 @@ class Variant:
         self._differentiates, self._tracked = field.differentiable, [x.requires_grad for x in trace.constants]
         self._why_waiting = why_waiting(request) if selection.plan.is_asynchronous else "the device is a CPU"
         if selection.plan.is_asynchronous:
-            self._warm_up(self._bound(request), inputs)
+            self._warm_up(self._bound(request, inputs), inputs)
 
     @property
     def calls_f(self) -> bool:
@@ -74,7 +76,7 @@ class Variant:
         """Whether a call with these tensors in `args` can use this variant."""
         if self._guard is None:
             return True
-        if not self._guard.accepts(constants := self._constants(args)):
+        if not self._guard.accepts(constants := self._constants(args + self._jump_examples)):
             return False
         tracked = [x.requires_grad for x in constants]
         needs_gradient = torch.is_grad_enabled() and (state_requires_grad or any(tracked))
@@ -83,7 +85,7 @@ class Variant:
     def solve(self, request: Request, inputs: AutogradInputs) -> Solution:
         if self._guard is None:
             return self._solve_guarded(request, inputs)
-        request = self._bound(request)
+        request = self._bound(request, inputs)
         why = self._why_waiting or ("t requires grad" if request.times_need_gradients else "")
         if self._no_wait and not why:
             return self._no_wait.solve(request, inputs)
@@ -101,16 +103,19 @@ class Variant:
     def _constants(self, args: list[Tensor]) -> list[Tensor]:
         return [args[x] if isinstance(x, int) else x for x in self._sources]
 
-    def _bound(self, request: Request) -> Request:
+    def _bound(self, request: Request, inputs: AutogradInputs) -> Request:
         """The request with its constants. A nested gradient calls `f`, which must then get those very tensors."""
         tensors = [x for x in flattened(request.args)[0] if isinstance(x, Tensor)]
-        constants = self._constants(tensors)
+        constants = self._constants(tensors + _jump_tensors(inputs))
         if tensors and (len({*map(id, constants)}) < len(constants) or not all(x.is_contiguous() for x in tensors)):
             # A tensor that is given twice needs two autograd nodes, or a replay would count its gradient twice.
             args = map_tensors(lambda x: x.contiguous().view_as(x), request.args)
             request = request.called_with(request.y0, request.t, args)
-            constants = self._constants([x for x in flattened(args)[0] if isinstance(x, Tensor)])
+            constants = self._constants(
+                [x for x in flattened(args)[0] if isinstance(x, Tensor)] + _jump_tensors(inputs)
+            )
         assert self._guard is not None
+        request = replace(request, searches_event=self._searches_event) if request.event else request
         return request.trusting(Trusted(self._guard, self._compiled, constants, self._closure, self._repeated))
 
     def _warm_up(self, request: Request, inputs: AutogradInputs) -> None:
@@ -147,11 +152,25 @@ def _why_guarded(trace: FieldTrace, leaves: list[Any], device: torch.device) -> 
     return ""
 
 
+def _jump_tensors(inputs: AutogradInputs) -> list[Tensor]:
+    return inputs.jumps.tensors() if inputs.jumps else []
+
+
 def _example(x: Tensor) -> Tensor:
     return x.detach().clone(memory_format=torch.contiguous_format).requires_grad_(x.requires_grad)
 
 
 def _select(request: Request, inputs: AutogradInputs) -> tuple[Selection, Any]:
+    """An event that no engine compiles is left to the host's search."""
+    searched = replace(request, searches_event=True)
+    if request.hybrid(inputs) and not searched.hybrid(inputs):
+        with suppress(EngineRefused):
+            if (found := _select_as_it_is(request, inputs))[0].guard:
+                return found
+    return _select_as_it_is(searched, inputs)
+
+
+def _select_as_it_is(request: Request, inputs: AutogradInputs) -> tuple[Selection, Any]:
     request, field = replace(request, is_prepared=True), request.new_field(inputs)
     timeline = make_timeline(request.t, request.stops, inputs.layout)
     try:

@@ -146,8 +146,9 @@ class BackwardGuard:
     def _require_same(self, f: Callable[[Tensor, Tensor], Tensor]) -> None:
         for spot_check in self.spot_checks:
             base = spot_check.y if self.gives_changes else 0
-            width = spot_check.y.shape[1]  # readings of switches may follow the slope
-            if self._differs(f(spot_check.t, spot_check.y)[:, :width] + base, spot_check.slope[:, :width] + base):
+            rows, width = spot_check.y.shape  # a further row asks for the map, and readings may follow the slope
+            now = f(spot_check.t[:rows] if spot_check.t.ndim else spot_check.t, spot_check.y)
+            if self._differs(now[:, :width] + base, spot_check.slope[:, :width] + base):
                 message = (
                     f"f no longer returns what it did during the solve, at t={spot_check.t.flatten()[0].item():g}. "
                     "It keeps state of its own, draws random numbers outside PyTorch, or reads something that has "

@@ -19,6 +19,7 @@ class Status(enum.IntEnum):
     TAPE_FULL = 5  # with `INVALID_TIMES`, only from a plan that may not wait for the device
     INVALID_TIMES = 6
     SLIDING = 7
+    ENDLESS_EVENTS = 8
 
 
 class SolveError(RuntimeError):
@@ -43,6 +44,10 @@ class StiffProblem(MaxStepsExceeded):
 
 class SlidingState(MaxStepsExceeded):
     """Both sides of a switch drive the state back onto it, so it would cross without end."""
+
+
+class EndlessEvents(MaxStepsExceeded):
+    """Events with a reset follow each other ever faster, as the bounces of a ball that comes to rest do."""
 
 
 class FieldChanged(SolveError):

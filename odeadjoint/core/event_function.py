@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from odeadjoint.core.discovery import needs_tracking, walk_graph
-from odeadjoint.core.host import Array, read_numbers
+from odeadjoint.core.host import Array, constant, read_numbers, upload
 from odeadjoint.core.interrupts import interruptible
 from odeadjoint.core.layout import Layout
 from odeadjoint.core.torch_private import next_node_number
@@ -17,22 +17,26 @@ from odeadjoint.core.torch_private import next_node_number
 
 @dataclass(frozen=True, eq=False)
 class Event:
-    """A condition that stops a solve: the first zero of any entry of `function(t, y, *args)`.
+    """A zero of any entry of `function(t, y, *args)`. The first one stops the solve, unless there is a `reset`.
 
     Args:
         function: Returns a real tensor. With `per_sample=True`, its dimension 0 is the batch.
         direction: 1 counts only zeros at which it rises as the solve goes on, -1 only those at which it
             falls, and 0 both. A sequence or tensor gives each entry its own.
+        reset: At each event the state becomes `reset(t, y, *args)`, and the solve goes on.
     """
 
     function: Callable[..., Tensor]
     direction: Any = 0
+    reset: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.function):
             raise TypeError(f"event must be a function g(t, y, *args) or an Event, not {type(self.function).__name__}")
         if not np.isin(read_numbers(self.direction, "direction"), (-1, 0, 1)).all():
             raise ValueError(f"direction must be 1, -1 or 0, not {self.direction!r}")
+        if self.reset is not None and not callable(self.reset):
+            raise TypeError(f"reset must be a function r(t, y, *args), not {type(self.reset).__name__}")
 
 
 class EventFunction:
@@ -44,7 +48,10 @@ class EventFunction:
     def __init__(self, event: Event, args: tuple[Any, ...], layout: Layout) -> None:
         self._event, self._args, self._layout = event, args, layout
         self.shape = torch.Size()  # of the last result
-        self._calls_autograd = False
+        self.function, self.reset, self._calls_autograd = event.function, event.reset, False
+        given = read_numbers(event.direction, "direction").astype(float)
+        like = torch.empty(0, dtype=layout.dtype, device=layout.device)
+        self._directions = constant((given.item(),), like) if given.size == 1 else upload(given, like)
 
     def __call__(self, t: Tensor, y: Tensor) -> Tensor:
         if not self._calls_autograd:
@@ -57,10 +64,14 @@ class EventFunction:
         return self._evaluate_tracked(t, y)
 
     def _evaluate(self, t: Tensor, y: Tensor) -> Tensor:
-        layout = self._layout
-        value = interruptible(self._event.function, layout.time_of(t), layout.unflatten(y.clone()), *self._args)
+        return self.at(self._layout.time_of(t), self._layout.unflatten(y.clone()))
+
+    def at(self, t: Tensor, y: Any) -> Tensor:
+        """Return the values for the user's time and state."""
+        layout, value = self._layout, interruptible(self.function, t, y, *self._args)
         self.shape = self.checked(value).shape
-        return value.reshape(layout.rows, self.shape[layout.per_sample :].numel()).to(y.dtype).to(y.device)
+        entries = self.shape[layout.per_sample :].numel()
+        return value.reshape(layout.rows, entries).to(layout.dtype).to(layout.device)
 
     def _evaluate_tracked(self, t: Tensor, y: Tensor) -> Tensor:
         """Evaluate a function that differentiates with respect to `y`. The result has a history only if needed."""
@@ -84,6 +95,13 @@ class EventFunction:
                 f"not {tuple(value.shape)}"
             )
         return value
+
+    def direction_matrix(self) -> Tensor:
+        """Return `directions` on the device, or a single one for all entries."""
+        if self._directions.numel() == 1:
+            return self._directions
+        shape = self.directions().shape
+        return self._directions.expand(self.shape).reshape(shape)
 
     def directions(self) -> Array:
         """Return the crossing direction for each entry of the last result, with shape (rows, entries)."""

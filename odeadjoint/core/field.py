@@ -55,7 +55,8 @@ class EagerField:
     ) -> None:
         self.function = FlatFunction(f, args, layout, adapt, switches)
         self.watch = self.function.watch
-        self.guard = BackwardGuard(lambda: closure or ClosureSnapshot(f, args), self.function.eps)
+        read = switches.hybrid.with_functions(args) if switches.hybrid else args
+        self.guard = BackwardGuard(lambda: closure or ClosureSnapshot(f, read), self.function.eps)
         self.randomness = Randomness(self.function)
         self.usage = Usage()
         self._search = ParameterSearch(self.guard)
@@ -278,7 +279,7 @@ class EagerField:
     ) -> tuple[Tensor, Sequence[Tensor | None]]:
         (leaves, slopes), layout = activations, self.function.layout
         inputs = [*leaves, *self.parameters] if parameters else leaves
-        pairs = zip(slopes, self.function.leaves_of(cotangent), strict=False)  # readings may have no cotangent
+        pairs = self.function.paired(slopes, cotangent)
         seeds = [(x, v.real if v.is_complex() and not x.is_complex() else v) for x, v in pairs if x.requires_grad]
         # Nodes behind a computed parameter belong to the caller's graph, which must survive.
         retain = self.retain_activations or self._search.has_computed or self.needs_jacobian

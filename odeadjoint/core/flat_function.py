@@ -8,13 +8,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from odeadjoint.core.call_site import site_of
 from odeadjoint.core.counters import EvaluationCounters
 from odeadjoint.core.effects import Draws
 from odeadjoint.core.interrupts import interruptible
 from odeadjoint.core.layout import Layout, Leaf
-from odeadjoint.core.switches.holding import HeldCall, Holding
+from odeadjoint.core.switches.holding import HeldCall, Holding, Levels
+from odeadjoint.core.switches.hybrid import HybridCall
+from odeadjoint.core.switches.roles import Role
 from odeadjoint.core.switches.sites import Site
 from odeadjoint.core.switches.table import Switches
 from odeadjoint.core.switches.watch import SwitchOptions, SwitchWatch
@@ -62,7 +65,7 @@ class HoldsItself(ABC):
     """An adapted `f` that holds the switches on its own, because it calls the user's code in another frame."""
 
     @abstractmethod
-    def held(self, switches: Switches, levels: Tensor, t: Tensor, y: Any) -> HeldCall:
+    def held(self, switches: Switches, levels: Levels, t: Tensor, y: Any) -> HeldCall:
         """As `FlatFunction.held`."""
 
 
@@ -70,6 +73,8 @@ class FlatFunction:
     """`f` from (rows, 1) times and a (rows, width) state to a (rows, width) slope, under plain autograd.
 
     If switches have slots, the times may go on with their levels. The slope then goes on with their readings.
+    If the times have one more row, with levels that all rows share, the result also goes on with the state and the
+    levels after the map.
     """
 
     def __init__(
@@ -119,39 +124,54 @@ class FlatFunction:
         if len(results) == 1:
             return self.layout.flatten(results)
         count = len(self.layout.leaves)
+        if len(results) > count + 1:
+            return torch.cat([self.flatten(results[: count + 1]), self.flatten(results[count + 1 :])], dim=1)
         slope = self.layout.flatten(results[:count])
         return torch.cat([slope, *results[count:]], dim=1) if len(results) > count else slope
 
-    def leaves_of(self, matrix: Tensor) -> list[Tensor]:
-        """The inverse of `flatten`."""
-        if not self.watch.slots or matrix.shape[1] == self.layout.width:
-            return self.layout.leaves_of(matrix)
-        slope, readings = matrix.split([self.layout.width, matrix.shape[1] - self.layout.width], dim=1)
-        return [*self.layout.leaves_of(slope), readings]
+    def paired(self, results: list[Tensor], cotangent: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Each result of `on_leaves` with its cotangent. That may leave out the readings, or all before a map."""
+        count, width = len(self.layout.leaves), self.layout.width
+        if len(results) > count + 1:
+            flow, mapped, tail = results[: count + 1], results[count + 1 :], width + results[-1].shape[1]
+            if cotangent.shape[1] == tail:
+                return self.paired(mapped, cotangent)
+            of_flow, of_map = cotangent.split([cotangent.shape[1] - tail, tail], dim=1)
+            return [*self.paired(flow, of_flow), *self.paired(mapped, of_map)[:count]]
+        if not self.watch.slots or cotangent.shape[1] == width:
+            return list(zip(results, self.layout.leaves_of(cotangent), strict=False))
+        slope, readings = cotangent.split([width, cotangent.shape[1] - width], dim=1)
+        return list(zip(results, [*self.layout.leaves_of(slope), readings], strict=False))
 
     def on_leaves(self, t: Tensor, leaves: list[Tensor], mode: Mode = nullcontext) -> list[Tensor]:
-        """Call `f` on the leaves of a state. Returns the slope of each leaf, and then any readings of switches."""
+        """Call `f` on the leaves of a state. Returns the slope of each leaf, and then any further parts."""
+        shared = None
+        if t.ndim == 2 and t.shape[0] > self.layout.rows and self.watch.roles.has_map:
+            t, shared = t.split([self.layout.rows, 1])
         if self.tracing and self.tracing.takes_every_path:
-            results, self.paths = on_every_path(partial(self._on_forced_path, mode), t, leaves, self.watch.is_surveying)
+            call = partial(self._on_forced_path, mode, shared)
+            results, self.paths = on_every_path(call, t, leaves, self.watch.is_surveying)
             return results
-        return self._on_one_path(mode, t, leaves)
+        return self._on_one_path(mode, shared, t, leaves)
 
-    def _on_forced_path(self, mode: Mode, forcing: Callable[[], Any], t: Tensor, leaves: list[Tensor]) -> list[Tensor]:
+    def _on_forced_path(
+        self, mode: Mode, shared: Tensor | None, forcing: Callable[[], Any], t: Tensor, leaves: list[Tensor]
+    ) -> list[Tensor]:
         @contextmanager
         def both(inputs: list[Tensor]) -> Iterator[None]:
             with forcing(), mode(inputs):
                 yield
 
-        return self._on_one_path(both, t, leaves)
+        return self._on_one_path(both, shared, t, leaves)
 
-    def _on_one_path(self, mode: Mode, t: Tensor, leaves: list[Tensor]) -> list[Tensor]:
+    def _on_one_path(self, mode: Mode, shared: Tensor | None, t: Tensor, leaves: list[Tensor]) -> list[Tensor]:
         is_held = self.watch.is_surveying or (self.watch.slots and t.shape[1] > 1)
         self.last_time = time = self.layout.time_of(t[:, :1] if is_held else t)
         writes = sum(map(version, (t, *leaves)))
         if is_held:
-            call = partial(self._call, mode, [time, *leaves], levels=t[:, 1:].detach())
-            slopes, readings, _ = self.watch.held(call, time, leaves)
-            results = [*slopes, readings] if t.shape[1] > 1 else slopes
+            call = partial(self._call, mode, [time, *leaves], levels=Levels.of(t, shared))
+            slopes, readings, _, mapped = self.watch.held(call, time, leaves)
+            results = [*slopes, readings, *mapped] if t.shape[1] > 1 else slopes
         else:
             results = self._call(mode, [time, *leaves])
         if sum(map(version, (t, *leaves))) != writes:
@@ -170,25 +190,42 @@ class FlatFunction:
         with self._precision(), same_draws, self.inference(), counting:
             t, state = inputs[0], self.layout.assemble(inputs[1:])
             if switches:
-                with mode([*inputs, levels]):
+                with mode([*inputs, *(x for x in levels if x is not None)]):
                     return self.held(switches, levels, t, state)
             with mode(inputs):
                 result = interruptible(self._f, t, state, *self._args)
         return self.checked(result)
 
-    def held(self, switches: Switches, levels: Tensor, t: Tensor, y: Any) -> HeldCall:
+    def held(self, switches: Switches, levels: Levels, t: Tensor, y: Any) -> HeldCall:
         """Call `f` on the user's time and state, with its switches at `levels`."""
         if isinstance(self._f, HoldsItself):
             return self._f.held(switches, levels, t, y)
-        holding = Holding(switches, levels, self.layout)
-        result = holding.call(lambda t: interruptible(self._f, t, y, *self._args), t, self.watch.options.stops)
-        return HeldCall(self.checked(result), holding.readings(), holding.unknown)
+        layout, hybrid, holding = self.layout, self.watch.options.hybrid, Holding(switches, levels.own, self.layout)
+        call = hybrid and HybridCall(hybrid, holding, layout, self._args, t, layout.split(y, "y"))
+        slopes = self._held_slopes(holding, t, y)
+        found = HeldCall(slopes, holding.readings(), holding.unknown)
+        if call is None or levels.shared is None:
+            return found
 
-    def checked(self, result: Any) -> list[Tensor]:
-        """Return the leaves of a result of `f`, after validating their types, shapes, devices and dtypes."""
-        slopes = self.layout.split(result, "f(t, y)")
+        def slope_after(leaves: list[Tensor]) -> list[Tensor]:
+            free = Holding(switches, switches.roles.put(levels.own, Role.SWITCH, torch.nan), layout)
+            return self._held_slopes(free, t, layout.assemble(leaves))
+
+        leaves, own = call.mapped(levels.shared, slopes, slope_after, self.checked)
+        return found._replace(
+            mapped=[*leaves, functional.pad(own, (0, levels.own.shape[1] - own.shape[1]), value=torch.nan)]
+        )
+
+    def _held_slopes(self, holding: Holding, t: Tensor, y: Any) -> list[Tensor]:
+        return self.checked(
+            holding.call(lambda t: interruptible(self._f, t, y, *self._args), t, self.watch.options.stops)
+        )
+
+    def checked(self, result: Any, name: str = "f") -> list[Tensor]:
+        """Return the leaves of a result of `f` or a map, after validating their types, shapes, devices and dtypes."""
+        slopes = self.layout.split(result, "f(t, y)" if name == "f" else f"the result of {name}")
         for leaf, slope in zip(self.layout.leaves, slopes, strict=True):
-            self._check(leaf, slope)
+            self._check(leaf, slope, name)
         return slopes
 
     def _precision(self) -> Any:
@@ -198,20 +235,24 @@ class FlatFunction:
         # A cached cast would be one call's activation and the next call's parameter.
         return torch.autocast(self.layout.device.type, self.autocast, cache_enabled=False)
 
-    def _check(self, leaf: Leaf, slope: Any) -> None:
+    def _check(self, leaf: Leaf, slope: Any, name: str) -> None:
         if not isinstance(slope, Tensor):
             found = "None" if slope is None else f"a {type(slope).__name__}"
             raise TypeError(
-                f"f returned {found} for y0{leaf.path}, but must return a tensor of shape {tuple(leaf.shape)}"
+                f"{name} returned {found} for y0{leaf.path}, but must return a tensor of shape {tuple(leaf.shape)}"
             )
         if slope.shape != leaf.shape:
-            raise ValueError(f"f returned shape {tuple(slope.shape)}, but y0{leaf.path} has shape {tuple(leaf.shape)}")
+            raise ValueError(
+                f"{name} returned shape {tuple(slope.shape)}, but y0{leaf.path} has shape {tuple(leaf.shape)}"
+            )
         if slope.device != self.layout.device:
-            raise ValueError(f"f returned a tensor on {slope.device}, but y0{leaf.path} is on {self.layout.device}")
+            raise ValueError(
+                f"{name} returned a tensor on {slope.device}, but y0{leaf.path} is on {self.layout.device}"
+            )
         if slope.dtype != leaf.dtype and not self._is_harmless_cast(slope.dtype, leaf.dtype):
             raise TypeError(
-                f"f returned {slope.dtype}, but y0{leaf.path} is {leaf.dtype}. "
-                "Give y0 and every tensor that f uses the same dtype."
+                f"{name} returned {slope.dtype}, but y0{leaf.path} is {leaf.dtype}. "
+                f"Give y0 and every tensor that {name} uses the same dtype."
             )
 
     def _is_harmless_cast(self, found: torch.dtype, expected: torch.dtype) -> bool:

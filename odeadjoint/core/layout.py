@@ -59,6 +59,10 @@ class Layout:
         time = t.reshape(self.rows) if self.per_sample else t.reshape(()) if t.ndim else t
         return time if time.dtype == self.time_dtype else time.to(self.time_dtype)
 
+    def by_row(self, column: Tensor, leaf: Tensor) -> Tensor:
+        """A column of shape (rows, 1), in a shape that broadcasts to a `leaf` of the state."""
+        return column.reshape((self.rows, *[1] * (leaf.ndim - 1)) if self.per_sample else ())
+
     def split(self, tree: Any, name: str) -> list[Any]:
         """The leaves of `tree`, which must be nested as the state is."""
         if self._structure is None:

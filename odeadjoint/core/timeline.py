@@ -81,6 +81,8 @@ class Timeline:
     `stop_eps` is the precision with which `f` can tell on which side of a stop it is.
     """
 
+    is_right_continuous = False  # whether an output between two steps belongs to the later one
+
     def __init__(self, times: Array, stops: Array, dtype: torch.dtype, stop_eps: float) -> None:
         self._real, self._stop_eps = numpy_dtype(dtype), stop_eps
         self._single: Timeline | None = None
@@ -88,9 +90,7 @@ class Timeline:
         self.direction = _direction(times)
         self._first, self._last, self._reached = times[0], times[-1], times[-1]
         self.span = self.whole_span = np.abs(self._last - self._first).astype(np.float64)
-        # Near zero no shift is needed, and without one `f` gets times as exact as its dtype allows.
-        far = np.minimum(np.abs(self._first), np.abs(self._last)) > self.span
-        self._origin = np.where(far, self._first, 0)
+        self._origin = local_frame(self._first, self._last)[0]
         self.outputs = self._to_local(times)
         self._divide(stops)
         self.end = self.segments[-1].end  # where each row's last step ends
@@ -146,14 +146,26 @@ class Timeline:
         wide.segments, wide._single = Segments(wide._table), self
         return wide
 
+    @functools.cached_property
+    def right_continuous(self) -> "Timeline":
+        """This timeline for a state that jumps. An output at the time of a jump, even at the start, comes after it."""
+        twin = self._copy()
+        twin.is_right_continuous = True
+        return twin
+
+    def _copy(self) -> "Timeline":
+        twin = copy.copy(self)
+        for cached in ("marks", "right_continuous"):
+            vars(twin).pop(cached, None)
+        return twin
+
     def until(self, event: Array, end: Array) -> "Timeline":
         """This timeline for rows that stop at the local times `event`, within last steps that end at `end`.
 
         Later outputs move back to the event, which is also a new last output.
         """
-        shorter = copy.copy(self)
+        shorter = self._copy()
         shorter._single, shorter._on_devices = None, {}
-        vars(shorter).pop("marks", None)
         shorter.outputs = np.concatenate([np.minimum(self.outputs, event), event[None]])
         shorter.end = self.rounded(end)
         shorter.span = np.minimum(self.span, end - self.segments[0].start.astype(np.float64))
@@ -162,9 +174,8 @@ class Timeline:
 
     def cut(self, end: Array) -> "Timeline":
         """This timeline with no steps beyond the local times `end`."""
-        shorter = copy.copy(self)
+        shorter = self._copy()
         shorter._single, shorter._on_devices, shorter._table = None, {}, self._table.copy()
-        vars(shorter).pop("marks", None)
         shorter._table[:, 2:4] = np.minimum(self._table[:, 2:4], end)
         shorter.segments, shorter.end = Segments(shorter._table), self.rounded(end)
         return shorter
@@ -197,7 +208,7 @@ class Timeline:
         return self.mark(self.outputs)
 
     def mark(self, times: Array) -> OutputMarks:
-        rounded, at_start = self.rounded(times), self.is_at_start(times)
+        rounded, at_start = self.rounded(times), self.is_at_start(times) & (not self.is_right_continuous)
         at_end = (rounded >= self.segments[-1].end) & ~at_start
         between = ~(at_start | at_end)
         first, last = (
@@ -355,8 +366,15 @@ def read_times(times: Array, name: str, layout: Layout | Rows) -> Array:
     )
 
 
+def local_frame(first: Array, last: Array) -> tuple[Array, Array]:
+    """The origin and the direction of local time, for intervals with these ends."""
+    # Near zero no shift is needed, and without one `f` gets times as exact as its dtype allows.
+    is_far = np.minimum(np.abs(first), np.abs(last)) > np.abs(last - first)
+    return np.where(is_far, first, 0), np.where(last < first, -1.0, 1.0)
+
+
 def _direction(times: Array) -> Array:
-    direction = np.where(times[-1] < times[0], -1.0, 1.0)
+    direction = local_frame(times[0], times[-1])[1]
     turns = np.where(direction > 0, times[1:] < times[:-1], times[1:] > times[:-1])
     if turns.any():
         index, row = np.argwhere(turns)[0]

@@ -9,12 +9,12 @@ import numpy as np
 from torch import Tensor
 
 from odeadjoint.core.host import Array, largest_of, upload
+from odeadjoint.core.switches.roles import Role, Roles
 from odeadjoint.core.torch_private import is_view
 from odeadjoint.core.totals import accumulate, zero_totals
 from odeadjoint.plans.forward import ForwardPass
 from odeadjoint.sensitivity.batched_tape import BatchedTape
 from odeadjoint.sensitivity.discrete import InitSweep, ReverseStep, Sweep, opening_activations, reverse_opening
-from odeadjoint.sensitivity.hook import Transition
 from odeadjoint.sensitivity.interfaces import Gradients, OnStep, Plan
 from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.solvers.bodies import ReplayStep
@@ -51,7 +51,6 @@ class BatchedPlan(Plan, ABC):
         (sweep,) = self.bind(InitSweep(scheme, in_phase))(last, largest)
         body, seeds = ReverseStep(scheme), self.seeds(tape, outputs, cotangent)
         settled, pending = list[Tensor](), 0
-        transitions, of_hook = [x for step, x in tape.transitions.items() if step < tape.step_count], list[Any]()
         with nullcontext() if tape.has_all_activations else self.reevaluating():
             for block in tape.reversed_blocks():
                 if pending >= _STEPS_IN_A_TOTAL:
@@ -61,8 +60,6 @@ class BatchedPlan(Plan, ABC):
                     y, activations = block.opening
                     again = (block.inputs, y) if activations is None else (None, None)
                     (sweep,) = self.bind(reverse_opening)(sweep, activations, *again)
-                if block.opening and transitions:
-                    sweep = self._cross_back(tape.problem, transitions.pop(), self.unpack(sweep), of_hook)
                 pending += no_wait.expected_steps if (no_wait := tape.problem.no_wait) else block.length
 
                 del block
@@ -70,25 +67,15 @@ class BatchedPlan(Plan, ABC):
         # A graph's totals are views of one large buffer, which a `.grad` should not keep alive.
         totals = [x.clone() if is_view(x) else x for x in sweep.totals]
         accumulate(totals, settled or [None] * len(totals))
-        totals = _with_hook(tape.problem, totals, of_hook) if tape.problem.hook else totals
-
         return Gradients(sweep.cotangents.y + first, totals, sweep.h_lambda and sweep.h_lambda.sums)
-
-    def _cross_back(self, problem: Problem, transition: Transition, sweep: Sweep, of_hook: list[Any]) -> Sweep:
-        """Pull `sweep` back through the hook. Each of its parameters goes to `of_hook` with a gradient."""
-        assert problem.hook is not None
-        pulled, gradients = problem.hook.vjp(problem, transition, sweep.cotangents.y)
-        of_hook += zip(problem.hook.parameters, gradients, strict=True)
-        return sweep._replace(cotangents=sweep.cotangents._replace(y=pulled))
 
     def replay(self, tape: BatchedTape, pieces: Array, failed: Array) -> BatchedTape:
         problem, y = tape.problem, tape.problem.y0
         finer = BatchedTape(problem, tape.storage)
         for report, inputs, count in zip(tape.reports, tape.segment_inputs, pieces.tolist(), strict=True):
-            for part in _split(report, count, failed):
+            for part in _split(report, count, failed, problem.forward.scheme.roles):
                 body = ReplayStep(problem.forward.scheme, "activations" if finer.wanted.residuals else "nothing")
                 opens = not finer.reports or inputs is not finer.segment_inputs[-1]
-                y = finer.cross(y) if opens else y
                 opening = self._opening(problem, inputs, y, finer.wanted.residuals) if opens else None
                 start, (y, residuals) = y, self.bind(body)(inputs, upload(part[:, :, None], y), y)
                 finer.add(Block(inputs, Record([start], None, [residuals]), known=Progress([part]), opening=opening))
@@ -101,15 +88,6 @@ class BatchedPlan(Plan, ABC):
         return Opening(y, self.bind(opening_activations)(inputs, y)[0] if is_needed else None)
 
 
-def _with_hook(problem: Problem, totals: list[Tensor], of_hook: list[tuple[Tensor, Tensor | None]]) -> list[Tensor]:
-    """The gradients of `problem.parameters`, from those of `f`'s own."""
-    parameters = problem.parameters
-    totals = [*totals, *zero_totals(parameters[len(totals) :])]
-    for parameter, gradient in of_hook:
-        accumulate(totals, [gradient if x is parameter else None for x in parameters])
-    return totals
-
-
 def _settle(sweep: Sweep, settled: list[Tensor]) -> Sweep:
     """Move the totals to `settled`. A total that took in every step would lose the digits of the last ones."""
     zeros = zero_totals(sweep.totals)
@@ -118,8 +96,8 @@ def _settle(sweep: Sweep, settled: list[Tensor]) -> Sweep:
     return sweep._replace(totals=zeros)
 
 
-def _split(stacked: Array, count: int, failed: Array) -> Iterator[Array]:
-    """The reports of `count` equal pieces of a step. Only the last one lets go of a switch."""
+def _split(stacked: Array, count: int, failed: Array, roles: Roles) -> Iterator[Array]:
+    """The reports of `count` equal pieces of a step. Only the last one lets go of a switch or applies a map."""
     report, holds = StepReport.of(stacked), stacked[len(StepReport._fields) :]
     size = np.where(failed, 0, report.size) / count
     for index in range(count if size.any() else 0):
@@ -127,4 +105,7 @@ def _split(stacked: Array, count: int, failed: Array) -> Iterator[Array]:
         end = report.end_high if index == count - 1 else np.minimum(report.start_high + next_low, report.end_high)
         delays = holds[1:2] * (index == count - 1)
         own = report._replace(start_low=low, size=size, end_high=end, error=0 * size)
-        yield np.stack([*own, *holds[:1], *delays, *holds[2:]]).astype(size.dtype)
+        levels = holds[2:].copy()
+        if roles.has_map:
+            levels[roles.index(Role.ACTION)] *= (index == count - 1) & ~failed
+        yield np.stack([*own, *holds[:1], *delays, *levels]).astype(size.dtype)

@@ -63,7 +63,7 @@ class CpuBatchedField(OneShape):
         self.differentiable, self.activation_bytes = example.differentiable, example.activation_bytes
 
     def field(self, constants: list[Tensor]) -> TracedField:
-        return TracedField(self._program, [*constants, *self._literals], self._parameters)
+        return TracedField(self._program, [*constants, *self._literals], self._parameters, torch.device("cpu"))
 
     def body(self, body: Body, constants: list[Tensor], arguments: list[PackedTree]) -> _CompiledBody | str:
         """The compiled `body`, or why there is none."""

@@ -36,16 +36,16 @@ struct Step {
     direction = last_segment[DIRECTION * c.segment_columns];
     const scalar end = report[END_HIGH * c.rows + row], last = last_segment[END * c.segment_columns];
     // A piece of a refined step keeps that step's `high`.
-    outputs = {count_until(c.output_count, high + low, last), size > 0 ? count_until(c.output_count, end, last) : 0};
+    outputs = {count_until(c, high + low, last), size > 0 ? count_until(c, end, last) : 0};
   }
 
-  // How many outputs come no later than `time`, and before `last`.
-  INLINE Index count_until(Index count, scalar time, scalar last) const {
-    Span range = {0, count};
+  // How many outputs belong to steps up to `time`, and come before `last`.
+  INLINE Index count_until(const Control& c, scalar time, scalar last) const {
+    Span range = {0, c.output_count};
     while (range.first < range.stop) {
       const Index middle = (range.first + range.stop) / 2;
       const scalar found = times[2 * middle * columns];
-      if (found <= time && found < last) range.first = middle + 1;
+      if ((c.is_right_continuous ? found < time : found <= time) && found < last) range.first = middle + 1;
       else range.stop = middle;
     }
     return range.first;

@@ -59,6 +59,7 @@ class Control(NamedTuple):
     values: Any = 0
     times: Any = 0
     output_count: int = 0
+    is_right_continuous: int = 0
     columns: int = 0
     last_segment: Any = 0
     segment_columns: int = 0
@@ -80,6 +81,7 @@ def output_arguments(outputs: Outputs, values: Tensor, stages: Tensor) -> dict[s
         "values": values.data_ptr(),
         "times": times.data_ptr(),
         "output_count": times.shape[0],
+        "is_right_continuous": int(outputs.is_right_continuous),
         "columns": times.shape[2],
         "last_segment": segments.data_ptr() + segments.nbytes - segments.nbytes // segments.shape[0],
         "segment_columns": segments.shape[2],

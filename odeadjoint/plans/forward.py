@@ -18,9 +18,10 @@ from odeadjoint.sensitivity.tape import Outcomes
 from odeadjoint.solvers.diagnosis import FailureState
 from odeadjoint.solvers.engine import Burst
 from odeadjoint.solvers.events import Crossing, EventSearch
+from odeadjoint.solvers.hybrid_step import try_step
 from odeadjoint.solvers.loop import StepLoop
 from odeadjoint.solvers.segment import Forward
-from odeadjoint.solvers.switched import try_step
+from odeadjoint.solvers.switched import switching_of
 from odeadjoint.solvers.tape import Block, Opening, StepReport
 
 
@@ -31,7 +32,7 @@ class ForwardPass:
         self._problem, self._on_step, stepping = problem, on_step, problem.forward
         self._tape = tape = BatchedTape(problem, problem.storage())
         self._values = tape.outputs.blank()
-        self._needs_stages = problem.keeps_stages or problem.event is not None or tape.wanted.stages
+        self._needs_stages = problem.keeps_stages or problem.searched_event is not None or tape.wanted.stages
         gives_stages = self._needs_stages or tape.outputs.has_interior
         scheme, self._tally = stepping.scheme, None
         if problem.plan.name == "eager" and scheme.control and batch_size(problem):
@@ -44,7 +45,8 @@ class ForwardPass:
 
     def run(self) -> BatchedTape:
         problem, tape, loop = self._problem, self._tape, self._loop
-        search = problem.event and EventSearch(problem.event, problem.output_tableau, problem.timeline, problem.y0)
+        event = problem.searched_event
+        search = event and EventSearch(event, problem.output_tableau, problem.timeline, problem.y0)
         watch = problem.forward.patience and StiffnessWatch(problem, loop, problem.forward.patience)
         reached = problem.timeline.end.copy()
         for block in self._blocks():
@@ -63,6 +65,8 @@ class ForwardPass:
         problem.plan.confirm()
         tape.values, tape.final_state = self._values, loop.y.clone()
         tape.outputs.finish(tape.values, tape.final_state)
+        if problem.forward.scheme.roles.has_map:
+            tape.last_levels = switching_of(loop.state).levels.detach().clone()
         if search:
             self._stop_at(search.conclude(tape.final_state), reached)
         if self._tally:
@@ -78,7 +82,8 @@ class ForwardPass:
         problem, loop, segments = self._problem, self._loop, self._problem.timeline.segments
         all_times = problem.step_times(problem.forward)
         # An event may come at any time, so no pace is too slow for the interval.
-        goal = np.full(len(problem.y0), -np.inf) if problem.event else problem.timeline.outputs[-1]
+        may_stop = problem.searched_event or problem.forward.scheme.roles.may_stop
+        goal = np.full(len(problem.y0), -np.inf) if may_stop else problem.timeline.outputs[-1]
         for number, segment in enumerate(segments):
             if number and loop.is_over:
                 return
@@ -86,7 +91,7 @@ class ForwardPass:
             if all_times is not None and len(segments) > 1:
                 step_times = all_times[(all_times > segment.start[0]) & (all_times < segment.end[0])]
             y, data = (
-                self._tape.cross(loop.y) if number else problem.y0,
+                loop.y if number else problem.y0,
                 problem.drive and problem.drive.block(number),
             )
             repeats = problem.own_storage is None
@@ -102,7 +107,7 @@ class ForwardPass:
 
     def _next_burst(self) -> Burst:
         problem, tape = self._problem, self._tape
-        is_watched = problem.event or (self._on_step and not problem.plan.is_asynchronous)
+        is_watched = problem.searched_event or (self._on_step and not problem.plan.is_asynchronous)
         steps = 1 if is_watched else tape.window if self._needs_stages else tape.room
         return Burst(steps, tape.wanted._replace(stages=self._needs_stages), tape.outputs, self._values, tape.window)
 

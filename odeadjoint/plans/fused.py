@@ -85,7 +85,7 @@ class _TracedPlan(HostLoops):
         if self._compiled.traced is None:
             return self._field
         (program, literals), constants = self._compiled.traced, [x.detach() for x in self._constants]
-        f = TracedField(program, [*constants, *literals], self._compiled.parameters)
+        f = TracedField(program, [*constants, *literals], self._compiled.parameters, self._compiled.field.like.device)
         f.usage = self._field.usage
         return f
 
@@ -118,7 +118,10 @@ class FusedPlan(_TracedPlan):
             tape.records = y0.new_empty(steps, rows, tape.record_size)
         tape.values, tape.final_state = y0.new_empty(tape.arguments.outputs.shape[:1] + y0.shape), torch.empty_like(y0)
         tape.counters, last_steps = y0.new_empty(len(_ROW), rows, dtype=torch.int64), y0.new_empty(3, rows)
+        if problem.forward.scheme.roles.has_map:
+            tape.last_levels = y0.new_empty(rows, problem.forward.scheme.slots)
         arguments = tape.arguments._replace(
+            last_levels=tape.last_levels,
             tape=tape.records,
             values=tape.values,
             final_state=tape.final_state,
@@ -185,6 +188,7 @@ def _outcomes(tape: FusedTape, last_steps: Tensor) -> Outcomes:
         # Trajectories that are one row of the state share the status of the first to fail.
         first = int(np.argmin(np.where(status != 0, reached, np.inf)))
         rows, tape.counts = slice(first, first + 1), torch.zeros_like(tape.counts)
+        tape.last_levels = None if tape.last_levels is None else tape.last_levels[rows]
 
     def failure_state() -> FailureState:
         report = StepReport(*[0 * sizes[rows]] * len(StepReport._fields))._replace(next_size=sizes[rows])

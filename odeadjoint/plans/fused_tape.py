@@ -14,6 +14,7 @@ from torch import Tensor
 from odeadjoint.compiler.per_row.arguments import CLOCK_ENTRIES, Arguments
 from odeadjoint.compiler.per_row.compiled import BoundKernels
 from odeadjoint.core.host import Array, upload
+from odeadjoint.core.switches.roles import Action, Role, Roles
 from odeadjoint.core.timeline import Segment
 from odeadjoint.sensitivity import memory
 from odeadjoint.sensitivity.batched_tape import BatchedTape
@@ -80,7 +81,7 @@ class FusedTape(Tape):
         tape.final_state = self.final_state
         for number, segment in enumerate(problem.timeline.segments):
             bounds = SegmentBounds(*upload(np.stack([*segment, segment.end])[:, :, None], problem.y0).unbind())
-            reports = _reports(clocks, number, segment)
+            reports = _reports(clocks, number, segment, problem.forward.scheme.roles)
             tape.reports += reports
             tape.segment_inputs += [SegmentInputs(bounds, problem.tolerances, None)] * len(reports)
         return tape
@@ -111,7 +112,11 @@ class FusedTape(Tape):
         tableau, chooses_first_step = self.problem.tableau, is_forward and not self.problem.forward.is_fixed
         stages = len(tableau.b) - (tableau._solution_stage is not None)
         if self._holds:  # the first slope is not inherited, and margins are read within the step
-            stages += len(NODES) - 1 if is_forward else 1
+            stages += (
+                len(NODES) - 1
+                if is_forward and self.problem.forward.scheme.locates
+                else self.problem.forward.scheme.is_fsal
+            )
         return steps * stages + self.arguments.segments.shape[0] + chooses_first_step
 
     def _clocks(self) -> Iterator[tuple[slice, Array]]:
@@ -125,19 +130,33 @@ class FusedTape(Tape):
             yield rows, np.where(exists[:, :, None], entries.numpy(force=True), 0)
 
 
-def _reports(clocks: Array, number: int, segment: Segment) -> list[Array]:
-    """Each row's steps in one segment, side by side. A row that has run out of them waits at the end."""
+def _reports(clocks: Array, number: int, segment: Segment, roles: Roles) -> list[Array]:
+    """Each row's steps in one segment, side by side. Rows wait for each other at each jump, and at the end."""
     high, low, size, segments, *holds = np.moveaxis(clocks, 2, 0)
-    step, row = np.nonzero((size > 0) & (segments == number))
-    slot = step - ((size > 0) & (segments < number)).sum(axis=0)[row]
+    row, step = np.nonzero(((size > 0) & (segments == number)).T)
+    phase = np.zeros_like(row)  # odd for a jump, and even for the steps before it
+    if Role.NEXT_JUMP in roles:
+        action, jump = (holds[2 + roles.index(x)][step, row] for x in (Role.ACTION, Role.NEXT_JUMP))
+        phase = 2 * jump.astype(int) + (action == Action.JUMP)
+    slot = _slots(row, phase)
     shape = len(StepReport._fields), slot.max(initial=-1) + 1, len(segment.end)
     table = StepReport(*np.zeros(shape, dtype=clocks.dtype))
     table.start_high[:] = table.end_high[:] = segment.end
     for column, entries in zip(table, (high, low, size), strict=False):
         column[slot, row] = entries[step, row]
+    table.start_high[::-1] = np.minimum.accumulate(table.start_high[::-1])
     table.end_high[:-1] = table.start_high[1:]
     held = np.zeros((len(holds), *shape[1:]), dtype=clocks.dtype)
     held[2:] = np.nan  # a row that waits has its levels free
     for column, entries in zip(held, holds, strict=True):
         column[slot, row] = entries[step, row]
     return list(np.stack([*table, *held], axis=1))
+
+
+def _slots(row: Array, phase: Array) -> Array:
+    """Where each step lies, if no row enters a phase before all have left the last. Steps are sorted by row."""
+    index = np.arange(len(row))
+    is_first = (np.diff(row, prepend=-1) != 0) | (np.diff(phase, prepend=-1) != 0)
+    rank, lengths = index - np.maximum.accumulate(index * is_first), np.zeros(phase.max(initial=0) + 1, dtype=int)
+    np.maximum.at(lengths, phase, rank + 1)
+    return (lengths.cumsum() - lengths)[phase] + rank

@@ -17,8 +17,8 @@ from odeadjoint.sensitivity.batched_tape import BatchedTape, motion
 from odeadjoint.sensitivity.problem import STILL, Problem
 from odeadjoint.solvers.bodies import InitSegment, State, final_status, replace_lost_rows
 from odeadjoint.solvers.engine import Burst
+from odeadjoint.solvers.hybrid_step import try_step
 from odeadjoint.solvers.segment import Forward, SegmentBounds, SegmentInputs
-from odeadjoint.solvers.switched import try_step
 from odeadjoint.solvers.tape import Counters, Opening, Record
 
 _MOST_ATTEMPTS = 2**24  # which float32 can count

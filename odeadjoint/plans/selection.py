@@ -38,6 +38,10 @@ _cache = Cache()
 Refusals = dict[str, CannotCompile]  # by engine
 
 
+class EngineRefused(ValueError):
+    """The engine that was asked for by name cannot run a solve."""
+
+
 class Spec(NamedTuple):
     """All that the choice of a plan depends on, but for `f` and the state's layout."""
 
@@ -81,7 +85,7 @@ def select_plan(spec: Spec, field: EagerField, times: Tensor, y0: Tensor) -> Sel
     except CannotCompile as refusal:
         reason = str(refusal)
     if name not in ("auto", "eager"):
-        raise ValueError(f'engine="{name}" cannot run this solve: {reason}. Use engine="auto".')
+        raise EngineRefused(f'engine="{name}" cannot run this solve: {reason}. Use engine="auto".')
     field.probe_once(times[0], y0)
     return Selection(EagerPlan(field), reason)
 
@@ -164,7 +168,7 @@ def require_suited_to_a_cpu(job: Job, is_optional: bool) -> None:
 def _compiled_plan(
     spec: Spec, compilers: list[Compiler], field: EagerField, times: Tensor, y0: Tensor, refusals: Refusals
 ) -> Selection | None:
-    needs = field.collecting, field.needs_jacobian, field.watch.options[:2], y0.dtype
+    needs = field.collecting, field.needs_jacobian, field.watch.options.key, y0.dtype
     contexts = tuple([x.context for x in compilers])
     site = _cache.site((field.function.site, needs, contexts, spec.engine, *map(str, refusals.values())))
     site.budget.note_solve(field.usage)

@@ -13,7 +13,6 @@ from odeadjoint.core.host import Array, upload
 from odeadjoint.sensitivity import memory
 from odeadjoint.sensitivity.adjoints import DEFAULT_CHECKPOINTS
 from odeadjoint.sensitivity.checkpoints import Checkpoints
-from odeadjoint.sensitivity.hook import Transition
 from odeadjoint.sensitivity.interfaces import Storage
 from odeadjoint.sensitivity.problem import STILL, Problem
 from odeadjoint.sensitivity.tape import Tape
@@ -39,7 +38,6 @@ class BatchedTape(Tape):
         self.segment_inputs: list[Any] = []  # of every step: packed, or else without their block of a drive
         self.checkpoints: Checkpoints | None = None
         self.landmarks: dict[int, tuple[Array, Tensor]] = {}  # by a checkpoint's step: an output's time and state
-        self.transitions: dict[int, Transition] = {}  # by the step that follows
         self.dense_stages: list[Tensor] = []
         self.original_steps: Steps | None = None
         self._keep, self._most_states, self._states = storage.keep, storage.checkpoints, 0
@@ -123,14 +121,6 @@ class BatchedTape(Tape):
                 self.checkpoints.offer(first + index, block.columns.state[index])
             first += block.length
 
-    def cross(self, y: Tensor) -> Tensor:
-        """The first state of the segment whose steps are to be added next, from the last state before it."""
-        if self.problem.hook is None or not self.reports:
-            return y
-        transition = self.problem.hook.apply(self.problem, len(self.transitions), y)
-        self.transitions[len(self.reports)] = transition
-        return transition.after
-
     def release(self) -> None:
         """Free all that a backward sweep would need."""
         self.blocks, self._keep = [], "nothing"
@@ -158,7 +148,6 @@ class BatchedTape(Tape):
         """The state before step `stop`, from the one before step `start`."""
         for index in range(start, stop):
             y = self.replay(index, y, "nothing")[0]
-            y = self.transitions[index + 1].after if index + 1 in self.transitions else y
         return y
 
     def recomputed(self, span: int) -> Iterator[tuple[int, int, Tensor]]:

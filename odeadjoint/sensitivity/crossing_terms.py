@@ -14,6 +14,7 @@ from torch import Tensor
 
 from odeadjoint.core.frame import Frame, Function
 from odeadjoint.core.host import Array, constant, select, upload
+from odeadjoint.core.switches.roles import Role, Roles
 from odeadjoint.core.totals import accumulate
 from odeadjoint.sensitivity import time_gradients
 from odeadjoint.solvers.held_field import HOP, HeldField, HeldResiduals, Holds
@@ -58,8 +59,9 @@ class PlainCrossings:
     Steps must be taken with `frame` and `field`, whose levels are those of the present step.
     """
 
-    def __init__(self, frame: Frame, field: Any, plain: Tensor) -> None:
-        self._outer, self._plain = frame, plain
+    def __init__(self, frame: Frame, field: Any, plain: Tensor, roles: Roles) -> None:
+        self._outer, self._plain, self._roles = frame, plain, roles
+        self._shifts_maps = roles.has_map and field.watch.options.hybrid.shifts_maps
         self._held, self.field = HeldField(frame.f, plain), HeldField(field, plain)
         self.frame = frame._replace(f=self._held)
         self._is_open = np.zeros(len(plain), dtype=bool)  # the rows whose state is that at a moved crossing
@@ -74,16 +76,34 @@ class PlainCrossings:
             size = size.masked_fill(size <= HOP, 0.0)
             clock, end = torch.stack([high, low, size]), bounds.field_time(high, low + size)
             delays = holds.delay * (constant(tuple(range(holds.levels.shape[1])), size) == holds.released)
-        moves, (_, delay) = StepReport.of(report).size > HOP, report[len(StepReport._fields) :][:2]
+        moves, (_, delay, *levels) = StepReport.of(report).size > HOP, report[len(StepReport._fields) :]
+        acts = levels[self._roles.index(Role.ACTION)] > 0 if self._roles.has_map else np.zeros_like(moves)
         self.field.levels, self._held.levels = holds.levels, self._outer.lift(holds.levels.contiguous())
-        if (closing := self._is_open & moves).any():
+        if (closing := self._is_open & (moves | acts)).any():
             y, self._is_open = self._move(y, closing, torch.zeros_like(self._shift)), self._is_open & ~closing
         y, stages = take(inputs, clock, y)
         new, rows = [self._outer.lift(end), y, self._held.levels], self._mask(moves)
         self._landing = [select(rows, a, b) for a, b in zip(new, self._landing or new, strict=True)]
         if delay.any():
             y, self._is_open = self._move(y, delay != 0, self._crossing_shift(delays)), self._is_open | (delay != 0)
-        return y, stages
+        return self._mapped(self._outer.lift(end), y) if acts.any() else y, stages
+
+    def _mapped(self, t: Tensor, y: Tensor) -> Tensor:
+        """The map's own moves are right only to first order, so it is told to make none."""
+        roles, before = self._roles, self._held
+        if not self._shifts_maps:
+            return before.map(roles, t, y).y
+        acts = roles.get(before.levels, Role.ACTION) > 0
+
+        def own_shift(t: Tensor, y: Tensor) -> Tensor:
+            return roles.get(before.map(roles, t, y).levels, Role.DELAY)
+
+        shift = time_gradients.event_shift(own_shift, t, y, acts.to(y.dtype), lambda x: _moved(before, t, y, x))
+        shift = shift + select(acts, own_shift(t, y).detach(), 0.0)
+        still = HeldField(self._outer.f, roles.put(before.levels, Role.DELAY, 0.0))
+        mapped = still.map(roles, t + shift, _moved(before, t, y, shift))
+        after = HeldField(self._outer.f, roles.put(before.levels, Role.SWITCH, torch.nan, acts))
+        return _moved(after, t + shift, mapped.y, -shift)
 
     def final_state(self, y: Tensor) -> Tensor:
         """A crossing at the very end has no term."""

@@ -77,7 +77,8 @@ def replay_under_autograd(tape: BatchedTape, frame: Frame, y0: Tensor) -> Steps:
     """Take the accepted steps again from `y0`. Autograd never sees a rejected one, which may hold NaN."""
     problem, y, stages = tape.problem, y0, []
     stepper, is_fixed = problem.forward.scheme.stepper, problem.forward.is_fixed
-    crossings = PlainCrossings(frame, problem.field, problem.y0) if problem.forward.scheme.slots else None
+    scheme = problem.forward.scheme
+    crossings = PlainCrossings(frame, problem.field, problem.y0, scheme.roles) if scheme.slots else None
     field, own = (crossings.field, crossings.frame) if crossings else (problem.field, frame)
     step = stepper.differentiable_steps(field, own, problem.y0, is_fixed) or _plain_step(problem, own)
     with problem.field.guard.from_the_start():
@@ -87,8 +88,6 @@ def replay_under_autograd(tape: BatchedTape, frame: Frame, y0: Tensor) -> Steps:
                     problem.plan.unpack(tape.inputs_of(index)),
                     upload(report[:3, :, None], problem.y0),
                 )
-            if problem.hook and index in tape.transitions:
-                y = problem.hook.under_autograd(problem, tape.transitions[index].number, y)
             y, step_stages = crossings.step(step, inputs, report, y) if crossings else step(inputs, clock, y)
             stages.append(step_stages)
     return Steps(tape.reports, stages, y0, crossings.final_state(y) if crossings else y)

@@ -5,13 +5,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from odeadjoint.core.host import unit_for
+from odeadjoint.core.host import select, unit_for
 from odeadjoint.core.totals import accumulate, zero_totals
 from odeadjoint.core.vector_field import ParameterizedField, VectorField
 from odeadjoint.sensitivity.crossing_terms import CrossingSweep, add_crossing_term, start_sweep
 from odeadjoint.solvers.bodies import ReplayStep
 from odeadjoint.solvers.control import Scheme
+from odeadjoint.solvers.held_field import MapResiduals
 from odeadjoint.solvers.segment import SegmentInputs
 from odeadjoint.solvers.steppers.base import BackwardStep, Cotangents
 from odeadjoint.solvers.tape import Residuals
@@ -68,6 +70,8 @@ class ReverseStep:
         step = BackwardStep(
             field, dt, activations, own, sweep.cotangents, seeds, sweep.h_lambda is not None, totals, sweep.memory
         )
+        if held and held.of_map:
+            _pull_through_map(step, held.of_map, self.scheme.slots)
         if crossings:
             crossings = add_crossing_term(step, held, crossings, stepper.tableau._solution_stage)
         cotangents, h_lambda = stepper.step_vjp(step), sweep.h_lambda
@@ -102,6 +106,16 @@ def reverse_opening(field: VectorField, sweep: Sweep, activations: Any, inputs: 
         (activations,) = opening_activations(field, inputs, y)
     totals = list(sweep.totals)
     return (sweep._replace(cotangents=_pull_first_slope(field, sweep.cotangents, activations, totals), totals=totals),)
+
+
+def _pull_through_map(step: BackwardStep, residuals: MapResiduals, slots: int) -> None:
+    after, rows = step.after.y, residuals.rows > 0
+    cotangent = functional.pad(select(rows, after, 0.0), (0, slots))
+    pulled, gradients = step.field.vjp(residuals.activations, cotangent, True)
+    if not step.field.skips(torch.ones_like(rows)):  # then the map runs in each step, perhaps outside its domain
+        gradients = [None if x is None else select(residuals.rows.sum() > 0, x, 0.0) for x in gradients]
+    accumulate(step.totals, gradients)
+    step.after = step.after._replace(y=select(rows, pulled, after))
 
 
 def _pull_first_slope(field: VectorField, cotangents: Cotangents, activations: Any, totals: list[Tensor]) -> Cotangents:

@@ -49,6 +49,7 @@ def as_signs(tape: Tape, numbers: list[list[float]], steps: int, is_at_rest: Any
     """From the `numbers` that `measure` gave."""
     (total, weight), magnitudes, sizes = numbers
     pace = (total / weight) ** (1 / tape.h_lambda_power) / resolved_h_lambda(tape.problem) if weight else 0.0
+    magnitudes = [x if x == x else 0.0 for x in magnitudes]  # NaN marks a missing entry
     return Signs(steps, pace, magnitudes, all(map(math.isfinite, sizes)), bool(is_at_rest), [not x for x in sizes])
 
 

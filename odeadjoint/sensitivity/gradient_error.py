@@ -44,12 +44,12 @@ def relative_errors(
     values, rough = [better.y0, *better.parameters], [found.y0, *found.parameters]
     rough += [torch.zeros_like(x) for x in values[len(rough) :]]  # finer steps may have met a new branch of `f`
     # Rates may span many decades, and the small gradient of a large one matters as much as any.
-    norms = partial(_norms, weights=[1.0, *map(_weight, problem.parameters)], unit=unit)
+    norms = partial(_norms, weights=[1.0, *map(_weight, problem.field.parameters)], unit=unit)
     sizes, errors = norms(values), norms([a - b for a, b in zip(values, rough, strict=True)])
     scales = sizes if terms is None else sizes.maximum(norms([terms.y0, *terms.parameters]) * _SHARE_OF_TERMS)
     scales = scales + _floors(sizes, tape, cotangent, unit, target) / target
     errors = errors if problem.field.state_requires_grad else torch.cat([torch.zeros_like(errors[:1]), errors[1:]])
-    is_weights = constant((0.0, *(float(x.numel() >= _FEWEST_WEIGHTS) for x in problem.parameters)), unit) > 0
+    is_weights = constant((0.0, *(float(x.numel() >= _FEWEST_WEIGHTS) for x in problem.field.parameters)), unit) > 0
     together = torch.linalg.vector_norm(errors.where(is_weights, 0.0)) / torch.linalg.vector_norm(scales * is_weights)
     alone = errors / scales
     # The finer gradient has an error too. Only over many entries can the two not agree by chance.
@@ -62,19 +62,24 @@ def _floors(sizes: Tensor, tape: Tape, cotangent: Tensor, unit: Tensor, target: 
     problem, eps = tape.problem, tape.problem.field.gradient_eps
     noise, of_loss = min(100 * eps, 1e-3), _norms([cotangent, cotangent * _state_size(tape)], [1.0, 1.0], unit)
     of_y0, of_others = (of_loss * max(min(problem.rtol, target / _SMOOTH), noise)).split(1)
-    elasticities = sizes[1:] * torch.stack([_smallness(x).to(unit) for x in problem.parameters] or [unit])
+    elasticities = sizes[1:] * torch.stack([_smallness(x).to(unit) for x in problem.field.parameters] or [unit])
     floors = torch.cat([of_y0, (of_others + noise * largest_of(elasticities)).expand(len(sizes) - 1)])
     return _FLOOR * (floors + eps * sizes)
 
 
+def _sizes(parameter: Tensor) -> Tensor:
+    """NaN marks an entry that is missing, as in the times of ragged jumps."""
+    return parameter.detach().abs().nan_to_num(0)
+
+
 def _weight(parameter: Tensor) -> Tensor | float:
-    return parameter.detach().abs().clamp(min=1) if parameter.layout == torch.strided else 1.0
+    return _sizes(parameter).clamp(min=1) if parameter.layout == torch.strided else 1.0
 
 
 def _smallness(parameter: Tensor) -> Tensor:
     """The gradient of a tiny parameter is large for its unit alone, and says nothing of the others' rounding."""
     is_dense = parameter.layout == torch.strided
-    return largest_of(parameter.detach().abs()).clamp(max=1) if is_dense else torch.ones((), device=parameter.device)
+    return largest_of(_sizes(parameter)).clamp(max=1) if is_dense else torch.ones((), device=parameter.device)
 
 
 def _state_size(tape: Tape) -> Tensor:

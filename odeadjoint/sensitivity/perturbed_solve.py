@@ -13,9 +13,9 @@ from odeadjoint.core.host import Array, fixed_noise, upload
 from odeadjoint.sensitivity.batched_tape import BatchedTape
 from odeadjoint.sensitivity.memory import LONGEST_BLOCK
 from odeadjoint.solvers.engine import Burst
+from odeadjoint.solvers.hybrid_step import try_step
 from odeadjoint.solvers.loop import StepLoop
 from odeadjoint.solvers.segment import Forward
-from odeadjoint.solvers.switched import try_step
 from odeadjoint.solvers.tape import Record, StepReport
 
 _PERTURBATION, _IN_TOLERANCES = 1e-2, (30.0, 1e4)

@@ -13,9 +13,9 @@ from odeadjoint.core.errors import SolveError
 from odeadjoint.core.event_function import EventFunction
 from odeadjoint.core.field import EagerField
 from odeadjoint.core.host import Array
+from odeadjoint.core.switches.roles import Role
 from odeadjoint.core.timeline import Timeline, TimeTables
 from odeadjoint.core.tolerances import Tolerances
-from odeadjoint.sensitivity.hook import BoundHook
 from odeadjoint.sensitivity.interfaces import Adjoint, Plan, Storage
 from odeadjoint.solvers.control import Scheme
 from odeadjoint.solvers.loop import Limits, Observer
@@ -77,7 +77,6 @@ class Problem:
     drive: Drive | None = None
     needs_dense_rates: bool = False  # whether the gradient of a time must come from the dense output
     no_wait: NoWait | None = None
-    hook: BoundHook | None = None
     step_share: float = 1.0  # of the interval, beyond which no step may go
     own_storage: Storage | None = None  # in place of the adjoint's, for a solve that checks a gradient
     checks_solution: bool = False  # whether to look for errors that step control misses
@@ -85,10 +84,9 @@ class Problem:
     note: str = ""  # why the adjoint is not the one that was asked for, if so
 
     @property
-    def parameters(self) -> list[Tensor]:
-        """The tensors that get gradients beside `y0`: those of `f`, and then any others of the hook."""
-        own = self.field.parameters
-        return own if self.hook is None else list({id(x): x for x in (*own, *self.hook.parameters)}.values())
+    def searched_event(self) -> EventFunction | None:
+        """The event that the host must search each step for, unless it is part of the field."""
+        return None if Role.EVENT in self.forward.scheme.roles else self.event
 
     @property
     def keeps_stages(self) -> bool:

@@ -100,7 +100,7 @@ class SweptReadout:
         known = outputs.gather(self._tape.batched().steps) if values is None else values
         if not self._differentiable:
             return known
-        return AdjointFunction.apply(lambda: known, self.derivative(outputs), self._y0, *self._problem.parameters)
+        return AdjointFunction.apply(lambda: known, self.derivative(outputs), self._y0, *self._problem.field.parameters)
 
     def derivative(self, outputs: Outputs) -> Derivative:
         return Derivative(partial(self._sweep, outputs), partial(self._replay_states, outputs))
@@ -118,7 +118,7 @@ class SweptReadout:
             return -found if is_start else found
 
         def by_slopes(cotangent: Tensor, last: bool) -> list[Tensor | None]:
-            return [cotangent, (cotangent * rates()).sum(dim=2, keepdim=True), *[None] * len(problem.parameters)]
+            return [cotangent, (cotangent * rates()).sum(dim=2, keepdim=True), *[None] * len(problem.field.parameters)]
 
         def replay(states: Tensor, shifts: Tensor) -> Tensor:
             f = time_gradients.held(field.under_autograd, levels)
@@ -127,7 +127,7 @@ class SweptReadout:
         def move(shifts: Tensor) -> Tensor:
             nested = partial(_differentiate, problem, replay, [states, shifts])
             derivative = Derivative(by_slopes, partial(_first_order_only, by_slopes) if steps else nested)
-            return AdjointFunction.apply(states.clone, derivative, states, shifts, *problem.parameters)
+            return AdjointFunction.apply(states.clone, derivative, states, shifts, *problem.field.parameters)
 
         return move
 
@@ -141,7 +141,7 @@ class SweptReadout:
             )
         self._on_backward(field.usage.evaluations - before, verdict)
         field.advance_counters()
-        pairs = zip(gradients.parameters, self._problem.parameters, strict=True)
+        pairs = zip(gradients.parameters, self._problem.field.parameters, strict=True)
         return [gradients.y0, *(as_gradient_of(x, total) for total, x in pairs)]
 
     def _replay_states(self, outputs: Outputs, cotangent: Tensor) -> Sequence[Tensor | None]:
@@ -183,6 +183,6 @@ def _differentiate(
         with transforms_suspended(), field.guard.same_function(field), torch.enable_grad():
             # An input may depend on a parameter, or be one. A node of its own tells their gradients apart.
             own = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs]
-            values, wanted = replay(*own), [*own, *problem.parameters]
+            values, wanted = replay(*own), [*own, *problem.field.parameters]
         with field.guard.restored(), isolated(wanted):
             return torch.autograd.grad(values, wanted, cotangent, True, create_graph, materialize_grads=True)

@@ -265,7 +265,7 @@ class Refinement:
         if error <= self._target:
             self.verdict = Verdict(self._effort(), error)
             return True
-        name = self._problem.field.guard.name_of(self._problem.parameters[index - 1]) if index else "y0"
+        name = self._problem.field.guard.name_of(self._problem.field.parameters[index - 1]) if index else "y0"
         if math.isnan(error):
             note, advice = f"the gradient of {name} is not finite", self._overflow
         elif math.isfinite(error):

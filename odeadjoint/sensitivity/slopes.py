@@ -50,7 +50,10 @@ def by_f_at_start(
     lift: Callable[[Tensor], Tensor] = lambda x: x,
 ) -> Tensor:
     """The initial state moves along `f`, so an output at the start must too, for the two to cancel."""
-    at_start, parts = problem.timeline.is_at_start(times), list(values.split(1))
+    timeline, parts = problem.timeline, list(values.split(1))
+    at_start = timeline.is_at_start(times)
+    if timeline.is_right_continuous:  # and no step follows a last jump or event
+        at_start = at_start | (timeline.rounded(times) >= timeline.end)
     for index in np.flatnonzero(at_start.any(axis=1)):
         rows = lift(upload(at_start[index, :, None], problem.y0))
         parts[index] = by_f(slice(index, index + 1)).where(rows, parts[index].contiguous())

@@ -35,7 +35,8 @@ class Tape(ABC):
     outcomes: Outcomes  # unless the problem is `no_wait`
     counters: Tensor  # if it is: the entries of `Counters` for each row, still on the device
     step_bytes: int  # of all that it may keep of one step
-    crossing: Crossing | None = None
+    crossing: Crossing | None = None  # if the host has searched for an event
+    last_levels: Tensor | None = None  # (rows, slots), if the field has a map
     is_checked: bool | None = None  # whether the error of its gradients is estimated, once that is decided
     is_lopsided = False  # whether one row of a batch with shared steps has had much of their error
     values_version = -1  # when the caller got them, who may go on to write to them

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from odeadjoint.core.errors import Status
+from odeadjoint.core.switches.roles import Role
 from odeadjoint.core.vector_field import StiffField, VectorField
 from odeadjoint.solvers import control
 from odeadjoint.solvers.control import Proposal, Scheme
 from odeadjoint.solvers.crossings import FAR
-from odeadjoint.solvers.held_field import HOP, HeldField, Holds, held_residuals
+from odeadjoint.solvers.held_field import HOP, HeldField, Holds, held_residuals, with_map
 from odeadjoint.solvers.segment import Clock, Forward, Moment, SegmentBounds, SegmentInputs, Switching, System
 from odeadjoint.solvers.steppers.base import Step, TrialStep
 from odeadjoint.solvers.tape import RUNNING, Record, Residuals, StepReport
@@ -86,14 +87,17 @@ class InitSegment:
 
     def _all_free(self, zero: Tensor) -> Switching:
         zeros = zero.new_zeros(len(zero), self.scheme.slots)
-        return Switching(zeros + torch.nan, zeros, zeros, zeros, zero + FAR, zero + 1, zero)
+        return Switching(zeros + torch.nan, zeros, zeros, zeros, zero + FAR, zero + 1, zero, zero, zero)
 
     def _status(self, bounds: SegmentBounds, y: Tensor, slope: Tensor, previous: State | None) -> Tensor:
         status = torch.full_like(bounds.start, RUNNING)
         if self.scheme.checks_finite:
             finite = ((y - y) + (slope - slope)).sum(dim=1, keepdim=True) == 0
             status = status.where(finite, int(Status.NOT_FINITE))
-        status = status.where(bounds.end > bounds.start, int(Status.SUCCESS))
+        if not (roles := self.scheme.roles).has_map:  # which may be due even in an empty segment
+            status = status.where(bounds.end > bounds.start, int(Status.SUCCESS))
+        elif previous and previous.switching:
+            status = status.masked_fill(roles.get(previous.switching.levels, Role.ACTION) < 0, int(Status.SUCCESS))
         return status if previous is None else status.where(previous.status == 0, final_status(previous))
 
 
@@ -117,7 +121,7 @@ class Aim(NamedTuple):
     size: Tensor
     target: Tensor  # the next step time, or the end of the segment
     lands: Tensor  # whether the step ends there
-    is_last: Tensor | None  # whether the target is the end of the segment, if there are step times
+    is_last: Tensor | None  # whether the target is the end of the segment, if there are others
     is_cut: Tensor | None = None  # whether it ends early, at a switch
 
 
@@ -162,9 +166,9 @@ class TryStep:
         landed, taken = accepted & aim.lands, size * accepted
         moved = state.clock.after(taken)
         clock = Clock(torch.where(landed, aim.target, moved.high), moved.low.masked_fill(landed, 0.0))
-        arrived, passed = landed, state.step_times_passed
+        arrived, passed = landed if aim.is_last is None else landed & aim.is_last, state.step_times_passed
         if passed is not None and aim.is_last is not None:
-            arrived, passed = landed & aim.is_last, passed + (landed & ~aim.is_last)
+            passed = passed + (landed & ~aim.is_last)
         proposal, stuck = self._control(state, size, error, is_accurate, running, is_accurate & aim.lands)
         if aim.is_cut is not None:  # such a step, which may have no length, says nothing of the next one's
             is_kept, kept = is_accurate & aim.is_cut, [x for x in state.proposal if x is not None]
@@ -252,13 +256,17 @@ class ReplayStep:
             return self._replay(field, inputs, report[:3].unbind(), y)
         (high, low, size), holds = report[:3].unbind(), Holds.of(report)
         held, clock = HeldField(field, holds.levels), (high, low, size.masked_fill(size <= HOP, 0.0))
-        if self.keep != "activations":
-            return self._replay(held, inputs, clock, y)
-        start = held.read(inputs.bounds.field_time(high, low), y, keeps_activations=True)
-        y_new, residuals = self._replay(held, inputs, clock, y)
-        shared = held.latest_at(y_new)
-        end = shared or held.read(inputs.bounds.field_time(high, low + clock[2]), y_new, keeps_activations=True)
-        return y_new, held_residuals(residuals, size, holds, start, end, shared is not None)
+        roles, keeps, t = self.scheme.roles, self.keep == "activations", inputs.bounds.field_time(high, low)
+        start = held.read(t, y, keeps_activations=True) if keeps else None
+        y_new, kept = self._replay(held, inputs, clock, y)
+        if start:
+            shared = held.latest_at(y_new) if self.scheme.locates else start
+            end = shared or held.read(inputs.bounds.field_time(high, low + clock[2]), y_new, keeps_activations=True)
+            kept = held_residuals(kept, size, holds, start, end, shared is not None)
+        if not roles.has_map:
+            return y_new, kept
+        mapped = held.map(roles, t, y_new, keeps)
+        return mapped.y, with_map(kept, mapped) if keeps else kept
 
     def _replay(self, field: Any, inputs: SegmentInputs, clock: Sequence[Tensor], y: Tensor) -> tuple[Tensor, Any]:
         (high, low, size), (stepper, rule) = clock, self.scheme[:2]

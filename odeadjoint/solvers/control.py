@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from odeadjoint.core.switches.roles import Role, Roles
+from odeadjoint.core.switches.table import Switches
 from odeadjoint.core.tolerances import Tolerances
 from odeadjoint.solvers.steppers.base import Stepper
 from odeadjoint.solvers.steppers.explicit import add_weighted
@@ -59,6 +61,9 @@ class Control(NamedTuple):
     squared_norm: Callable[[Tensor], Tensor] = _squared_norm  # of each row of errors, given in tolerances
 
 
+_ONLY_SWITCHES = Roles()
+
+
 class Scheme(NamedTuple):
     """A method with its step size control."""
 
@@ -68,6 +73,7 @@ class Scheme(NamedTuple):
     slots: int = 0  # in which the switches of `f` are held
     has_terms: bool = False  # whether their crossings add terms to a gradient
     eps: float = 0.0  # the precision of their operands
+    roles: Roles = _ONLY_SWITCHES  # of the slots
 
     @property
     def tableau(self) -> Tableau:
@@ -76,6 +82,14 @@ class Scheme(NamedTuple):
     @property
     def is_fsal(self) -> bool:
         return self.tableau._solution_stage is not None
+
+    @property
+    def locates(self) -> bool:
+        """Whether any slot has a margin, whose crossings steps must find."""
+        return self.slots > len(self.roles) or Role.SWITCH in self.roles or Role.EVENT in self.roles
+
+    def holding(self, table: Switches, has_terms: bool) -> "Scheme":
+        return self._replace(slots=table.count, has_terms=has_terms, eps=table.eps, roles=table.roles)
 
     @property
     def report_entries(self) -> int:

@@ -26,9 +26,13 @@ SHORTEST_SHARE = 1e-4  # of the interval. A rough margin shortens no step below 
 CLEARANCE = 1e3  # roundings over which a difference is taken
 GOLDEN = 0.618034  # whose multiples make a pattern that never repeats
 TRUSTED_ERROR = 1e4  # above it, a step says nothing of where a crossing lies
+SOON = 64.0  # roundings of its time within which an event follows the one before at once
+STEPS_TO_EVENT = (
+    16.0  # after a step that ran far past an event, the next is at most so many times as long as the way there
+)
 SHARED_WITH_KERNELS = (
     *("REACH", "ROUGHNESS", "FAR", "FARTHEST", "FAINT", "MOST_RETURNS", "SLACK_GROWTH"),
-    *("SHORTEST_SHARE", "CLEARANCE", "GOLDEN", "TRUSTED_ERROR"),
+    *("SHORTEST_SHARE", "CLEARANCE", "GOLDEN", "TRUSTED_ERROR", "SOON", "STEPS_TO_EVENT"),
 )
 
 

@@ -10,6 +10,7 @@ from odeadjoint.core import errors
 from odeadjoint.core.errors import Status
 from odeadjoint.core.field import EagerField
 from odeadjoint.core.host import Array, upload
+from odeadjoint.core.switches.roles import Action, Role
 from odeadjoint.core.timeline import Timeline
 from odeadjoint.solvers.control import Scheme
 from odeadjoint.solvers.methods import STIFF_METHOD
@@ -18,6 +19,8 @@ from odeadjoint.solvers.tape import StepReport
 # Explicit methods are stable up to |step * eigenvalue| of 2 to 6, and accurate only well below that.
 _STIFF_PRODUCT = 1.5
 _POWER_ITERATIONS = 8
+_ATTEMPTS_FOR_AN_EVENT = 30  # with fewer, it is the events that have used up the steps
+UNDEFINED_EVENT = "the event function is NaN before it reaches zero, by {}. Check its domain."
 
 
 class FailureState(NamedTuple):
@@ -34,8 +37,16 @@ class FailureState(NamedTuple):
 class Diagnosis:
     """The cause of a failure. `status` tells stiffness apart from other ways to run out of steps."""
 
-    def __init__(self, field: EagerField, timeline: Timeline, failure_state: FailureState, scheme: Scheme) -> None:
+    def __init__(
+        self,
+        field: EagerField,
+        timeline: Timeline,
+        failure_state: FailureState,
+        scheme: Scheme,
+        levels: Tensor | None = None,
+    ) -> None:
         self._field, self._failure = field, failure_state
+        self._levels = {} if levels is None else dict(zip(scheme.roles, levels.numpy(force=True).T, strict=False))
         self._fixed_steps, self._stepper = scheme.control is None, scheme.stepper
         self._fixed_step_failure = scheme.stepper.fixed_step_failure if self._fixed_steps else ""
         self._times = timeline.absolute(failure_state.local_time)
@@ -46,6 +57,9 @@ class Diagnosis:
         if out_of_steps.any() and not (self._fixed_steps or scheme.stepper.is_stiff):
             self._rates = self._fastest_rates()
             self.status[out_of_steps & (self._rates * failure_state.report.next_size > _STIFF_PRODUCT)] = Status.STIFF
+        if Role.REACH in self._levels:
+            are_many = self._levels[Role.EVENT_COUNT] * _ATTEMPTS_FOR_AN_EVENT > failure_state.attempts
+            self.status[(self.status == Status.MAX_STEPS) & are_many[: len(self.status)]] = Status.ENDLESS_EVENTS
 
     def error(self, y0: Tensor, max_steps: int, backward: bool = False) -> errors.SolveError:
         """The exception for the first failed row."""
@@ -81,6 +95,12 @@ class Diagnosis:
                 "drive it back, as when dry friction sticks. Smooth the switch, as with tanh(v / 1e-3) for sign(v), "
                 "or end the solve there with an event. switches=False chatters along it in tiny steps."
             )
+        if self.status[row] == Status.ENDLESS_EVENTS:
+            return errors.EndlessEvents, (
+                f"by {at}, after {self._levels[Role.EVENT_COUNT][row]:.0f} events, they follow each other too fast to "
+                "go on, as in the endless bouncing of a ball that comes to rest (Zeno behaviour). End the solve "
+                "earlier, or let reset bring the state to a rest that f keeps. If there are only many, raise max_steps."
+            )
         if self.status[row] == Status.STIFF:
             return errors.StiffProblem, (
                 f"{self.stiffness(row)}, too short to finish in max_steps={max_steps}. "
@@ -112,6 +132,11 @@ class Diagnosis:
     def _non_finite_cause(self, row: int, y0: Tensor, at: str, size: float) -> str:
         if place := self._first_non_finite(y0, row):
             return f"y0{place} is not finite."
+        if (actions := self._levels.get(Role.ACTION)) is not None:
+            if actions[row] == Action.UNDEFINED:
+                return UNDEFINED_EVENT.format(at)
+            if actions[row] == Action.LOST or self._first_non_finite(self._failure.y, row):
+                return f"the state is not finite after the jump or the reset at {at}."
         for tensor in self._field.guard.captured():
             if tensor.layout == torch.strided and tensor.isnan().any():
                 return f"{self._field.guard.name_of(tensor)}, which f uses, is not finite, so f is not finite at {at}."

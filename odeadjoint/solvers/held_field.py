@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from odeadjoint.core.host import safe_for_where
+from odeadjoint.core.host import safe_for_where, select
+from odeadjoint.core.switches.roles import Action, Role, Roles
 from odeadjoint.solvers.tape import Residuals, StepReport
 
 HOP = 1e-30  # the reported size of a step that only lets go of a switch
@@ -37,6 +38,21 @@ class Reading(NamedTuple):
     activations: Any
 
 
+class MapResiduals(NamedTuple):
+    """What the transpose of a map needs."""
+
+    rows: Tensor  # one where it was applied
+    activations: Any
+
+
+class Mapped(NamedTuple):
+    """The result of a map. Rows to which it does not apply have their old state and levels."""
+
+    y: Tensor
+    levels: Tensor
+    residuals: MapResiduals | None  # None if it was skipped, or nothing is kept
+
+
 class HeldResiduals(NamedTuple):
     """What the transpose of a step needs for the switches."""
 
@@ -47,6 +63,7 @@ class HeldResiduals(NamedTuple):
     last_slope: Tensor
     first_activations: Any
     last_activations: Any  # None if they are those of the FSAL stage
+    of_map: "MapResiduals | None" = None
 
 
 def held_residuals(
@@ -70,6 +87,22 @@ class HeldField:
         reading = Reading(slope, margins, levels, activations)
         self._latest = y, reading
         return reading
+
+    def map(self, roles: Roles, t: Tensor, y: Tensor, keeps_activations: bool = False) -> Mapped:
+        """Apply the map in the rows whose levels call for it. Those that jump must all be at the same jump."""
+        levels, rows = self.levels, roles.get(self.levels, Role.ACTION) > 0
+        if self.skips(~rows):
+            return Mapped(y, levels, None)
+        # Another row's state may be outside the map's domain, and zero times NaN would spoil a shared gradient.
+        stand_in = y if len(y) == 1 else select(rows, y, y.detach().index_select(0, rows.to(y.dtype).argmax(dim=0)))
+        wide = torch.cat([t, levels], dim=1)
+        wide = torch.cat([wide, torch.cat([t[:1], _shared(roles, levels)], dim=1)])
+        result, kept = (
+            self._field.linearize(wide, stand_in) if keeps_activations else (self._field(wide, stand_in), None)
+        )
+        after, new = result[:, -y.shape[1] - levels.shape[1] :].split([y.shape[1], levels.shape[1]], dim=1)
+        residuals = MapResiduals(rows.to(y.dtype), kept) if keeps_activations else None
+        return Mapped(select(rows, after, y), select(rows, new, levels), residuals)
 
     def latest_at(self, y: Tensor) -> Reading | None:
         """The last evaluation, if it was of this very tensor."""
@@ -97,3 +130,15 @@ class HeldField:
     @property
     def may_read_time(self) -> bool:
         return self._field.may_read_time
+
+
+def _shared(roles: Roles, levels: Tensor) -> Tensor:
+    """Return one row of levels, with the number of the jump that any rows take."""
+    if len(levels) == 1 or Role.NEXT_JUMP not in roles:
+        return levels[:1]
+    numbers = select(roles.get(levels, Role.ACTION) == Action.JUMP, roles.get(levels, Role.NEXT_JUMP), 0.0)
+    return roles.put(levels[:1], Role.NEXT_JUMP, numbers.amax(dim=0, keepdim=True))
+
+
+def with_map(residuals: Residuals, mapped: Mapped) -> Residuals:
+    return residuals._replace(held=residuals.held._replace(of_map=mapped.residuals))

@@ -108,7 +108,8 @@ class StepLoop:
         else:
             self.inputs = self._engine.pack(inputs())
         self._state, residuals = self._init(self.inputs, y, self._state, sums)
-        self._end, self._running, self._segments = end, end > segment.start, self._segments + 1
+        running = self.status == Status.SUCCESS if self._body.scheme.roles.has_map else end > segment.start
+        self._end, self._running, self._segments = end, running, self._segments + 1
         # Only a segment of about the same length predicts how many steps this one needs.
         self._length_class = round(4 * math.log2(float((end - segment.start).max(initial=0)) or 1))
         return residuals

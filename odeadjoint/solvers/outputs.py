@@ -52,6 +52,7 @@ class Outputs:
     def __init__(self, tableau: Tableau, times: Array, timeline: Timeline, y0: Tensor) -> None:
         self.times = times
         self.tableau, self._timeline, self._direction, self._y0 = tableau, timeline, timeline.direction, y0
+        self.is_right_continuous = timeline.is_right_continuous
         self._stage_shape = (len(y0), 1 + len(tableau.b), y0.shape[1])
         # Temporaries stay in the cache on a CPU. On a GPU, the number of launches matters more.
         elements = 2**19 if y0.device.type == "cpu" else 2**24
@@ -208,6 +209,7 @@ class Outputs:
     def _locate(self, report: StepReport, block: slice) -> tuple[Array, Array]:
         """The outputs of the block that lie in these steps: their places, flattened over (time, row), and steps."""
         times = self._marks.rounded[block]
+        times = np.nextafter(times, times.dtype.type(np.inf)) if self.is_right_continuous else times
         time, row = np.nonzero(
             self._marks.between[block] & (times > report.start_high[0]) & (times <= report.end_high[-1])
         )
@@ -237,13 +239,13 @@ class DeviceOutputs(Outputs):
 
     @property
     def has_interior(self) -> bool:
-        return len(self.times) > 2
+        return len(self.times) > 2 - self.is_right_continuous
 
     @cached_property
     def _ends(self) -> tuple[Tensor, Tensor]:
         """Masks of shape (times, columns, 1), for the outputs at the start and at the end."""
         times = self.tables.outputs[:, 0, :, None]
-        at_start = times <= times[0]
+        at_start = times < times[0] if self.is_right_continuous else times <= times[0]
         return at_start, (times >= times[-1]) > at_start
 
     def in_order(self, cotangent: Tensor) -> tuple[Outputs, Tensor]:

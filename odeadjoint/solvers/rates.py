@@ -10,6 +10,7 @@ from torch import Tensor
 from odeadjoint.core.host import Array, upload
 from odeadjoint.core.timeline import Timeline
 from odeadjoint.solvers.dense import power_coefficients
+from odeadjoint.solvers.held_field import HOP
 from odeadjoint.solvers.outputs import Steps
 from odeadjoint.solvers.tableau import Tableau
 from odeadjoint.solvers.tape import StepReport
@@ -28,7 +29,8 @@ def dense_rates(
     report, rows, rates = StepReport.of(np.stack(steps.reports, axis=1)), np.arange(times.shape[1]), []
     coefficients = polynomial.polyder(power_coefficients(tableau), order)
     for time in times:
-        index = ((report.size > 0) & (report.end_high >= timeline.rounded(time))).argmax(axis=0)
+        reaches = np.greater if timeline.is_right_continuous else np.greater_equal
+        index = ((report.size > HOP) & reaches(report.end_high, timeline.rounded(time))).argmax(axis=0)
         high, low, size = (x[index, rows].astype(float) for x in report[:3])
         size = np.where(size > 0, size, 1)
         fraction = np.clip((time - high - low) / size, 0, 1)

@@ -58,6 +58,8 @@ class Switching(NamedTuple):
     limit: Tensor  # on the next step's size
     slack: Tensor  # a factor on how far a step may overshoot
     returns: Tensor  # crossings that went straight back
+    due: Tensor  # the `Action` that a crossing has called for, and that waits for the hops
+    bounces: Tensor  # events in a row that have followed each other at once
 
 
 class System(Protocol):

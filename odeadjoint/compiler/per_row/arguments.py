@@ -28,6 +28,7 @@ class Arguments(NamedTuple):
     final_state: Tensor | None = None
     counters: Tensor | None = None  # indices, (entries of `Counters`, rows)
     last_steps: Tensor | None = None  # (3, rows): the time that a row reached, its next step size, and its last switch
+    last_levels: Tensor | None = None  # (rows, slots), if there is a map
     counts: Tensor | None = None  # indices: how many steps of each row are on the tape
     must_record: int = 0  # whether a row that outgrows the tape fails
 

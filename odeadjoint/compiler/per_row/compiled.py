@@ -26,7 +26,7 @@ from odeadjoint.solvers.control import Scheme
 _MOST_SUMS = 2**24  # in all workers together
 _MOST_WIDE_SUMS = 512  # to add more at once, PyTorch takes twice their memory on a GPU
 _WRITTEN = {  # by each kernel
-    "solve": ("tape", "values", "final_state", "counters", "last_steps"),
+    "solve": ("tape", "values", "final_state", "counters", "last_steps", "last_levels"),
     "sweep": ("y0_gradient", "own_totals", "sums"),
 }
 _STAGE_WORK = 64  # the solver's own operations for each evaluation

@@ -38,7 +38,9 @@ class Job(NamedTuple):
 
     def holding(self, trace: FieldTrace) -> "Job":
         """With the switches that the `trace` holds."""
-        return self._replace(scheme=self.scheme._replace(slots=trace.slots, has_terms=trace.has_terms))
+        return self._replace(
+            scheme=self.scheme._replace(slots=trace.slots, has_terms=trace.has_terms, roles=trace.roles)
+        )
 
 
 def require_plain(job: Job, field: EagerField) -> None:
@@ -78,8 +80,10 @@ def require_worthwhile(program: RowProgram, job: Job, device_type: str) -> None:
 
 def plan(job: Job, trace: FieldTrace, field: EagerField, other_time: Tensor) -> tuple[RowProgram, list[Tensor]]:
     """The program of one trajectory, and the literals that are its prologue's last inputs."""
-    if job.scheme.slots and not job.scheme.is_fsal:
-        raise CannotCompile("the kernels hold switches only for a method whose last stage is the new state")
+    if job.scheme.locates and not job.scheme.is_fsal:
+        raise CannotCompile(
+            "the kernels locate switches and events only for a method whose last stage is the new state"
+        )
     layout = field.function.layout
     best, *others = geometries(layout, shares_steps=job.scheme.control is not None)
     program, literals = trace.verified_program(other_time)
@@ -115,7 +119,7 @@ def _lowered(program: Program, layout: Layout, geometry: Geometry, scheme: Schem
     storage = Storage(lowered)
     if (size := trajectory_bytes(lowered, storage, scheme, layout.dtype)) > _MOST_BYTES:
         raise CannotCompile(f"f is too large: a trajectory needs {size // 1024} KiB of {_MOST_BYTES // 1024}{hint}")
-    if (count := len(lowered.forward) + len(lowered.backward)) > _MOST_INSTRUCTIONS:
+    if (count := len(lowered.instructions)) > _MOST_INSTRUCTIONS:
         raise CannotCompile(
             f"f is too long: with its derivative it has {count:,} of at most {_MOST_INSTRUCTIONS:,} loops"
         )

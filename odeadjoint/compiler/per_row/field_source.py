@@ -34,25 +34,25 @@ def _suffix(dtype: torch.dtype) -> str:
 
 
 class FieldSource:
-    """Generator of the C++ functions `evaluate` and `vjp`, for `team` threads per trajectory."""
+    """Generator of the C++ functions `evaluate` and `vjp`, and those of the map, for `team` threads per trajectory."""
 
     def __init__(self, program: RowProgram, storage: Storage, dtype: torch.dtype, team: int) -> None:
         self._program, self._storage, self._dtype, self._team = program, storage, dtype, team
 
     def text(self) -> str:
+        program = self._program
+        functions = self._functions("evaluate", "vjp", program.forward, program.backward)
+        of_map = self._functions("evaluate_map", "map_vjp", program.map_forward, program.map_backward)
+        return "\n".join([*self._place(), *self._products(), *functions, *of_map])
+
+    def _functions(self, name: str, vjp: str, forward: list[Instruction], backward: list[Instruction]) -> Iterator[str]:
         inputs = "const real* frame, const real* cotangent"
         totals = "real* own_totals, real* shared_totals, Products& products, mask active"
-        return "\n".join(
-            [
-                *self._place(),
-                *self._products(),
-                f"FIELD void evaluate(real* frame, real* slope, {_INPUTS}) {{",
-                *self._body(self._program.forward),
-                f"}}\nFIELD void vjp({inputs}, real* state_vjp, {_INPUTS}, {totals}) {{",
-                *self._body(self._program.backward),
-                "}",
-            ]
-        )
+        yield f"FIELD void {name}(real* frame, real* slope, {_INPUTS}) {{"
+        yield from self._body(forward)
+        yield f"}}\nFIELD void {vjp}({inputs}, real* state_vjp, {_INPUTS}, {totals}) {{"
+        yield from self._body(backward)
+        yield "}"
 
     def _place(self) -> Iterator[str]:
         """Emit `place`, which gives the offset of a row's entry in the state matrix."""
@@ -65,7 +65,7 @@ class FieldSource:
 
     def _products(self) -> Iterator[str]:
         """Emit `Products`, which holds the outer-product accumulator of each weight gradient."""
-        outers = [x for x in self._program.backward if x.kind == "outer"]
+        outers = [x for x in self._program.instructions if x.kind == "outer"]
         yield "struct Products {"
         yield from (f"  Outer<{_listed(x.shape)}> p{x.target};" for x in outers)
         yield f"  METHOD void clear() {{ {' '.join(f'p{x.target}.clear();' for x in outers)} }}"

@@ -122,6 +122,8 @@ class RowProgram(NamedTuple):
     blocks: list[Block]
     forward: list[Instruction]  # from `TIME` and `STATE` to `SLOPE`
     backward: list[Instruction]  # from residuals and `COTANGENT` to `STATE_VJP` and totals. Empty without gradients.
+    map_forward: list[Instruction]  # the same two for the map, if there is one. Its levels follow its state in `SLOPE`.
+    map_backward: list[Instruction]
     sources: dict[int, DataSource]  # by block
     numbers: list[float]  # are data rather than literals, so that other values need no new kernels
     tables: list[int]  # those of the prologue's results that the kernels index at run time
@@ -134,6 +136,10 @@ class RowProgram(NamedTuple):
     def work(self) -> int:
         """Approximate number of multiplications in one evaluation of `f`."""
         return sum(x.work for x in self.forward)
+
+    @property
+    def instructions(self) -> list[Instruction]:
+        return [*self.forward, *self.backward, *self.map_forward, *self.map_backward]
 
     def for_rows(self, rows: int) -> "RowProgram":
         return self._replace(geometry=self.geometry._replace(rows=rows))
@@ -148,7 +154,7 @@ class RowProgram(NamedTuple):
         sources = [(block, x.tensor, x.offsets.tolist(), x.row_stride) for block, x in self.sources.items()]
         around = [(x.inputs, x.ops, x.outputs) for x in (self.prologue, self.epilogue)]
         shapes = [self.prologue.metas[ref].shape for ref in self.prologue.outputs if ref is not None]
-        return self.geometry[1:], *self[1:5], sources, self.numbers, self.tables, self.totals, around, shapes
+        return self.geometry[1:], *self[1:7], sources, self.numbers, self.tables, self.totals, around, shapes
 
 
 def strided(offset: int, shape: Sequence[int], strides: Sequence[int]) -> Array:

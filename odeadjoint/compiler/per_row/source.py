@@ -14,6 +14,7 @@ from odeadjoint.compiler.per_row.field_source import FieldSource, literal
 from odeadjoint.compiler.per_row.instructions import RowProgram
 from odeadjoint.compiler.per_row.storage import Storage
 from odeadjoint.core.errors import Status
+from odeadjoint.core.switches.roles import TIE, Action, Arming, Role
 from odeadjoint.solvers import control, crossings
 from odeadjoint.solvers.control import Scheme
 from odeadjoint.solvers.held_field import HOP
@@ -85,12 +86,12 @@ def trajectory_bytes(program: RowProgram, storage: Storage, scheme: Scheme, dtyp
     frames = stages if program.backward else 1
     once = sum(sizes[name] + 1 for name in ("own", "scratch", "own_totals", "shared_totals"))
     return (
-        frames * sizes["frame"] + state_copies(scheme, frames) * width + (4 * stages + 16) * program.slots + once
+        frames * sizes["frame"] + state_copies(scheme, frames) * width + (4 * stages + 17) * program.slots + once
     ) * dtype.itemsize
 
 
 def kernel_source(program: RowProgram, storage: Storage, scheme: Scheme, dtype: torch.dtype, shape: Shape) -> str:
-    driver = ["dense.h", "step.h", "control.h", "switches.h", "solve.h"]
+    driver = ["dense.h", "step.h", "control.h", "switches.h", "hybrid.h", "solve.h"]
     driver += [shape.shared_steps] * program.geometry.shares_steps + ["sweep.h"] * bool(program.backward)
     return "\n".join(
         [
@@ -101,6 +102,7 @@ def kernel_source(program: RowProgram, storage: Storage, scheme: Scheme, dtype: 
             _header("field.h"),
             *_method(scheme, dtype),
             *_switching(scheme, dtype),
+            *_roles(scheme),
             FieldSource(program, storage, dtype, shape.team).text(),
             *map(_header, driver),
         ]
@@ -164,10 +166,25 @@ def _method(scheme: Scheme, dtype: torch.dtype) -> Iterator[str]:
 def _switching(scheme: Scheme, dtype: torch.dtype) -> Iterator[str]:
     counts = {"HAS_TERMS": scheme.has_terms, "NODE_COUNT": len(crossings.NODES), "POINTS": crossings.POINTS}
     yield from (f"constexpr int {name} = {int(count)};" for name, count in counts.items())
-    numbers = {name: getattr(crossings, name) for name in crossings.SHARED_WITH_KERNELS} | {"HOP": HOP}
+    numbers = {name: getattr(crossings, name) for name in crossings.SHARED_WITH_KERNELS} | {"HOP": HOP, "TIE": TIE}
     yield from (f"constexpr scalar {name} = {literal(x, dtype)};" for name, x in numbers.items())
     yield f"TABLE scalar NODES[] = {_row(crossings.NODES, dtype)};"
     yield f"TABLE scalar FORECAST[][NODE_COUNT] = {{{', '.join(_row(x, dtype) for x in crossings.weights())}}};"
+
+
+def _roles(scheme: Scheme) -> Iterator[str]:
+    roles = scheme.roles
+    counts: dict[str, int] = {f"{x.name}_SLOT": roles.index(x) if x in roles else -1 for x in Role}
+    counts |= {f"{kind.__name__.upper()}_{x.name}": x for kind in (Role, Action, Arming) for x in kind}
+    counts |= {
+        "LOCATES": scheme.locates,
+        "IS_HYBRID": bool(roles),
+        "HAS_MAP": roles.has_map,
+        "MAY_STOP": roles.may_stop,
+    }
+    yield from (f"constexpr int {name} = {int(count)};" for name, count in counts.items())
+    ends = [(k + 1, role) for k, role in enumerate(roles) if roles[k + 1 : k + 2] != (role,)]
+    yield f"INLINE int role_of(int k) {{ return {''.join(f'k < {end} ? {int(role)} : ' for end, role in ends)}0; }}"
 
 
 def _row(values: Sequence[float], dtype: torch.dtype) -> str:
@@ -176,10 +193,12 @@ def _row(values: Sequence[float], dtype: torch.dtype) -> str:
 
 def cuda_shape(program: RowProgram, stages: int) -> Shape:
     """A thread for each trajectory while its numbers fit in registers, or else a block as wide as the widest layer."""
-    work = sum(x.work for x in program.forward if x.expression != "{0}") + 4 * program.geometry.width
-    if work * stages <= _MOST_FOR_A_THREAD:
+    work, of_map = (
+        sum(x.work for x in part if x.expression != "{0}") for part in (program.forward, program.map_forward)
+    )
+    if (work + 4 * program.geometry.width) * stages + of_map <= _MOST_FOR_A_THREAD:
         return Shape(*_CUDA_HEADERS, lanes=1, team=1, threads=64)
-    widest = max(x.results for x in program.forward)
+    widest = max(x.results for x in (*program.forward, *program.map_forward))
     team = min(_LARGEST_TEAM, -(widest // -_WARP) * _WARP)
     return Shape(*_CUDA_HEADERS, lanes=1, team=team, threads=team)
 

@@ -23,13 +23,14 @@ _ARRAYS = {
 class Storage:
     """Memory plan: the array and offset of each block. A stage's frame holds only the residuals that the vjp reads.
 
+    A map's vjp runs right after the map, so its residuals can stay in scratch memory.
     If it `reuses` scratch memory, a block takes the place of dead ones. Threads that share the memory could not.
     """
 
     def __init__(self, program: RowProgram, reuses: bool = False) -> None:
         self.places = {SLOPE: ("slope", 0), COTANGENT: ("cotangent", 0), STATE_VJP: ("state_vjp", 0)}
         self.sizes = dict.fromkeys([*_ARRAYS.values(), "frame", "scratch"], 0)
-        instructions = [*program.forward, *program.backward]
+        instructions, of_map = program.instructions, [*program.map_forward, *program.map_backward]
         used = {block for x in instructions for block in (x.target, *(operand.block for operand in x.operands))}
         residuals = {x.target for x in program.forward} & {y.block for x in program.backward for y in x.operands}
         for block in (STATE, TIME, *sorted(used - {STATE, TIME, *self.places})):
@@ -39,7 +40,9 @@ class Storage:
                 self.places[block] = array, self.sizes[array]
                 self.sizes[array] += size
         if reuses:
-            self.sizes["scratch"] = max(self._reuse_scratch(program, x) for x in (program.forward, program.backward))
+            self.sizes["scratch"] = max(
+                self._reuse_scratch(program, x) for x in (program.forward, program.backward, of_map)
+            )
 
     def _reuse_scratch(self, program: RowProgram, instructions: list[Instruction]) -> int:
         """Give each scratch block of one function the first gap that it fits, and return the size of all."""

@@ -85,7 +85,7 @@ class FieldTrace:
         except CannotCompile:
             field.function.counters.forget(field.guard.closure)  # an eager solve leaves them to `f`
             raise
-        self.has_terms, self.counts = field.has_terms, bool(field.function.counters)
+        self.has_terms, self.roles, self.counts = field.has_terms, field.watch.roles, bool(field.function.counters)
         field.guard.spot_checks = [Evaluation(self.inputs[0], y, slope)] if field.collecting else []
         self.outputs: list[Tensor | None] = [slope]
         self.inner_dtype = field.function.inner_dtype
@@ -99,7 +99,7 @@ class FieldTrace:
             self._record_backward()
             self._require_replayable()
         recorded, self.parameters = self._recorder.signature(self.outputs), self._recorder.positions(field.parameters)
-        self.signature: Hashable = (recorded, has_backward, self.parameters, self.has_terms)
+        self.signature: Hashable = (recorded, has_backward, self.parameters, self.has_terms, self.roles)
         self.constants = list(self._recorder.constants)
         self.uploads = list(self._recorder.uploads)
 
@@ -157,7 +157,8 @@ class FieldTrace:
         field, self.slots = self._field, -1
         while self.slots != field.watch.slots:  # the first call may find switches, which the second then holds
             self.slots, wide = field.watch.slots, field.watch.widened(t)
-            self.inputs = [wide, y, self._fill(y.new_empty(len(y), y.shape[1] + 2 * self.slots))]
+            columns = y.shape[1] + 2 * self.slots + (y.shape[1] + self.slots) * (len(wide) > len(y))
+            self.inputs = [wide, y, self._fill(y.new_empty(len(y), columns))]
             recorder = partial(self._new_recorder, self.inputs, y)
             with self._tracing():
                 self._recorder, slope, activations = field.probe(wide, y, recorder)

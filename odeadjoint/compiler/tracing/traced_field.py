@@ -2,28 +2,80 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from odeadjoint.compiler.tracing.parts import flow_and_map, has_map
 from odeadjoint.compiler.tracing.program import Program, Ref, needed_for
 from odeadjoint.core.host import unit_vectors
 from odeadjoint.core.vector_field import Usage
 
 
-class TracedField:
-    """Cuts a `FieldTrace` program into a forward half, a backward half and the activations between them."""
+class _OfMap(NamedTuple):
+    """The activations of a map."""
 
-    def __init__(self, program: Program, constants: Sequence[Tensor], parameters: Sequence[int]) -> None:
+    tensors: list[Tensor]
+
+
+class TracedField:
+    """Runs a `FieldTrace` program. A call that asks for the map gets nothing else."""
+
+    def __init__(
+        self, program: Program, constants: Sequence[Tensor], parameters: Sequence[int], device: torch.device
+    ) -> None:
         self.usage = Usage()
+        self.parameters = [constants[position] for position in parameters]
+        self.differentiable = len(program.outputs) > 1
+        parts = [_Part(x, constants) for x in (flow_and_map(program, device) if has_map(program) else [program])]
+        self._flow, self._map = parts[0], parts[-1]
+        self.may_read_time, self.activation_bytes = self._flow.reads_time, sum(x.activation_bytes for x in parts)
+
+    def __call__(self, t: Tensor, y: Tensor) -> Tensor:
+        self.usage.slopes += len(t) == len(y)
+        return self._run(t, y)[0]
+
+    def linearize(self, t: Tensor, y: Tensor) -> tuple[Tensor, Any]:
+        self.usage.linearizations += len(t) == len(y)
+        return self._run(t, y)
+
+    def _run(self, t: Tensor, y: Tensor) -> tuple[Tensor, Any]:
+        if len(t) == len(y):
+            return self._flow.run(t, y)
+        result, activations = self._map.run(t, y)
+        return result, _OfMap(activations)
+
+    def vjp(self, activations: Any, cotangent: Tensor, parameters: bool) -> tuple[Tensor, list[Tensor | None]]:
+        """Gradients that nobody uses are dropped when the body is simplified."""
+        if isinstance(activations, _OfMap):
+            return self._map.vjp(activations.tensors, cotangent)
+        self.usage.vjps += 1
+        return self._flow.vjp(activations, cotangent)
+
+    def jacobian(self, activations: list[Tensor], like: Tensor) -> Tensor:
+        return torch.stack([self.vjp(activations, unit.clone(), False)[0] for unit in unit_vectors(like)], dim=1)
+
+    def jvp(self, activations: list[Tensor], like: Tensor) -> None:
+        """A trace has no second derivative."""
+
+    def skips(self, finished: Tensor) -> bool:
+        return False
+
+
+class _Part:
+    """Cuts a program into a forward half, a backward half and the activations between them."""
+
+    def __init__(self, program: Program, constants: Sequence[Tensor]) -> None:
         self._constants = constants
         t, y, cotangent, *fixed = program.inputs
         slope, *gradients = program.outputs
-        self.parameters = [constants[position] for position in parameters]
-        self.differentiable = bool(gradients)
-        self._time_width, self._slope_width = (program.metas[x].shape[1] for x in (t, cotangent))
+        (self._time_rows, self._time_width), self._slope_width = (
+            program.metas[t].shape,
+            program.metas[cotangent].shape[1],
+        )
         forward = needed_for(program.ops, [slope])
-        self.may_read_time = any(t in op.operands() for op in forward)
+        self.reads_time = any(t in op.operands() for op in forward)
         # Views cost nothing to redo, and what depends on constants alone is redone once for a whole step.
         varying, worth_keeping = {t, y}, [t, y]
         for op in forward:
@@ -38,34 +90,16 @@ class TracedField:
         self._forward = program._replace(inputs=[t, y, *fixed], ops=forward, outputs=[slope, *kept])
         self._backward = program._replace(inputs=[cotangent, *kept, *fixed], ops=backward, outputs=gradients)
 
-    def __call__(self, t: Tensor, y: Tensor) -> Tensor:
-        self.usage.slopes += 1
-        return self._run(t, y)[0]
-
-    def linearize(self, t: Tensor, y: Tensor) -> tuple[Tensor, list[Tensor]]:
-        self.usage.linearizations += 1
-        return self._run(t, y)
-
-    def _run(self, t: Tensor, y: Tensor) -> tuple[Tensor, list[Tensor]]:
+    def run(self, t: Tensor, y: Tensor) -> tuple[Tensor, list[Tensor]]:
         """A caller that gives no levels for the switches gets their natural values, and no readings."""
         if is_narrow := t.shape[1] < self._time_width:
             t = torch.cat([t, t.new_full((len(t), self._time_width - 1), torch.nan)], dim=1)
+        t = torch.cat([t, t[:1]]) if len(t) < self._time_rows else t
         slope, *activations = self._forward.run([t, y.contiguous(), *self._constants])
         return slope[:, : y.shape[1]] if is_narrow else slope, activations
 
-    def vjp(self, activations: list[Tensor], cotangent: Tensor, parameters: bool) -> tuple[Tensor, list[Tensor | None]]:
-        """Gradients that nobody uses are dropped when the body is simplified."""
-        self.usage.vjps += 1
+    def vjp(self, activations: list[Tensor], cotangent: Tensor) -> tuple[Tensor, list[Tensor | None]]:
         if missing := self._slope_width - cotangent.shape[1]:
             cotangent = torch.cat([cotangent, cotangent.new_zeros(len(cotangent), missing)], dim=1)
         pulled, *grads = self._backward.run([cotangent.contiguous(), *activations, *self._constants])
         return pulled, grads
-
-    def jacobian(self, activations: list[Tensor], like: Tensor) -> Tensor:
-        return torch.stack([self.vjp(activations, unit.clone(), False)[0] for unit in unit_vectors(like)], dim=1)
-
-    def jvp(self, activations: list[Tensor], like: Tensor) -> None:
-        """A trace has no second derivative."""
-
-    def skips(self, finished: Tensor) -> bool:
-        return False

@@ -1,9 +1,10 @@
 """Calling `f` with its switches held at given levels, which makes it smooth."""
 
 import sys
+import threading
 from collections import Counter
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -14,11 +15,12 @@ from odeadjoint.core.discovery import tensors_in
 from odeadjoint.core.host import requires_grad, select
 from odeadjoint.core.layout import Layout
 from odeadjoint.core.switches import rules
+from odeadjoint.core.switches.roles import TIE, Role
 from odeadjoint.core.switches.sites import Site, user_site
 from odeadjoint.core.switches.table import NESTED, STOPS, Switches
 from odeadjoint.core.torch_private import active_transforms, saved_tensor_hooks
 
-_TIE = 1e-30
+_thread = threading.local()
 
 
 class MovingStops(NamedTuple):
@@ -38,10 +40,22 @@ def moving_stops(stops: Any, layout: Layout) -> MovingStops | None:
     return MovingStops(times.to(layout.dtype).to(layout.device), eps)
 
 
+class Levels(NamedTuple):
+    """The levels that one call is given."""
+
+    own: Tensor  # (rows, slots)
+    shared: Tensor | None = None  # (1, slots), if the call asks for the map. They say which jump is meant.
+
+    @staticmethod
+    def of(t: Tensor, shared: Tensor | None) -> "Levels":
+        return Levels(t[:, 1:].detach(), None if shared is None else shared[:, 1:].detach())
+
+
 class HeldCall(NamedTuple):
     slopes: list[Tensor]
     readings: Tensor  # (rows, 2 * slots): each slot's margin, and then the level that it had
     unknown: set[Site]  # which may be new switches, and were not held
+    mapped: Sequence[Tensor] = ()  # if a map was asked for: the leaves of the state after it, and then the levels
 
 
 class Holding(TorchFunctionMode):
@@ -49,23 +63,39 @@ class Holding(TorchFunctionMode):
 
     def __init__(self, switches: Switches, levels: Tensor, layout: Layout) -> None:
         super().__init__()
-        self._switches, self._levels, self._layout = switches, levels, layout
+        self.table, self._levels, self._layout = switches, levels, layout
         self._site: Site | str = STOPS
         self._calls, self.unknown = Counter[Site | str](), set[Site]()
         self._parts: list[tuple[slice, Tensor, Tensor]] = []
-        self._context = _context()
+        self._context, self._is_suspended = _context(), False
+        self._direction: Tensor | None = None
+        self.time: Tensor | None = None  # that `f` was given
 
     def call(self, f: Callable[[Tensor], Any], t: Tensor, stops: MovingStops | None) -> Any:
         """Return `f(t)`. Afterwards `readings` and `unknown` tell what it met."""
-        t = self._beside(stops, t) if stops else t
-        # Compiled code would hide its functions from this mode.
-        with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext(), self:
-            return f(t)
+        self.time = t = self._beside(stops, t) if stops else t
+        outer, _thread.holding = active_holding(), self
+        try:
+            # Compiled code would hide its functions from this mode.
+            with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext(), self:
+                return f(t)
+        finally:
+            _thread.holding = outer
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        self._is_suspended = True
+        try:
+            yield
+        finally:
+            self._is_suspended = False
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name, table = getattr(func, "__name__", ""), self._switches
-        if name in rules.NAMES and (rule := rules.rule_for(func, args, kwargs)) and (site := user_site()):
+        name, table = getattr(func, "__name__", ""), self.table
+        if self._is_suspended or name not in rules.NAMES:
+            return func(*args, **kwargs)
+        if (rule := rules.rule_for(func, args, kwargs)) and (site := user_site()):
             if not table.holds(site, is_kink=name in rules.KINKS):
                 self.unknown |= {site} - table.ignored if name not in rules.KINKS else set()
             elif _context() != self._context:
@@ -96,20 +126,45 @@ class Holding(TorchFunctionMode):
         self._parts.append((place[0], torch.cat(rows[:2], dim=1), torch.cat([rows[2], rows[2]], dim=1)))
         return level.to(natural.dtype)
 
+    def reserve(self, key: Hashable, roles: Sequence[Role]) -> tuple[slice | None, Tensor]:
+        """Slots with these `roles`, and their levels. Until the table has settled there are none, and all is free."""
+        slots, levels = self.table.reserve(key, roles), self._levels
+        if slots is None or slots.stop > levels.shape[1]:
+            return None, levels.new_full((len(levels), len(roles)), torch.nan)
+        return slots, levels[:, slots]
+
+    def next_key(self, site: Site) -> Hashable:
+        """What tells this call at `site` from the others in one call of `f`."""
+        self._calls[site] += 1
+        return site, self._calls[site]
+
+    def direction(self) -> Tensor:
+        """That of time, of shape (rows, 1). It is forward if the loop has not said."""
+        if self._direction is None:
+            slots, given = self.reserve("direction", [Role.DIRECTION])
+            self._direction = select(given == given, given, 1.0)
+            self.report(slots, torch.ones_like(given), self._direction)
+        return self._direction
+
+    def report(self, slots: slice | None, margins: Tensor, levels: Tensor) -> None:
+        """Give the readings of slots from `reserve`."""
+        if slots is not None:
+            self._parts.append((slots, margins, levels))
+
     def _place(self, operand: Tensor, slots_each: int) -> tuple[slice, int] | None:
         """The slots of the present switch and the dimension of the rows in its `operand`, if it is held."""
         rows, site = self._layout.rows, self._site
         self._calls[site] += 1
-        self._switches.eps = max(self._switches.eps, torch.finfo(operand.dtype).eps)
+        self.table.eps = max(self.table.eps, torch.finfo(operand.dtype).eps)
         if not operand.numel():
             return None
         key, axes = (
             (site, self._calls[site], operand.shape, slots_each),
             [i for i, n in enumerate(operand.shape) if n == rows],
         )
-        if (axis := self._switches.axis(site, key, axes) if rows > 1 else 0) is None:
+        if (axis := self.table.axis(site, key, axes) if rows > 1 else 0) is None:
             return None
-        slots = self._switches.slots(site, key, slots_each * operand.numel() // rows, is_staircase=slots_each > 1)
+        slots = self.table.slots(site, key, slots_each * operand.numel() // rows, is_staircase=slots_each > 1)
         return None if slots is None or slots.stop > self._levels.shape[1] else (slots, axis)
 
     def _level(self, place: tuple[slice, int], natural: Tensor, operand: Tensor) -> Tensor:
@@ -154,6 +209,11 @@ class Holding(TorchFunctionMode):
         return select(count > 0, ((beside * differs).sum(dim=-1) / count.clamp(min=1)).to(t.dtype), t)
 
 
+def active_holding() -> Holding | None:
+    """The call of `f` that is under way in this thread, if its switches are held."""
+    return getattr(_thread, "holding", None)
+
+
 def _context() -> tuple[Any, int]:
     """It differs under `checkpoint`, which calls its part again unheld, and in a transform, which keeps margins in."""
     return saved_tensor_hooks(), len(active_transforms())
@@ -161,4 +221,4 @@ def _context() -> tuple[Any, int]:
 
 def _signed(margin: Tensor, is_wrong: Tensor, like: Tensor) -> Tensor:
     """`margin`, made negative also where a level is wrong by a tie."""
-    return margin.to(like.dtype) - _TIE * is_wrong.to(like.dtype)
+    return margin.to(like.dtype) - TIE * is_wrong.to(like.dtype)

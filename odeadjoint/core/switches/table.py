@@ -6,10 +6,11 @@ takes one slot for each entry, and a staircase two, one for each edge.
 """
 
 import copy
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from odeadjoint.core.errors import warn_accuracy
 from odeadjoint.core.switches.finding import Findings
+from odeadjoint.core.switches.roles import Role, Roles
 from odeadjoint.core.switches.sites import Site
 from odeadjoint.core.vector_field import Mispredicted
 
@@ -27,10 +28,15 @@ class Switches:
 
     Args:
         refusal: Why none can be held, with the remedy, if so.
+        holds_knots: Whether steps end at the knots of signals, which needs no search.
     """
 
-    def __init__(self, refusal: str) -> None:
+    def __init__(self, refusal: str, holds_knots: bool) -> None:
+        self._holds_knots, self._signals = holds_knots, set[Site]()
         self.count = 0  # of slots in a row. Those that a call leaves unused stay free.
+        self.roles = Roles()
+        self._settled_roles = self.roles
+        self._reserved: dict[Hashable, slice] = {}
         self.eps = 0.0  # of the coarsest operand
         self.needs_terms = False  # whether any crossing can move, so that the gradient needs a term for it
         self.found: dict[Site, bool] = {}  # whether each switch needs terms
@@ -60,7 +66,29 @@ class Switches:
 
     def holds(self, site: Site, is_kink: bool) -> bool:
         """A surrogate gradient is among the ignored sites, and must not get a crossing's term as well."""
-        return site in self.found or (self.holds_kinks and (is_kink or not self.needs_terms))
+        return not self._refusal and (site in self.found or (self.holds_kinks and (is_kink or not self.needs_terms)))
+
+    @property
+    def holds_switches(self) -> bool:
+        return bool(self._slots)
+
+    def reserve(self, key: Hashable, roles: Sequence[Role]) -> slice | None:
+        """The slots of the call `key`, which have these `roles`. New ones are good only after `settle`."""
+        if (key := (key, len(roles))) not in self._reserved and not self.is_frozen:
+            self._reserved[key] = slice(self._used, self._used + len(roles))
+            self.roles = Roles([*self.roles, *[Role.SWITCH] * (self._used - len(self.roles)), *roles])
+            self._used += len(roles)
+        return self._reserved.get(key)
+
+    def note_signal(self, site: Site, is_timed: bool) -> bool:
+        """Note that a `Signal` is read at `site`. Returns whether steps will aim at its knots."""
+        self._signals.add(site)
+        if not (is_timed and self._holds_knots):
+            return False
+        self.found.pop(site, None)
+        self.refusals.pop(site, None)
+        self.ignored.add(site)
+        return True
 
     def axis(self, site: Site | str, key: Hashable, candidates: list[int]) -> int | None:
         """Which of these dimensions of the operand in the call `key` is the batch, if any is."""
@@ -79,10 +107,10 @@ class Switches:
         return not self.unconfirmed
 
     def tables(self) -> dict[Site, list[slice]]:
-        """The slots of each staircase in time alone."""
+        """The slots of each staircase in time alone, but for those of signals, which steps must not pass over."""
         found: dict[Site, list[slice]] = {}
         for site, slots in self._staircases:
-            if isinstance(site, Site) and self.found.get(site) is False:
+            if isinstance(site, Site) and self.found.get(site) is False and site not in self._signals:
                 found.setdefault(site, []).append(slots)
         return found
 
@@ -107,8 +135,9 @@ class Switches:
     def settle(self, is_solving: bool) -> None:
         """Make room for all slots. If steps have been taken with less, the solve must start again."""
         needs_terms = any(self.found.get(site, site == STOPS) for site, _ in self._slots.values())  # type: ignore[arg-type]
-        if self._used > self.count or needs_terms > self.needs_terms:
+        if self._used > self.count or needs_terms > self.needs_terms or self.roles != self._settled_roles:
             self.count, self.needs_terms = max(self.count, self._used * (1 + is_solving)), needs_terms
+            self._settled_roles = self.roles
             if is_solving:
                 raise Mispredicted
 

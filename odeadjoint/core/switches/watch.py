@@ -1,7 +1,7 @@
 """Finding the switches of one solve's `f`, and calling it with them held."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -14,6 +14,8 @@ from odeadjoint.core.frame import Function
 from odeadjoint.core.host import upload
 from odeadjoint.core.switches.finding import Findings, find_switches
 from odeadjoint.core.switches.holding import HeldCall, MovingStops
+from odeadjoint.core.switches.hybrid import Hybrid
+from odeadjoint.core.switches.roles import Roles
 from odeadjoint.core.switches.sites import Site
 from odeadjoint.core.switches.table import Switches
 from odeadjoint.core.switches.trials import pieces_meet, rows_are_apart
@@ -27,6 +29,14 @@ class SwitchOptions(NamedTuple):
     finds: bool = True  # whether to look for them in `f`
     refusal: str = ""  # why they cannot be held, with the remedy, if so
     stops: MovingStops | None = None
+    hybrid: Hybrid | None = None
+    holds_knots: bool = False  # whether steps end at the knots of signals, even if there is a `refusal`
+
+    @property
+    def key(self) -> Hashable:
+        """What a compiled field depends on, beyond its trace."""
+        hybrid = self.hybrid and (self.hybrid.jumps is None, self.hybrid.event is None, self.hybrid.shifts_maps)
+        return self.finds, self.refusal, self.holds_knots, hybrid
 
 
 NO_SWITCHES = SwitchOptions(finds=False)
@@ -50,23 +60,28 @@ class SwitchWatch:
     def slots(self) -> int:
         return self.table.count if self.table else 0
 
+    @property
+    def roles(self) -> Roles:
+        return self.table.roles if self.table else Roles()
+
     def recall(self, table: Switches | None, has_kinks: bool, interpolates: bool) -> None:
         """Take what an earlier solve found. Unless switches are held, a trace can afford to look again."""
         self.table, self.has_kinks, self.interpolates = table and table.copy(), has_kinks, interpolates
         self.has_looked = self.slots > 0
 
     def widened(self, t: Tensor) -> Tensor:
-        """`t` with every level free."""
-        return torch.cat([t, t.new_full((len(t), self.slots), torch.nan)], dim=1) if self.slots else t
+        """`t` with every level free. If there is a map, the call asks for that too."""
+        wide = torch.cat([t, t.new_full((len(t), self.slots), torch.nan)], dim=1) if self.slots else t
+        return torch.cat([wide, wide[:1]]) if self.roles.has_map else wide
 
     def look(self, watcher: Watcher, t: Tensor, y: Tensor, slope: Tensor, f: Function) -> None:
         """Learn from the first watched call. If it has switches to hold, further calls of `f` assign their slots."""
         if self.has_looked:
             return
-        self.has_looked, self.has_kinks, (finds, _, stops) = True, watcher.has_kinks, self.options
+        self.has_looked, self.has_kinks, (finds, _, stops, hybrid, _) = True, watcher.has_kinks, self.options
         findings = find_switches(watcher, t, [y], [slope]) if finds else None
         self.has_kinks |= findings.has_kinks if findings else watcher.may_switch
-        if not (stops or (findings and findings.switches)):
+        if not (stops or hybrid or (findings and findings.switches)):
             self.table = None
             return
         self._assign(findings, f, t, y)
@@ -76,10 +91,11 @@ class SwitchWatch:
             self._assign(findings._replace(switches=kept, continuous=findings.continuous | sites), f, t, y)
 
     def _assign(self, findings: Findings | None, f: Function, t: Tensor, y: Tensor) -> None:
-        self.table = Switches(self.options.refusal)
+        self.table = Switches(self.options.refusal, self.options.holds_knots)
         if findings:
             self.table.learn(findings, set())
-        if not self.options.refusal:
+        may_have_knots = findings and any(x.operator == "searchsorted" for x in findings.switches)
+        if self.options.hybrid or not self.options.refusal or (self.options.holds_knots and may_have_knots):
             self.survey(f, t, y)
 
     def _interpolated(self, f: Function, y: Tensor) -> set[Site]:
@@ -99,7 +115,7 @@ class SwitchWatch:
         before = self.table
         if not self.options.finds or self.options.refusal or (before and before.holds_kinks):
             return before is not None and before.holds_kinks
-        self.table, slots = before.copy() if before else Switches(""), self.slots
+        self.table, slots = before.copy() if before else Switches("", self.options.holds_knots), self.slots
         self.table.holds_kinks = True
         self.survey(f, t, y)
         self.table.is_frozen = True

@@ -6,7 +6,7 @@ struct SolveMemory : MarchMemory {
   real rtol[WIDTH], atol[WIDTH];
   real pending[SLOT_ROOM], delays[SLOT_ROOM], depths[SLOT_ROOM];  // as in `Switching`
   real margins[NODE_COUNT][SLOT_ROOM], fractions[SLOT_ROOM], rates[SLOT_ROOM], noise[SLOT_ROOM];  // of one attempt
-  real changes[SLOT_ROOM], slot_terms[SLOT_ROOM];
+  real highest[SLOT_ROOM], changes[SLOT_ROOM], slot_terms[SLOT_ROOM];
 };
 
 // Squared norms over one row. If rows share their steps, these are summed over all rows.
@@ -53,13 +53,13 @@ INLINE real first_step(real guess, real rate, real change, real span) {
 }
 
 // Fit a step size to the `remaining` time without leaving a sliver. `lands` says whether the step reaches the end.
-INLINE real fit(const SegmentBounds& bounds, real size, real longest, real remaining, mask& lands) {
+INLINE real fit(real start, real end, real size, real longest, real remaining, mask& lands) {
   if (ADAPTIVE) {
     lands = remaining <= smaller(size * 1.01f, longest * (1 + 4 * EPSILON));
     size = smaller(size, longest);
     size = smaller(size, remaining > size + size ? remaining / 3 : remaining / 2);
   } else {
-    lands = remaining <= size + smaller((fabs(bounds.start) + fabs(bounds.end)) * (2 * EPSILON), size / 2);
+    lands = remaining <= size + smaller((fabs(start) + fabs(end)) * (2 * EPSILON), size / 2);
   }
   return lands ? remaining : size;
 }

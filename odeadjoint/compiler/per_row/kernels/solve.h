@@ -51,7 +51,7 @@ INLINE void keep_step(
   if (is_recorded(a, book, row)) write_record(record_at(a.tape, a, book.steps, row), lane, m.y, now.clock, size, segment);
   ++book.steps;
   for (int& output = book.outputs.first; output < book.outputs.stop; ++output) {
-    if (time_until(a, output, row, end, lane) > 0) break;
+    if (is_after(a, output, row, end, lane)) break;
     scalar weights[STAGES];
     const scalar elapsed = time_until(a, output, row, now.clock, lane);
     dense_weights(weights, elapsed, get(size, lane), get(now.bounds.direction, lane));
@@ -64,7 +64,7 @@ INLINE bool is_hopeless(const Arguments& a, Index row, Book& book, scalar now) {
   const scalar pace = (now - book.mark) / CHECK_EVERY, earlier = book.pace;
   book.mark = now, book.pace = pace;
   const scalar goal = time_entry(a, a.outputs, 2 * (a.output_count - 1), row);
-  return pace <= 1.5f * earlier && goal - now > 2 * pace * scalar(a.max_steps);
+  return !MAY_STOP && pace <= 1.5f * earlier && goal - now > 2 * pace * scalar(a.max_steps);
 }
 
 // That of a row which has not reached the end of its segment. SUCCESS lets it go on.
@@ -79,7 +79,9 @@ INLINE Norms<3> enter_segment(SolveMemory& m, const Arguments& a, Group& group, 
   SegmentBounds& bounds = group.now.bounds;
   EACH_LANE load_segment(bounds, lane, a, segment, group.rows.row[lane]);
   EACH_ENTRY(i) m.frames[0][i] = m.y[i];
+  if constexpr (IS_HYBRID) give_levels(m, bounds);
   slope_at(m, a, bounds, bounds.start, m.frames[0], m.slopes[0]);
+  if constexpr (HAS_MAP) EACH(k, SLOTS) m.levels[k] = m.slopes[0][WIDTH + SLOTS + k];
   Norms<3> norms = {squared_norm(m, [&](int i) { return (m.y[i] - m.y[i]) + (m.slopes[0][i] - m.slopes[0][i]); })};
   if (!ADAPTIVE || segment > 0) return norms;
   norms.at[1] = squared_norm(m, [&](int i) { return m.y[i] / start_scale(m, i); });
@@ -87,13 +89,42 @@ INLINE Norms<3> enter_segment(SolveMemory& m, const Arguments& a, Group& group, 
   return norms;
 }
 
-INLINE void start_rows(const Arguments& a, Group& group, real poison) {
+// Apply the maps that are due, each in a hop of its own.
+INLINE void apply_maps(SolveMemory& m, const Arguments& a, Group& group, int segment) {
+  auto& [rows, books, now, tried] = group;
+  for (mask acts; any(acts = choose_maps(m, now.switching, now.running != 0, now.clock.high));) {
+    tried.released = number(-1), tried.delay = number(0);
+    for (int lane = 0; lane < LANES; ++lane) {
+      Book& book = books[lane];
+      if (!get(acts, lane)) continue;
+      if (rows.exists[lane] && is_recorded(a, book, rows.row[lane])) {
+        scalar* const record = record_at(a.tape, a, book.steps, rows.row[lane]);
+        write_holds(record, lane, m, tried), write_record(record, lane, m.y, now.clock, number(HOP), segment);
+      }
+      ++book.steps, ++book.attempts;
+    }
+    map_at(m, a, field_time(now.bounds, now.clock.high + now.clock.low), m.spare);
+    EACH_ENTRY(i) m.y[i] = acts ? m.spare[i] : m.y[i], m.low[i] = acts ? number(0) : m.low[i];
+    EACH(k, SLOTS) m.levels[k] = acts ? m.spare[WIDTH + k] : m.levels[k];
+    now.switching.limit = acts ? number(FAR) : now.switching.limit;
+    if constexpr (EVENT_SLOT >= 0) {
+      const real action = level(m, ACTION_SLOT);
+      set_level(m, EVENT_TIME_SLOT, now.clock.high, acts && action < 0);
+      EACH_LANE if (get(acts && action == number(ACTION_UNDEFINED), lane)) books[lane].status = NOT_FINITE;
+      now.running = acts && action < 0 ? number(0) : now.running;
+    }
+  }
+}
+
+INLINE void start_rows(SolveMemory& m, const Arguments& a, Group& group, real poison) {
   Motion& now = group.now;
+  // A map may be due even in an empty segment.
+  const mask has_work = HAS_MAP ? !(level(m, ACTION_SLOT) < 0) : now.bounds.end > now.bounds.start;
   EACH_LANE {
     Book& book = group.books[lane];
     // A GPU's thread without a row must keep up with the others in its block.
     bool runs = group.rows.exists[lane] || (SHARES_STEPS && LANES == 1);
-    runs = runs && book.status == SUCCESS && get(now.bounds.end > now.bounds.start, lane);
+    runs = runs && book.status == SUCCESS && get(has_work, lane);
     if (runs) put(now.clock.high, lane, get(now.bounds.start, lane)), put(now.clock.low, lane, 0);
     if (runs && (get(poison != 0, lane) || book.attempts >= a.max_steps)) {
       book.status = get(poison != 0, lane) ? NOT_FINITE : MAX_STEPS, runs = false;
@@ -113,19 +144,25 @@ template <class Batch> INLINE void open_segment(Batch& batch, const Arguments& a
     const real size = first_step(guess, rate, sqrt(change.at[0]), span);
     batch.each([&](SolveMemory&, Group& group) { group.now.proposal.size = size; });
   }
-  batch.each([&](SolveMemory&, Group& group) { start_rows(a, group, norms.at[0]); });
+  batch.each([&](SolveMemory& m, Group& group) {
+    start_rows(m, a, group, norms.at[0]);
+    if constexpr (HAS_MAP) apply_maps(m, a, group, segment);
+  });
 }
 
 INLINE Norms<ESTIMATE_COUNT> try_step(SolveMemory& m, const Arguments& a, Motion& now, Attempt& tried) {
-  const real remaining = larger((now.bounds.end - now.clock.high) - now.clock.low, number(0));
   tried = Attempt{now.bounds, now.clock, smaller(now.proposal.size, now.longest), now.longest};
-  real size = fit(now.bounds, now.proposal.size, now.longest, remaining, tried.lands);
-  if constexpr (SLOTS > 0) {
-    hold_levels(m, a, tried);
-    size = aim_at_switch(m, now.switching, tried, size), tried.lands = tried.lands && !tried.is_cut;
-  }
+  tried.target = now.bounds.end, tried.is_last = number(0) == 0, tried.released = number(-1);
+  if constexpr (IS_HYBRID) give_levels(m, now.bounds);
+  if constexpr (SLOTS > 0) hold_levels(m, a, tried);
+  if constexpr (EVENT_SLOT >= 0) note_surfaces(m);
+  if constexpr (IS_HYBRID) aim_at_time(m, tried);
+  const real remaining = larger((tried.target - now.clock.high) - now.clock.low, number(0));
+  real size = fit(now.bounds.start, tried.target, now.proposal.size, now.longest, remaining, tried.lands);
+  if constexpr (LOCATES) size = aim_at_switch(m, now.switching, tried, size), tried.lands = tried.lands && !tried.is_cut;
+  if constexpr (IS_HYBRID) tried.is_cut = tried.is_cut || size == 0;
   tried.size = now.running != 0 ? size : number(0);
-  take_step(m, a, now.bounds, now.clock, tried.size, REUSES_SLOPE);
+  take_step(m, a, now.bounds, now.clock, tried.size, REUSES_SLOPE || SLOTS);
   return squared_estimates(m, tried.size * now.bounds.direction);
 }
 
@@ -134,13 +171,14 @@ INLINE void conclude_step(SolveMemory& m, const Arguments& a, Group& group, real
   auto& [rows, books, now, tried] = group;
   const mask running = now.running != 0, lands = tried.lands;
   const real size = tried.size;
-  if constexpr (SLOTS > 0) error = examine(m, a, tried, error);
+  if constexpr (LOCATES) error = examine(m, a, tried, error);
   const mask is_accurate = running && error <= 1, accepted = is_accurate && !tried.is_late, landed = accepted && lands;
-  if constexpr (SLOTS > 0) observe(m, a, now.switching, tried, accepted && size > 0, running, error);
+  if constexpr (LOCATES) observe(m, a, now.switching, tried, accepted && size > 0, running, error, now.proposal.size);
+  const mask arrived = landed && tried.is_last && now.switching.due == 0;
   const Clock moved = after(now.clock, accepted ? size : number(0));
-  const Clock end = {landed ? now.bounds.end : moved.high, landed ? number(0) : moved.low};
+  const Clock end = {landed ? tried.target : moved.high, landed ? number(0) : moved.low};
 
-  mask stuck = !accepted;
+  mask stuck = !is_accurate;
   if (ADAPTIVE) {
     const Proposal before = now.proposal, next = propose(before, size, error, is_accurate);
     // A step cut short by its target says little about the size that the next one can take.
@@ -152,6 +190,11 @@ INLINE void conclude_step(SolveMemory& m, const Arguments& a, Group& group, real
     };
     const real smallest = larger(fabs(now.clock.high) * (1e-4f * EPSILON), number(scalar(1e-32f)));
     stuck = !(now.proposal.size >= smallest || now.proposal.size > size);
+    if constexpr (EVENT_SLOT >= 0) {
+      // The overshoot follows the step size, which exact steps would let grow far beyond the time to the event.
+      const real bound = smaller(before.size, size * larger(tried.fraction * STEPS_TO_EVENT, number(1 / CLEARANCE)));
+      now.proposal.size = tried.is_late && !tried.is_cut ? smaller(now.proposal.size, larger(bound, CLEARANCE * tried.overshoot)) : now.proposal.size;
+    }
   }
   const real recorded_size = tried.hops ? number(HOP) : size;
   for (int lane = 0; lane < LANES; ++lane) {
@@ -163,18 +206,22 @@ INLINE void conclude_step(SolveMemory& m, const Arguments& a, Group& group, real
       if (SLOTS && is_recorded(a, book, row)) write_holds(record_at(a.tape, a, book.steps, row), lane, m, tried);
       keep_step(m, a, row, lane, book, now, end, recorded_size, segment);
     }
-    if (!get(landed, lane)) {
+    if (!get(arrived, lane)) {
       book.status = status_after(a, rows.row[lane], book, get(stuck, lane), get(error, lane), get(end.high, lane));
       if (SLOTS && get(now.switching.returns, lane) >= MOST_RETURNS) book.status = SLIDING;
+      if (EVENT_SLOT >= 0 && get(tried.fires && now.switching.bounces >= MOST_RETURNS - 1, lane)) book.status = ENDLESS_EVENTS;
     }
-    if (get(landed, lane) || book.status != SUCCESS) put(now.running, lane, 0);
+    if (get(arrived, lane) || book.status != SUCCESS) put(now.running, lane, 0);
   }
   now.clock = end;
-  if constexpr (SLOTS > 0) release(m, tried);
+  if constexpr (LOCATES) release(m, tried);
+  if constexpr (KNOT_SLOT >= 0) pass_knots(m, tried, end.high, accepted && size > 0);
+  if constexpr (EVENT_SLOT >= 0) after_events(m, tried, end.high);
   EACH_ENTRY(i) {
     m.y[i] = accepted ? m.next[i] : m.y[i], m.low[i] = accepted ? m.next_low[i] : m.low[i];
     if (REUSES_SLOPE) m.slopes[0][i] = accepted ? m.slopes[REUSES_SLOPE * SOLUTION_STAGE][i] : m.slopes[0][i];
   }
+  if constexpr (HAS_MAP) apply_maps(m, a, group, segment);
 }
 
 INLINE real squared_motion(SolveMemory& m, const Arguments& a, const Rows& rows) {
@@ -187,6 +234,7 @@ INLINE void report(
     const SolveMemory& m, const Arguments& a, Index row, int lane, const Book& book, const Motion& now, mask rests) {
   hold(m, a, row, lane, book.outputs.first, a.output_count);
   EACH_ENTRY(i) a.final_state[place(a.rows, row, i)] = get(m.y[i], lane);
+  if constexpr (HAS_MAP) EACH(k, SLOTS) a.last_levels[row * SLOTS + k] = get(m.levels[k], lane);
   if (MEMBER > 0) return;
   const int status = book.status == SUCCESS && a.must_record && book.steps > a.capacity ? TAPE_FULL : book.status;
   const int recorded = status == SUCCESS ? book.steps : 0;

@@ -114,6 +114,17 @@ INLINE void evaluate_at(Memory& m, const Arguments& a, real t, real* frame, real
   barrier();
 }
 
+// The state and then the levels after the map, from `y`.
+template <class Memory> INLINE void map_at(Memory& m, const Arguments& a, real t, real* result) {
+  real* const frame = m.frames[0];
+  EACH_ENTRY(i) frame[i] = m.y[i];
+  if (MEMBER == 0) frame[WIDTH] = t;
+  EACH(k, SLOTS) frame[WIDTH + 1 + k] = m.levels[k];
+  barrier();
+  evaluate_map(frame, result, m.own, m.scratch, a.shared, tables_of(a));
+  barrier();
+}
+
 INLINE real within(const SegmentBounds& bounds, real t) { return smaller(larger(t, bounds.earliest), bounds.latest); }
 
 INLINE real field_time(const SegmentBounds& bounds, real time) {
@@ -168,6 +179,12 @@ INLINE scalar time_until(const Arguments& a, Index output, Index row, Clock cloc
   return (high - get(clock.high, lane)) + (low - get(clock.low, lane));
 }
 
+// Whether an output belongs to the steps after `clock`. If the state can jump, one at that very time does.
+INLINE bool is_after(const Arguments& a, Index output, Index row, Clock clock, int lane) {
+  if (HAS_MAP) return time_entry(a, a.outputs, 2 * output, row) >= get(clock.high, lane);
+  return time_until(a, output, row, clock, lane) > 0;
+}
+
 // The range [first, stop) of outputs inside the interval. Outputs at its ends need no interpolation.
 struct Inside { int first, stop; };
 
@@ -175,7 +192,8 @@ INLINE Inside inside_outputs(const Arguments& a, Index row) {
   const scalar start = time_entry(a, a.segments, START, row);
   const scalar end = time_entry(a, a.segments, (a.segment_count - 1) * SEGMENT_ENTRIES + END, row);
   Inside inside = {0, int(a.output_count)};
-  while (inside.first < inside.stop && time_entry(a, a.outputs, 2 * inside.first, row) <= start) ++inside.first;
+  // A jump at the start comes before the output there.
+  while (!HAS_MAP && inside.first < inside.stop && time_entry(a, a.outputs, 2 * inside.first, row) <= start) ++inside.first;
   while (inside.stop > inside.first && time_entry(a, a.outputs, 2 * (inside.stop - 1), row) >= end) --inside.stop;
   return inside;
 }

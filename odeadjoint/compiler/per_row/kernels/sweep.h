@@ -53,8 +53,8 @@ INLINE void add_cotangents(real* sums, const Arguments& a, Index row, int lane, 
 INLINE void seed(
     SweepMemory& m, const Arguments& a, Index row, int lane, const Step& step, Inside& left, bool is_first) {
   for (; left.stop > left.first; --left.stop) {
+    if (!is_after(a, left.stop - 1, row, step.clock, lane) && !is_first) break;
     const scalar elapsed = time_until(a, left.stop - 1, row, step.clock, lane);
-    if (elapsed <= 0 && !is_first) break;
     scalar weights[STAGES];
     dense_weights(weights, elapsed, get(step.size, lane), get(step.bounds.direction, lane));
     UNROLL for (int j = 1; j < STAGES; ++j) weights[0] -= weights[j];
@@ -164,20 +164,39 @@ INLINE void store_h_lambda(scalar* sums, bool is_first, HLambda h_lambda, real s
   store_partial_sum(over_lanes(h_lambda.weight), sums[1], is_first);
 }
 
-INLINE void undo_step(
+// Pull `after` back through the map, in the lanes whose step is one. Only a crossing's term needs more of that step.
+INLINE void undo_map(SweepMemory& m, Products& products, const Arguments& a, Step& step) {
+  barrier();
+  const mask acts = m.levels[ACTION_SLOT < 0 ? 0 : ACTION_SLOT] > 0 && step.size > 0;
+  if (!any(acts)) return;
+  map_at(m, a, field_time(step.bounds, step.clock.high + step.clock.low), m.slopes[0]);
+  EACH_ENTRY(i) m.seeds[0][i] = m.after[i];
+  barrier();
+  map_vjp(m.frames[0], m.seeds[0], m.state_vjp, m.own, m.scratch, a.shared, tables_of(a),
+          m.own_totals, m.shared_totals, products, acts);
+  barrier();
+  EACH_ENTRY(i) m.after[i] = acts ? m.state_vjp[i] : m.after[i], m.after_low[i] = acts ? number(0) : m.after_low[i];
+  if (!HAS_TERMS) step.size = acts ? number(0) : step.size;
+}
+
+// Returns whether any lane had a step to take.
+INLINE bool undo_step(
     SweepMemory& m, Products& products, const Arguments& a, const Rows& rows, const int* counts, int index, Step& step,
     Inside* left) {
   read_step(m, step, a, rows, counts, index);
+  if constexpr (HAS_MAP) undo_map(m, products, a, step);
+  if (HAS_MAP && !any(step.size > 0)) return false;
   take_step(m, a, step.bounds, step.clock, step.size, 0);
   EACH_ENTRY(i) {
     m.change[i] = number(0);
     EACH_STAGE for (int j = 0; j < STAGES; ++j) m.seeds[j][i] = number(0);
   }
   for (int lane = 0; lane < LANES; ++lane) {
-    if (index < counts[lane]) seed(m, a, rows.row[lane], lane, step, left[lane], index == 0);
+    if (get(step.size > 0, lane)) seed(m, a, rows.row[lane], lane, step, left[lane], index == 0);
   }
   if constexpr (HAS_TERMS) add_crossing_term(m, step);
   reverse_step(m, products, a, step);
+  return true;
 }
 
 INLINE void work(const Arguments& a, SweepMemory& m, Products& products, Index worker) {
@@ -208,8 +227,7 @@ INLINE void work(const Arguments& a, SweepMemory& m, Products& products, Index w
     scalar* const sums = a.sums + worker * SUM_COUNT;
     for (int done = 0; done == 0 || done < most; done += STEPS_IN_A_TOTAL) {
       for (int index = most - done - 1; index >= 0 && index >= most - done - STEPS_IN_A_TOTAL; --index) {
-        undo_step(m, products, a, rows, counts, index, step, left);
-        if (ADAPTIVE) measure(m, step, h_lambda);
+        if (undo_step(m, products, a, rows, counts, index, step, left) && ADAPTIVE) measure(m, step, h_lambda);
       }
       barrier();
       store_own_sums(m, a, rows, done == 0), store_shared_sums(m, products, sums, is_first && done == 0);

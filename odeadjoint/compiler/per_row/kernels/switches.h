@@ -1,14 +1,14 @@
 // Ending steps at the crossings of held switches, by the same rules as solvers/switched.py and solvers/crossings.py.
 // Slot k belongs to the thread that EACH assigns it to.
 
-struct Switching { real limit, slack, returns, released; };
+struct Switching { real limit, slack, returns, released, due, bounces; };
 
 // One attempt, and what it has shown.
 struct Attempt {
   SegmentBounds bounds;
   Clock clock;
-  real time_scale, longest, size, overshoot, released, delay;
-  mask lands, is_cut, is_late, hops;
+  real time_scale, longest, size, overshoot, released, delay, target, reach, fraction, event_delay;
+  mask lands, is_last, is_cut, is_late, hops, fires;
 };
 
 template <class Entry> INLINE real least(SolveMemory& m, Entry entry) {
@@ -26,15 +26,27 @@ template <class Test> INLINE mask any_slot(SolveMemory& m, Test test) {
 
 INLINE real finite_or(real x, scalar other) { return x - x == 0 ? x : number(other); }
 
+INLINE bool has_margin(int k) { return role_of(k) == ROLE_SWITCH || role_of(k) == ROLE_EVENT; }
+
+// The margin for one of consecutive readings. An event's surface lies deeper until the state has got clear of it.
+INLINE real margin_of(const SolveMemory& m, int k, real reading, real& highest) {
+  if (!has_margin(k)) return number(1);
+  const real margin = finite_or(reading, 1);
+  if (role_of(k) != ROLE_EVENT) return margin;
+  highest = larger(highest, margin);
+  return highest <= 0 ? margin + 2 * m.depths[k] : margin;
+}
+
 INLINE Switching start_switching(SolveMemory& m) {
   EACH(k, SLOTS) m.pending[k] = m.delays[k] = m.depths[k] = number(0);
-  return {number(FAR), number(1), number(0), number(-1)};
+  return {number(FAR), number(1), number(0), number(-1), number(0), number(0)};
 }
 
 INLINE real aim_at_switch(SolveMemory& m, Switching& switching, Attempt& tried, real size) {
   tried.hops = any_slot(m, [&](int k) { return m.pending[k] > 0; });
   tried.overshoot = larger(tried.time_scale / 8, fabs(tried.clock.high)) * (4 * EPSILON) * switching.slack;
-  const mask is_past = any_slot(m, [&](int k) { return m.slopes[0][WIDTH + k] < 0; });  // as after a stop
+  EACH(k, SLOTS) m.highest[k] = number(-FAR), m.margins[0][k] = margin_of(m, k, m.slopes[0][WIDTH + k], m.highest[k]);
+  const mask is_past = any_slot(m, [&](int k) { return m.margins[0][k] < 0; });  // as after a stop
   switching.limit = is_past && !tried.hops ? tried.overshoot / CLEARANCE : switching.limit;
   const real limit = tried.hops ? number(0) : switching.limit;
   tried.is_cut = limit < size;
@@ -66,22 +78,30 @@ INLINE void read_margins(SolveMemory& m, const Arguments& a, const Attempt& trie
     slope_at(m, a, tried.bounds, time, m.frames[0], m.spare);
     // A constant index keeps the array in registers.
     UNROLL for (int n = 1; n < NODE_COUNT - 1; ++n) {
-      if (n == node) EACH(k, SLOTS) m.margins[n][k] = finite_or(m.spare[WIDTH + k], 1);
+      if (n == node) EACH(k, SLOTS) m.margins[n][k] = margin_of(m, k, m.spare[WIDTH + k], m.highest[k]);
     }
   }
   EACH(k, SLOTS) {
-    m.margins[0][k] = finite_or(m.slopes[0][WIDTH + k], 1);
-    m.margins[NODE_COUNT - 1][k] = finite_or(last[WIDTH + k], 1);
+    real highest = m.highest[k];
+    m.margins[NODE_COUNT - 1][k] = margin_of(m, k, last[WIDTH + k], highest);
   }
 }
 
 INLINE mask has_crossed(const SolveMemory& m, int k) { return m.margins[NODE_COUNT - 1][k] < 0; }
 
+// Whether margin k has not grown beyond what it last overshot by.
+INLINE mask stays(const SolveMemory& m, int k) {
+  mask found = m.depths[k] > 0;
+  UNROLL for (int n = 0; n < NODE_COUNT; ++n) found = found && m.margins[n][k] <= 2 * m.depths[k];
+  return found;
+}
+
 INLINE void read_noise(SolveMemory& m, const Arguments& a, const Attempt& tried) {
   const real nudge = sqrt(number(EPSILON));
   EACH_ENTRY(i) m.frames[0][i] = m.next[i] + m.next[i] * nudge * (1 + (i * GOLDEN - scalar(int(i * GOLDEN))));
   evaluate_at(m, a, end_time(tried), m.frames[0], m.spare);
-  EACH(k, SLOTS) m.noise[k] = FAINT + finite_or(fabs(m.spare[WIDTH + k] - m.margins[NODE_COUNT - 1][k]) * nudge, 0);
+  const real* last = m.slopes[REUSES_SLOPE * SOLUTION_STAGE];
+  EACH(k, SLOTS) m.noise[k] = FAINT + finite_or(fabs(m.spare[WIDTH + k] - last[WIDTH + k]) * nudge, 0);
 }
 
 // For rough margins, whose `changes` are above one, replace the forecast by bisection.
@@ -92,7 +112,7 @@ INLINE void bisect(SolveMemory& m, const Arguments& a, const Attempt& tried) {
   EACH(k, SLOTS) {
     real fraction = has_crossed(m, k) ? number(1) : number(FAR);
     UNROLL for (int n = NODE_COUNT - 1; n >= 0; --n) {
-      const real reading = n == NODE_COUNT - 1 ? m.spare[WIDTH + k] : m.margins[n][k];
+      const real reading = n == NODE_COUNT - 1 ? margin_of(m, k, m.spare[WIDTH + k], m.highest[k]) : m.margins[n][k];
       fraction = reading < 0 ? number((NODES[n > 0 ? n - 1 : 0] + NODES[n]) / 2) : fraction;
     }
     m.fractions[k] = m.changes[k] > 1 ? fraction : m.fractions[k];
@@ -128,13 +148,22 @@ INLINE real examine(SolveMemory& m, const Arguments& a, Attempt& tried, real err
   read_margins(m, a, tried), read_noise(m, a, tried);
   const real ratio = -least(m, [&](int k) {
     real size;
+    if (!has_margin(k)) return m.fractions[k] = number(FAR), m.rates[k] = m.changes[k] = number(0);
     const real tail = forecast(m, k, size);
     return -(m.changes[k] = finite_or(tail / (ROUGHNESS * size + 8 * m.noise[k]), 0));
   });
   if (any(ratio > 1)) bisect(m, a, tried);
-  tried.is_late = (1 - least(m, [&](int k) { return m.fractions[k]; })) * tried.size > tried.overshoot;
-  const real shortest = larger(tried.longest * SHORTEST_SHARE, fabs(end_time(tried)) * (4 * CLEARANCE * EPSILON));
-  return tried.size > shortest ? larger(error, ratio * ratio) : error;
+  EACH(k, SLOTS) {
+    if (role_of(k) != ROLE_EVENT) continue;
+    mask is_close = m.fractions[k] < 1;  // and no shorter step could come closer than the state's rounding allows
+    UNROLL for (int n = 0; n < NODE_COUNT; ++n) is_close = is_close && m.margins[n][k] >= -m.noise[k];
+    m.fractions[k] = is_close ? number(1) : m.fractions[k];
+  }
+  tried.fraction = least(m, [&](int k) { return m.fractions[k]; });
+  tried.is_late = (1 - tried.fraction) * tried.size > tried.overshoot && tried.size > 0;
+  const real share = tried.longest * (EVENT_SLOT < 0 ? SHORTEST_SHARE : EPSILON);
+  const real shortest = larger(share, fabs(end_time(tried)) * (4 * CLEARANCE * EPSILON));
+  return ADAPTIVE ? (tried.size > shortest ? larger(error, ratio * ratio) : error) : error;
 }
 
 // A central difference of the margins along the last slope, into `changes`. Returns its length.
@@ -149,10 +178,10 @@ INLINE real difference(SolveMemory& m, const Arguments& a, const Attempt& tried,
   return later - earlier;
 }
 
-INLINE void find_delays(SolveMemory& m, const Arguments& a, const Attempt& tried, mask crosses) {
+INLINE void find_delays(SolveMemory& m, const Arguments& a, Attempt& tried, mask crosses) {
   real reach = larger(tried.time_scale * sqrt(sqrt(number(EPSILON))), fabs(end_time(tried)) * (8 * EPSILON)), length;
   for (int pass = 0; pass < 2; ++pass) {
-    length = difference(m, a, tried, reach);
+    length = difference(m, a, tried, tried.reach = reach);
     const real shortfall = -least(m, [&](int k) {
       return has_crossed(m, k) && m.noise[k] > FAINT ? -CLEARANCE * m.noise[k] / fabs(m.changes[k]) : number(0);
     });
@@ -166,24 +195,25 @@ INLINE void find_delays(SolveMemory& m, const Arguments& a, const Attempt& tried
   }
 }
 
+INLINE void note_events(SolveMemory& m, Switching& switching, Attempt& tried, mask has_moved, real proposal);
+
 // Note what has crossed, aim the next step, and choose the slot to let go.
 INLINE void observe(
     SolveMemory& m, const Arguments& a, Switching& switching, Attempt& tried, mask has_moved, mask running,
-    real error) {
+    real error, real proposal) {
   const mask crosses = any_slot(m, [&](int k) { return has_crossed(m, k); }) && has_moved;
-  if (HAS_TERMS && any(crosses)) find_delays(m, a, tried, crosses);
+  if ((HAS_TERMS || EVENT_SLOT >= 0) && any(crosses)) find_delays(m, a, tried, crosses);
+  if constexpr (HAS_MAP) note_events(m, switching, tried, has_moved, proposal);
   const real ahead = least(m, [&](int k) {
     return !has_moved ? m.fractions[k] : has_crossed(m, k) ? number(FAR) : larger(m.fractions[k] - 1, number(0));
   });
   const real limit = ahead < FARTHEST ? tried.overshoot / 2 + ahead * tried.size : number(FAR);
   const mask is_ordinary = has_moved && !tried.is_cut, has_stalled = has_moved && tried.size < tried.overshoot;
   const mask returns = any_slot(m, [&](int k) {
-    mask stays = m.depths[k] > 0;
-    UNROLL for (int n = 0; n < NODE_COUNT; ++n) stays = stays && m.margins[n][k] <= 2 * m.depths[k];
-    const mask crossed = has_moved && has_crossed(m, k);
-    m.depths[k] = crossed ? -m.margins[NODE_COUNT - 1][k] : has_moved && !stays ? number(0) : m.depths[k];
-    m.pending[k] = crossed ? number(1) : m.pending[k];
-    return crossed && stays;
+    const mask crossed = has_moved && has_crossed(m, k), has_stayed = stays(m, k);
+    m.depths[k] = crossed ? -m.margins[NODE_COUNT - 1][k] : has_moved && !has_stayed ? number(0) : m.depths[k];
+    if (role_of(k) == ROLE_SWITCH && SENSITIVITY_SLOT < 0) m.pending[k] = crossed ? number(1) : m.pending[k];
+    return crossed && has_stayed;
   });
   switching.limit = error > TRUSTED_ERROR ? number(FAR) : tried.size > 0 ? limit : switching.limit;
   const real grown = switching.slack * smaller(switching.slack + 1, number(SLACK_GROWTH));
@@ -195,7 +225,7 @@ INLINE void observe(
   });
   tried.released = first < FAR ? first : number(-1), switching.released = first < FAR ? first : switching.released;
   const real delay = least(m, [&](int k) { return first == number(k) ? m.delays[k] : number(FAR); });
-  tried.delay = first < FAR ? delay : number(0);
+  tried.delay = first < FAR && number(HAS_TERMS) > 0 ? delay : number(0);
 }
 
 INLINE void write_holds(scalar* record, int lane, const SolveMemory& m, const Attempt& tried) {
@@ -206,6 +236,7 @@ INLINE void write_holds(scalar* record, int lane, const SolveMemory& m, const At
 // Let go of the chosen slot, or of all if no term is needed, and of every level that has not crossed.
 INLINE void release(SolveMemory& m, const Attempt& tried) {
   EACH(k, SLOTS) {
+    if (role_of(k) != ROLE_SWITCH) continue;
     const mask waits = m.pending[k] > 0 && tried.released != number(k) && number(HAS_TERMS) > 0;
     const mask is_free = tried.released >= 0 && !waits;
     m.levels[k] = is_free ? number(0 * infinite()) : m.levels[k], m.pending[k] = is_free ? number(0) : m.pending[k];

@@ -9,14 +9,16 @@ import torch
 
 from odeadjoint.compiler.operators import is_elementwise
 from odeadjoint.compiler.per_row import instructions
-from odeadjoint.compiler.per_row.instructions import NUMBERS, SLOPE, STATE_VJP, Geometry, RowProgram, Space, Total
+from odeadjoint.compiler.per_row.instructions import SLOPE, STATE_VJP, Geometry, RowProgram, Space, Total
 from odeadjoint.compiler.per_row.lowering import arithmetic, indexing, movement
+from odeadjoint.compiler.per_row.lowering.assembly import Function, assembled
 from odeadjoint.compiler.per_row.lowering.builder import Builder, MixesRows, Unsupported, Value, block_of
 from odeadjoint.compiler.per_row.lowering.call import RuleCall, Tensors
 from odeadjoint.compiler.per_row.lowering.constants import Constants
 from odeadjoint.compiler.per_row.lowering.roles import Roles
 from odeadjoint.compiler.tracing.field_trace import CannotCompile
-from odeadjoint.compiler.tracing.program import Op, Program, Ref, is_contiguous, needed_for
+from odeadjoint.compiler.tracing.parts import flow_and_map, has_map, joined_parts
+from odeadjoint.compiler.tracing.program import Op, Program, Ref, is_contiguous
 from odeadjoint.core.host import Array
 from odeadjoint.core.layout import Layout
 
@@ -40,63 +42,76 @@ def geometries(layout: Layout, shares_steps: bool) -> list[Geometry]:
 
 def lower(program: Program, layout: Layout, geometry: Geometry) -> RowProgram:
     """Lower a program in normal form. `CannotCompile` names an operator that has no rule or mixes rows."""
-    if geometry.rows == layout.rows:
-        return _Lowering(program, layout, geometry, may_guess=False).result()
+    parts = flow_and_map(program, layout.device) if has_map(program) else [program]
+    if geometry.rows == layout.rows and len(parts) == 1:  # a map may look up a table that has the rows
+        return _lowered(parts, layout, geometry, may_guess=False)
     try:
-        return _Lowering(program, layout, geometry, may_guess=True).result()
+        return _lowered(parts, layout, geometry, may_guess=geometry.rows > 1)
     except CannotCompile:
         with suppress(CannotCompile):  # a layer may be as wide as the batch is long
-            return _Lowering(program, layout, geometry, may_guess=False).result()
+            return _lowered(parts, layout, geometry, may_guess=False)
         raise
 
 
+def _lowered(parts: list[Program], layout: Layout, geometry: Geometry, may_guess: bool) -> RowProgram:
+    """One attempt. The flow and the map, if there is one, share their inputs and their constants."""
+    builder, metas = Builder(), parts[0].metas
+    slots = metas[parts[0].inputs[0]].shape[1] - 1
+    widths = 1 + slots, *(geometry.width + x for x in (0, 2 * slots, 2 * slots, 0))
+    time, state, _, seed, _ = (builder.allocate((1, width)) for width in widths)
+    lowerings = [_Lowering(part, layout, geometry, may_guess) for part in parts]
+    constant_ops = list({op.results: op for x in lowerings for op in x.roles.constant_ops}.values())
+    constants = Constants(constant_ops, metas, builder, geometry.rows)
+    functions = [x.run(Tensors(metas, geometry.rows, builder, constants, {}), time, state, seed) for x in lowerings]
+    return assembled(functions, parts[0], geometry, builder, constants, constant_ops)
+
+
 class _Lowering:
-    """One attempt to lower a program for a given geometry."""
+    """The lowering of one program of the usual form."""
 
     def __init__(self, program: Program, layout: Layout, geometry: Geometry, may_guess: bool) -> None:
         self._program, self._layout, self._geometry, self._may_guess = program, layout, geometry, may_guess
-        self._slots = program.metas[program.inputs[0]].shape[1] - 1
-        self._producers = {ref: op for op in program.ops for ref in op.results}
         self._axis = None if geometry.rows == 1 else 0 if layout.per_sample else 1  # in the state matrix
+        slope, *state_vjp = program.outputs[:2]
+        assert slope is not None
+        self._reading_count = program.metas[slope].shape[1] - layout.width
         # Rows that share their steps share their switches too, so the readings of those have no row axis.
-        self._shares_readings, (slope, *state_vjp) = bool(self._slots) and self._axis == 1, program.outputs[:2]
-        self._readings: list[Ref] = []
+        self._shares_readings, self._readings = bool(self._reading_count) and self._axis == 1, list[Ref]()
         if self._shares_readings:
-            slope, *self._readings = self._operands_of_cat(slope)
+            slope, *self._readings = joined_parts(program, slope)
         self._slope, *self._state_vjp = [self._parts(ref) for ref in (slope, *state_vjp)]
-        self._roles = Roles(program, [*self._slope, *self._readings, *itertools.chain(*self._state_vjp)])
-        self._builder = builder = Builder()
-        self._constants = Constants(self._roles.constant_ops, program.metas, builder, geometry.rows)
-        self._tensors = Tensors(program.metas, geometry.rows, builder, self._constants, {})
+        self.roles = Roles(program, [*self._slope, *self._readings, *itertools.chain(*self._state_vjp)])
         self._totals: dict[Ref, Total] = {}
         self._postponed: list[Op] = []
 
-    def result(self) -> RowProgram:
-        self._bind_inputs()
-        for op in self._roles.varying_ops:
+    def run(self, tensors: Tensors, time: Array, state: Array, seed: Array) -> Function:
+        """Lower it, given the places of its inputs."""
+        self._tensors, self._builder, first = tensors, tensors.builder, len(tensors.builder.instructions)
+        self._bind_inputs(time, state, seed[:, : self._geometry.width + self._reading_count])
+        for op in self.roles.varying_ops:
             if op.outputs() and not any(ref in self._tensors.values for ref in op.outputs()):  # unless bound
                 self._lower(op)
         self._write(SLOPE, self._slope, self._readings)
         for parts in self._state_vjp:
             self._write(STATE_VJP, parts, [])
-        for ref in self._program.outputs[2:]:
+        for ref in (gradients := self._program.outputs[2:]):
             self._accumulate(ref)
-        return self._assembled()
+        everything = self._builder.instructions[first:]
+        forward = instructions.needed_for(everything, {SLOPE})
+        done, ends = {x.target for x in forward}, {STATE_VJP, *(x.block for x in self._totals.values())}
+        backward = instructions.needed_for([x for x in everything if x.target not in done], ends)
+        return Function(forward, backward, self._totals, self._postponed, gradients, self.roles.varying)
 
     def _parts(self, ref: Ref | None) -> list[Ref]:
         """Return the tensors that are concatenated to form a state matrix."""
         assert ref is not None
-        return [ref] if len(self._geometry.widths) == 1 else self._operands_of_cat(ref)
+        return [ref] if len(self._geometry.widths) == 1 else joined_parts(self._program, ref)
 
-    def _operands_of_cat(self, ref: Ref | None) -> list[Ref]:
-        op = self._producers[ref]
-        return list(op.args[0]) if op.name == "cat" else self._operands_of_cat(op.args[0])
-
-    def _bind_inputs(self) -> None:
-        (t, y, cotangent), values = self._program.inputs[:3], self._tensors.values
-        width, readings = self._geometry.width, 2 * self._slots
-        values[t] = Value(self._builder.allocate((1, 1 + self._slots)), 0 if self._axis == 0 else None)
-        state, _, seed, _ = (self._builder.allocate((1, width + x)) for x in (0, readings, readings, 0))
+    def _bind_inputs(self, time: Array, state: Array, seed: Array) -> None:
+        (t, y, cotangent), values, width = self._program.inputs[:3], self._tensors.values, self._geometry.width
+        values[t] = Value(time, 0 if self._axis == 0 else None)
+        for own, shared in self._splits_of(t) if has_map(self._program) else ():
+            values[own], values[shared] = values[t], Value(time, None)  # a row's own levels say which jump it takes
         self._bind_matrix(y, state)
         if not self._shares_readings:
             return self._bind_matrix(cotangent, seed)
@@ -119,9 +134,9 @@ class _Lowering:
 
     def _lower(self, op: Op) -> None:
         name, operands = op.name, list(op.operands())
-        may_guess = self._may_guess and not self._roles.linear.intersection(operands)
+        may_guess = self._may_guess and not self.roles.linear.intersection(operands)
         call = RuleCall(name, op.arguments, op.results, self._tensors, may_guess)
-        can_postpone = self._roles.can_postpone(op)
+        can_postpone = self.roles.can_postpone(op)
         if can_postpone and any(self._is_total(ref) or self._is_summed(ref) for ref in operands):
             return self._postpone(op)
         try:
@@ -129,7 +144,7 @@ class _Lowering:
         except (MixesRows, Unsupported) as error:
             if can_postpone:
                 return self._postpone(op)
-            subject = "the derivative of f" if self._roles.linear.intersection(op.results) else "f"
+            subject = "the derivative of f" if self.roles.linear.intersection(op.results) else "f"
             if isinstance(error, MixesRows):
                 raise CannotCompile(f"{subject} mixes rows in {name}") from None
             manner = str(error) or "and the kernels have no rule for it"
@@ -140,7 +155,7 @@ class _Lowering:
         if has_rows and any(map(self._is_summed, op.operands())):
             raise MixesRows
         self._check_dtypes(op)
-        if self._roles.is_final(op) and (total := arithmetic.accumulate_matmul(call)) is not None:
+        if self.roles.is_final(op) and (total := arithmetic.accumulate_matmul(call)) is not None:
             self._totals[op.outputs()[0]] = total
             return
         try:
@@ -149,14 +164,14 @@ class _Lowering:
             raise Unsupported(f"in a way that has no rule ({error!r})") from error
         values = [found] if isinstance(found, Value) else found
         # Only a gradient may lose its rows: each row then holds its own term of the sum.
-        if has_rows and values[0].axis is None and not self._roles.linear.intersection(op.results):
+        if has_rows and values[0].axis is None and not self.roles.linear.intersection(op.results):
             raise MixesRows
         self._tensors.values.update((ref, x) for ref, x in zip(op.results, values, strict=False) if ref is not None)
 
     def _check_dtypes(self, op: Op) -> None:
         """Reject dtypes that the kernels lack. A constant of another real dtype is cast, as in type promotion."""
         metas, working = self._program.metas, self._layout.dtype
-        if any(ref in self._roles.varying and ref not in self._tensors.values for ref in op.operands()):
+        if any(ref in self.roles.varying and ref not in self._tensors.values for ref in op.operands()):
             raise Unsupported("on a result that the kernels do not keep")
         foreign = [metas[x].dtype for x in op.outputs() if metas[x].dtype not in (working, *_EXACT)]
         for meta in (metas[ref] for ref in op.operands()):
@@ -167,12 +182,12 @@ class _Lowering:
 
     def _is_summed(self, ref: Ref) -> bool:
         """Return whether the tensor is a sum over rows, of which each row holds one term."""
-        is_gradient = ref in self._roles.linear and ref in self._tensors.values
+        is_gradient = ref in self.roles.linear and ref in self._tensors.values
         return is_gradient and self._axis is not None and self._tensors.axis(ref) is None
 
     def _is_total(self, ref: Ref) -> bool:
         """Return whether the tensor is a gradient that exists only after the kernels."""
-        return ref in self._roles.linear and ref not in self._tensors.values
+        return ref in self.roles.linear and ref not in self._tensors.values
 
     def _postpone(self, op: Op) -> None:
         """Move `op` to the epilogue, and accumulate its operands in totals."""
@@ -203,32 +218,3 @@ class _Lowering:
         except MixesRows:
             raise CannotCompile("f mixes rows: those of its result are not those of the state") from None
         self._builder.copy(np.concatenate(places, axis=1), target)
-
-    def _assembled(self) -> RowProgram:
-        program, everything = self._program, self._builder.instructions
-        forward = instructions.needed_for(everything, {SLOPE})
-        done, ends = {x.target for x in forward}, {STATE_VJP, *(x.block for x in self._totals.values())}
-        backward = instructions.needed_for([x for x in everything if x.target not in done], ends)
-        used = {x.block for instruction in (*forward, *backward) for x in instruction.operands}
-        sources = {block: x for block, x in self._constants.sources.items() if block in used}
-        tensors, tables = [Ref(x.tensor) for x in sources.values() if x.tensor != NUMBERS], self._constants.tables
-        bases = list(dict.fromkeys([*tensors, *tables]))
-        places = {NUMBERS: NUMBERS} | {int(ref): place for place, ref in enumerate(bases)}
-        gradients = program.outputs[2:]
-        operands = [*(ref for op in self._postponed for ref in op.operands()), *gradients]
-        epilogue_constants = list(dict.fromkeys(x for x in operands if x is not None and x not in self._roles.varying))
-        needed = needed_for(self._roles.constant_ops, [*bases, *epilogue_constants])
-        return RowProgram(
-            geometry=self._geometry,
-            slots=self._slots,
-            blocks=self._builder.blocks,
-            forward=forward,
-            backward=backward,
-            sources={block: x._replace(tensor=places[x.tensor]) for block, x in sources.items()},
-            numbers=self._constants.numbers,
-            tables=[places[ref] for ref in tables],
-            totals=list(self._totals.values()),
-            prologue=Program(program.inputs[3:], needed, [*bases, *epilogue_constants], program.metas),
-            source_count=len(bases),
-            epilogue=Program([*self._totals, *epilogue_constants], self._postponed, gradients, program.metas),
-        )

@@ -1,0 +1,33 @@
+"""How each row has ended, if its event is part of the field. The last levels of a solve tell."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from odeadjoint.core.host import Array
+from odeadjoint.core.switches.roles import Action, Role
+from odeadjoint.sensitivity.tape import Tape
+from odeadjoint.solvers.events import Crossing
+
+
+class Ends(NamedTuple):
+    """Each array has one entry for each row."""
+
+    counts: Array  # of events
+    crossing: Crossing | None  # unless the event has a reset
+    jumps: Array  # the number of the jump that stopped the row, or -1
+
+
+def read_ends(tape: Tape) -> Ends | None:
+    """Return None unless the field has an event."""
+    problem, roles = tape.problem, tape.problem.forward.scheme.roles
+    if Role.EVENT not in roles or tape.last_levels is None:
+        return None
+    levels = tape.last_levels[: len(problem.y0), : len(roles)].numpy(force=True)
+    named = dict(zip(roles, levels.T, strict=True))
+    has_stopped = np.isin(named[Role.ACTION], (Action.STOPPED, Action.STOPPED_BY_JUMP))
+    fired = (levels[:, np.array(roles) == Role.EVENT] > 0) & has_stopped[:, None]
+    time = np.where(has_stopped, named[Role.EVENT_TIME], problem.timeline.outputs[-1])
+    crossing = Crossing(time, tape.final_state, fired, np.zeros_like(has_stopped)) if roles.may_stop else None
+    jumps = np.where(named[Role.ACTION] == Action.STOPPED_BY_JUMP, named.get(Role.NEXT_JUMP, -1), -1)
+    return Ends(np.nan_to_num(named[Role.EVENT_COUNT]), crossing, jumps.astype(int))
