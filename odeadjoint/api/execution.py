@@ -3,6 +3,7 @@
 import torch
 
 from odeadjoint.api.autograd_inputs import AutogradInputs
+from odeadjoint.api.exporting.solve import exported_solve
 from odeadjoint.api.missing_times import with_missing_times
 from odeadjoint.api.repeated import note_solve, solve_if_repeated
 from odeadjoint.api.request import Request, with_suitable_adjoint
@@ -14,17 +15,22 @@ from odeadjoint.api.transforms import Lowering
 from odeadjoint.core.api_boundary import api_boundary
 from odeadjoint.core.capture import is_capturing
 from odeadjoint.core.flat_function import autocast_off
-from odeadjoint.core.torch_private import transform_is_active
+from odeadjoint.core.torch_private import is_exporting, transform_is_active
 
 
 def check_not_traced() -> None:
     if torch.jit.is_tracing():  # type: ignore[attr-defined]
-        raise NotImplementedError("torch.jit.trace cannot record a solve, whose steps the host decides")
+        raise NotImplementedError(
+            "torch.jit.trace cannot record this solve, because the host decides its steps. "
+            "Use torch.export, or odeint with a fixed-step method."
+        )
 
 
 @api_boundary
 def execute(request: Request) -> Solution:
     check_not_traced()
+    if is_exporting():
+        return exported_solve(request)
     return with_missing_times(_execute, with_suitable_adjoint(request))
 
 

@@ -3,6 +3,9 @@
 import importlib
 from typing import Any
 
+from odeadjoint.api.exporting.refusals import refuse
+from odeadjoint.core.torch_private import is_exporting
+
 METHODS = ("explicit_adams", "implicit_adams", "fixed_adams", "scipy_solver")
 _OUR_OPTIONS = ("engine", "checkpoints")
 
@@ -14,6 +17,7 @@ def is_needed(*methods: Any) -> bool:
 
 def call(name: str, *args: Any, **kwargs: Any) -> Any:
     """Call torchdiffeq's function `name`."""
+    refuse({"torchdiffeq runs this method, in Python. Use a Runge-Kutta method": is_exporting()})
     try:
         # By a submodule, in case a program has put this package in torchdiffeq's place in `sys.modules`.
         function = getattr(importlib.import_module("torchdiffeq._impl"), name)

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from odeadjoint.api.execution import execute
-from odeadjoint.compat import legacy, plain_steps, trainable_grid
+from odeadjoint.api.exporting import refusals
+from odeadjoint.compat import exported, legacy, plain_steps, traced_steps, trainable_grid
 from odeadjoint.compat.grids import as_tensor
 from odeadjoint.compat.open_interval import TrackedEvent, until_event
 from odeadjoint.compat.translation import Choice, OdeintCall
 from odeadjoint.core.api_boundary import uncompiled
 from odeadjoint.core.host import requires_grad
+from odeadjoint.core.torch_private import is_exporting
 
 Options = dict[str, Any] | None
 
@@ -113,6 +115,7 @@ def odeint_dense(
     """Solve from `t0` to `t1`, and return a differentiable function from a time, or many, to the state."""
     if legacy.is_needed(method):
         raise ValueError(f"method {method!r} has no dense output. Use another, such as 'dopri5'.")
+    refusals.refuse({refusals.DENSE: is_exporting()})
     ends = [x.reshape(()) if isinstance(x, Tensor) else x for x in (t0, t1)]
     request = OdeintCall(func, y0, Choice(method, options, rtol, atol)).request(y0, ends)
     return execute(replace(request, dense=True)).__call__  # the rest of a `Solution` is no part of this interface
@@ -121,7 +124,13 @@ def odeint_dense(
 def _solve(call: OdeintCall, t: Any, event_fn: Callable[..., Tensor] | None) -> Any:
     t = as_tensor(t) if requires_grad(t) else t
     if event_fn is not None:
+        refusals.refuse({refusals.EVENTS: is_exporting()})
         return until_event(call, t, event_fn)
+    if is_exporting():
+        return exported.solve(call, t)
+    if torch.jit.is_tracing() and call.forward.is_fixed:  # type: ignore[attr-defined]
+        with traced_steps.own_reads_allowed():
+            return traced_steps.solve(call, t)
     grid = call.grid(t)
     can_count = call.layout.time_dtype.itemsize > 2  # half precision cannot hold the index of a step
     if requires_grad(grid) and len(grid) > 1 and can_count and not call.backward:

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from odeadjoint.api.execution import check_not_traced
 from odeadjoint.api.request import Request
 from odeadjoint.core.api_boundary import api_boundary
 from odeadjoint.core.capture import is_capturing
@@ -43,7 +42,6 @@ def plain_times(request: Request, layout: Layout) -> tuple[Array, Array] | None:
 @api_boundary
 def solve(request: Request, layout: Layout, t: Array, grid: Array) -> Any:
     """Return the states at the times `t`, from steps along `grid`."""
-    check_not_traced()
     leaves = layout.split(request.y0, "y0")
     field = EagerField(request.f, (), layout, False, request.adapt, switches=request.switch_options(layout))
     y0 = leaves[0].contiguous() if len(leaves) == 1 else layout.flatten(leaves)

@@ -6,12 +6,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from odeadjoint.api.execution import execute
+from odeadjoint.api.exporting.refusals import refuse
 from odeadjoint.compat import legacy, sde_checks
 from odeadjoint.compat.sde_translation import SdeintCall, Translation, motion_for_torchsde
 from odeadjoint.compat.unused import zero_from_unused
 from odeadjoint.core.api_boundary import uncompiled
 from odeadjoint.core.errors import unknown_name, warn_caller
-from odeadjoint.core.torch_private import transform_is_active
+from odeadjoint.core.torch_private import is_exporting, transform_is_active
 from odeadjoint.solvers.steppers.stochastic.equation import ITO
 from odeadjoint.solvers.steppers.stochastic.steppers import METHODS, Reversible
 
@@ -82,6 +83,7 @@ def sdeint_adjoint(
 
 
 def _solve(function: str, given: dict[str, Any]) -> Any:
+    refuse({"an SDE takes its Brownian motion from Python": is_exporting()})
     if unused := given.pop("unused"):
         warn_caller(UserWarning(f"Unexpected arguments {unused} are ignored by {function}"))
     call = read_call(given, is_adjoint=function == "sdeint_adjoint")

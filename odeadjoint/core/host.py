@@ -1,6 +1,7 @@
 """Moving numbers between the host and the device without making a float64 tensor."""
 
 import functools
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from odeadjoint.core.limits import check_depth, check_length
-from odeadjoint.core.torch_private import is_tracked, transforms_suspended, unwrapped
+from odeadjoint.core.torch_private import (
+    export_suspended,
+    is_exporting,
+    is_fake,
+    is_tracked,
+    transforms_suspended,
+    unwrapped,
+)
 
 Array = NDArray[Any]
 
@@ -38,7 +46,9 @@ def read_grid(times: Any, name: str) -> Array:
 
 def _without_tensors(value: Any, name: str, depth: int = 0) -> Any:
     if isinstance(value, Tensor):
-        with transforms_suspended():
+        if type(value) is not Tensor and is_fake(value):
+            raise NotImplementedError(f"torch.export hides the values of {name}, which is a tensor. Pass numbers.")
+        with _on_plain_tensors():
             x, mapped = unwrapped(value)
             if mapped:
                 raise NotImplementedError(f"vmap cannot map over {name}")
@@ -48,6 +58,10 @@ def _without_tensors(value: Any, name: str, depth: int = 0) -> Any:
         check_depth(depth, name)
         return [_without_tensors(item, name, depth + 1) for item in value]
     return value
+
+
+def _on_plain_tensors() -> AbstractContextManager[Any]:
+    return export_suspended() if is_exporting() else transforms_suspended()
 
 
 def requires_grad(value: Any, depth: int = 0) -> bool:
@@ -134,5 +148,5 @@ def constant(values: tuple[Any, ...], like: Tensor) -> Tensor:
 
 @functools.lru_cache(maxsize=256)
 def _constant(values: tuple[Any, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    with transforms_suspended():  # or the cache would hold a transform's wrapper
+    with _on_plain_tensors():  # or the cache would hold a transform's wrapper, or a fake tensor
         return torch.from_numpy(np.array(values, dtype=numpy_dtype(dtype))).to(device)

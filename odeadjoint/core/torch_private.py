@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._C import _functorch
 from torch._functorch import pyfunctorch
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 __all__ = ["tree_flatten", "tree_unflatten"]
@@ -333,3 +333,62 @@ def written_arguments(operator: Operator) -> list[str]:
 def tensor_hooks(tensor: Tensor) -> dict[int, Callable[[Tensor], Tensor | None]] | None:
     """The live table of its `register_hook` callbacks."""
     return tensor._backward_hooks
+
+
+def is_exporting() -> bool:
+    """Whether `torch.export` is running this thread's code on fake tensors, which have a shape but no values."""
+    return torch.compiler.is_exporting() and _fake_mode() is not None
+
+
+def _fake_mode() -> Any:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+@contextmanager
+def export_suspended() -> Iterator[None]:
+    """In this block, `torch.export` records nothing, and new tensors are real."""
+    with _disable_current_modes(), function_modes_suspended():
+        yield
+
+
+@contextmanager
+def recording_suspended() -> Iterator[None]:
+    """In this block, `torch.export` records nothing, but new tensors are still fake."""
+    from torch.fx.experimental import proxy_tensor
+
+    with (
+        proxy_tensor.disable_proxy_modes_tracing(),
+        proxy_tensor._temp_remove_pre_dispatch_torch_function_mode(),
+        proxy_tensor._temp_remove_metadata_torch_function_mode(),
+        _fake_mode().shape_env.ignore_fresh_unbacked_symbols(),
+    ):
+        yield
+
+
+def aten_graph(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
+    """The `GraphModule` of the ATen operators that `function` runs, below autograd. Call it during an export."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with recording_suspended():
+        # A node is named after its operator, and the ONNX optimizer confuses one named `t` with a buffer named `t`.
+        return make_fx(function, {torch.ops.aten.t.default: lambda x: x.transpose(0, -1)})(*inputs)
+
+
+def needs_values(error: BaseException) -> bool:
+    """Whether `error` is what a fake tensor raises when Python asks for its values."""
+    names = ("GuardOnDataDependentSymNode", "DataDependentOutputException", "DynamicOutputShapeException")
+    return type(error).__name__ in names or ".numpy() is not supported" in str(error)
+
+
+def while_loop_operator(condition: Any, body: Any, carried: Sequence[Tensor], others: Sequence[Tensor]) -> Any:
+    """`torch.while_loop` without Dynamo. Both functions take `carried` and then `others`, and use nothing else."""
+    return torch.ops.higher_order.while_loop(condition, body, tuple(carried), tuple(others))
+
+
+def assert_at_run_time(holds: Tensor, message: str) -> None:
+    """Make an exported program raise unless `holds`. A CPU checks it, since an assertion on a GPU ends the context."""
+    torch._assert_async(holds.cpu(), message)

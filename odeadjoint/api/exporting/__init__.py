@@ -1,0 +1,1 @@
+"""A solve under `torch.export`, written as PyTorch operators alone."""

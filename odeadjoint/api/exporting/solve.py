@@ -1,0 +1,64 @@
+"""A solve while `torch.export` runs the model."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from odeadjoint.api.exporting import refusals
+from odeadjoint.api.exporting.field import ExportedField
+from odeadjoint.api.exporting.loop import ExportedLoop
+from odeadjoint.api.exporting.shapes import layouts
+from odeadjoint.api.exporting.times import exported_times
+from odeadjoint.api.exporting.tolerances import exported_tolerances
+from odeadjoint.api.missing_times import with_missing_times
+from odeadjoint.api.request import Request
+from odeadjoint.api.solution import Solution, Stats
+from odeadjoint.core.discovery import tensors_in
+from odeadjoint.core.errors import Status
+from odeadjoint.core.flat_function import autocast_off
+from odeadjoint.core.torch_private import assert_at_run_time
+from odeadjoint.solvers.segment import SegmentBounds
+
+_FAILURES = {
+    Status.INVALID_TIMES: "t must be finite and sorted",
+    Status.NOT_FINITE: "the state or its slope is not finite",
+    Status.STEP_UNDERFLOW: "the step size underflowed. The solution may blow up",
+    Status.MAX_STEPS: "max_steps is used up. The problem may be stiff",
+}
+
+
+def exported_solve(request: Request) -> Solution:
+    """Record the solve. The result's status and counts are tensors."""
+    refusals.check_options(request)
+    return _record(request) if tensors_in([request.t]) else with_missing_times(_record, request)
+
+
+def _record(request: Request) -> Solution:
+    layout, static = layouts(request.y0, request.per_sample)
+    leaves = layout.split(request.y0, "y0")
+    y0 = layout.flatten([x.detach() for x in leaves])
+    field = ExportedField(request, layout, y0)
+    with autocast_off(layout.device):
+        times = exported_times(request, layout, y0)
+        tolerances = exported_tolerances(
+            request, field, static, y0, SegmentBounds(*times.segments[0].unbind()), times.spans
+        )
+        known = [*leaves, times.segments, times.outputs, *tensors_in([times.step_times]), *field.used]
+        state, values, _, evaluations = ExportedLoop(field, request.forward, times, tolerances, known).run(y0)
+        status = state.status.where(times.is_valid, int(Status.INVALID_TIMES))
+        for failure, message in _FAILURES.items() if request.throw else ():
+            assert_at_run_time((status != int(failure)).all(), f"an exported ODE solve failed: {message}.")
+        sources = [*leaves, *field.used, *tensors_in([request.t, request.stops])]
+        ys = torch.where(status == 0, values, torch.nan) + _zero_with_nan_gradient(sources, y0)
+    shape = (layout.rows,) if layout.per_sample else ()
+    status, steps, attempts = (x.reshape(shape).long() for x in (status, state.steps, state.attempts))
+    stats = Stats(steps, attempts - steps, evaluations, 0, "exported", "torch.export records the steps")  # type: ignore[arg-type]
+    return Solution(times.given, layout.unflatten(ys), status == 0, status, stats, None, ())
+
+
+def _zero_with_nan_gradient(sources: Sequence[Tensor], like: Tensor) -> Tensor:
+    """The loop is not differentiated. A gradient through it must be NaN, rather than lack a term in silence."""
+    reals = [x.real if x.is_complex() else x for x in sources if x.is_floating_point() or x.is_complex()]
+    total = torch.stack([x.sum().to(like) for x in reals]).sum()
+    return torch.where(like.new_zeros((), dtype=torch.bool), total * torch.nan, 0.0)
