@@ -22,7 +22,7 @@ def check_not_traced() -> None:
     if torch.jit.is_tracing():  # type: ignore[attr-defined]
         raise NotImplementedError(
             "torch.jit.trace cannot record this solve, because the host decides its steps. "
-            "Use torch.export, or odeint with a fixed-step method."
+            "Use torch.export, or odeint with a fixed-step method and no callback."
         )
 
 

@@ -2,10 +2,13 @@
 
 import copy
 import inspect
+import itertools
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
+from weakref import WeakValueDictionary
 
+import torch
 from torch import Tensor
 
 from odeadjoint.api.autograd_inputs import AutogradInputs
@@ -23,11 +26,13 @@ from odeadjoint.core.errors import warn_caller
 from odeadjoint.core.flat_function import autocast_dtype
 from odeadjoint.core.host import requires_grad
 from odeadjoint.core.pinned_closure import PinnedClosure
-from odeadjoint.core.torch_private import transform_is_active, tree_flatten, tree_unflatten
+from odeadjoint.core.torch_private import is_exporting, transform_is_active, tree_flatten, tree_unflatten
 from odeadjoint.plans.lru import LRU
 
 _MOST_LAYOUTS = 16
 _NUMERIC = ("rtol", "atol", "dt", "stops")
+_key_numbers = itertools.count()
+plans_by_key: WeakValueDictionary[str, "PreparedSolve"] = WeakValueDictionary()  # a compiled graph holds only the key
 
 
 def prepare(f: Callable[..., Any], y0: Any, t: Any, **options: Any) -> "PreparedSolve":
@@ -71,12 +76,24 @@ class PreparedSolve:
         self._template: Request | None = None
         self._watch: ChangeWatch | None = None
         self._variants: LRU[list[Variant]] = LRU(_MOST_LAYOUTS)
+        # For `torch.compile(fullgraph=True)`: the tensors that `f` reads, and the outline of each traced call.
+        self._key, self._used_tensors, self._outlines = str(next(_key_numbers)), list[Tensor](), list[Any]()
+        plans_by_key[self._key] = self
 
-    @api_boundary
     def __call__(self, y0: Any, t: Any, *args: Any) -> Solution:
         """Solve from `y0` at the times `t`. A new shape, dtype or number among the arguments is compiled first."""
+        if torch.compiler.is_dynamo_compiling():
+            from odeadjoint.api.fullgraph import call
+
+            if call.needs_operator():
+                return call.call_as_operator(self, y0, t, args)
+        return self._call(y0, t, args)
+
+    @api_boundary
+    def _call(self, y0: Any, t: Any, args: tuple[Any, ...]) -> Solution:
         check_not_traced()
-        return with_missing_times(self._solve, self._request(y0, t, args))
+        request = self._request(y0, t, args)
+        return execute(request) if is_exporting() else with_missing_times(self._solve, request)
 
     def _solve(self, request: Request) -> Solution:
         inputs, watch = self._begin(request)
@@ -90,6 +107,8 @@ class PreparedSolve:
 
     @api_boundary
     def _prepare(self, y0: Any, t: Any, args: tuple[Any, ...]) -> None:
+        if is_exporting():  # which records the solve itself, and needs nothing compiled
+            return
         if transform_is_active():
             raise NotImplementedError("call prepare outside torch.func and forward mode. The plan then works inside.")
         request = self._request(y0, t, args)

@@ -128,7 +128,7 @@ def _solve(call: OdeintCall, t: Any, event_fn: Callable[..., Tensor] | None) -> 
         return until_event(call, t, event_fn)
     if is_exporting():
         return exported.solve(call, t)
-    if torch.jit.is_tracing() and call.forward.is_fixed:  # type: ignore[attr-defined]
+    if torch.jit.is_tracing() and call.forward.is_fixed and not hasattr(call.func, "callback_step"):  # type: ignore[attr-defined]
         with traced_steps.own_reads_allowed():
             return traced_steps.solve(call, t)
     grid = call.grid(t)

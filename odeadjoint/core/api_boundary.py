@@ -8,9 +8,15 @@ from typing import ParamSpec, TypeVar
 import torch
 
 from odeadjoint.core.interrupts import interrupts_deferred
+from odeadjoint.core.torch_private import break_graph
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_NOT_TRACED = (
+    "Dynamo cannot trace an ODE solve. Under torch.compile(fullgraph=True), call a plan that odeadjoint.prepare made "
+    "beforehand. Under torch.export, pass strict=False."
+)
 
 
 def api_boundary(function: Callable[P, R]) -> Callable[P, R]:
@@ -34,6 +40,8 @@ def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if torch.compiler.is_dynamo_compiling():
+            break_graph(_NOT_TRACED)
         if not disabled and "torch._dynamo" in sys.modules:
             disabled.append(torch.compiler.disable(function))
         return (disabled[0] if disabled else function)(*args, **kwargs)

@@ -392,3 +392,32 @@ def while_loop_operator(condition: Any, body: Any, carried: Sequence[Tensor], ot
 def assert_at_run_time(holds: Tensor, message: str) -> None:
     """Make an exported program raise unless `holds`. A CPU checks it, since an assertion on a GPU ends the context."""
     torch._assert_async(holds.cpu(), message)
+
+
+def is_tracing_one_graph() -> bool:
+    """Whether a graph break is an error in the trace that Dynamo is making, as with `fullgraph=True`."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.utils import _get_error_on_graph_break
+
+    return InstructionTranslator.current_tx().one_graph or _get_error_on_graph_break()
+
+
+def break_graph(reason: str) -> None:
+    """End the graph that Dynamo is tracing. Where that is an error, it shows the `reason`."""
+    torch._dynamo.graph_break(msg=reason)
+
+
+def specialized(value: Any) -> Any:
+    """`value` as a constant of Dynamo's trace, which may have made a number symbolic."""
+    is_number = isinstance(value, (int, float))
+    return torch.fx.experimental.symbolic_shapes.guard_scalar(value) if is_number else value
+
+
+def autograd_restored() -> AbstractContextManager[Any]:
+    """Dispatch as ordinary code does, within a custom operator. Autograd is otherwise left out there."""
+    keys = torch._C.DispatchKey
+    included = torch._C._dispatch_tls_local_include_set() | torch._C.DispatchKeySet(keys.ADInplaceOrView)
+    excluded = torch._C.DispatchKeySet(keys.Undefined)
+    for name in filter(lambda name: name.startswith("Autocast"), keys.__members__):
+        excluded = excluded.add(keys.__members__[name])
+    return torch._C._ForceDispatchKeyGuard(included, excluded)

@@ -654,7 +654,7 @@ def test_a_backsolve_through_many_outputs_of_all_sizes(rig, rate, direction):
     assert_near(y0.grad, slopes.sum() / 0.09, 3e-5)
 
 
-def test_tracing_is_refused():
+def test_tracing_adaptive_steps_is_refused():
     with pytest.raises(NotImplementedError, match=r"jit\.trace"), warnings.catch_warnings(action="ignore"):
         torch.jit.trace(lambda y0: oa.odeint(decay, y0, torch.tensor([0, 1.0])), torch.ones(2))
 
