@@ -15,6 +15,7 @@ from odeadjoint.core.torch_private import (
     is_exporting,
     is_fake,
     is_tracked,
+    jit_trace_suspended,
     transforms_suspended,
     unwrapped,
 )
@@ -148,5 +149,6 @@ def constant(values: tuple[Any, ...], like: Tensor) -> Tensor:
 
 @functools.lru_cache(maxsize=256)
 def _constant(values: tuple[Any, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    with _on_plain_tensors():  # or the cache would hold a transform's wrapper, or a fake tensor
+    # The cache must hold no transform's wrapper and no fake tensor, and a trace must not depend on what it holds.
+    with _on_plain_tensors(), jit_trace_suspended():
         return torch.from_numpy(np.array(values, dtype=numpy_dtype(dtype))).to(device)

@@ -356,6 +356,17 @@ def export_suspended() -> Iterator[None]:
 
 
 @contextmanager
+def jit_trace_suspended() -> Iterator[None]:
+    """In this block, `torch.jit.trace` records nothing."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
+@contextmanager
 def recording_suspended() -> Iterator[None]:
     """In this block, `torch.export` records nothing, but new tensors are still fake."""
     from torch.fx.experimental import proxy_tensor
@@ -382,6 +393,11 @@ def needs_values(error: BaseException) -> bool:
     """Whether `error` is what a fake tensor raises when Python asks for its values."""
     names = ("GuardOnDataDependentSymNode", "DataDependentOutputException", "DynamicOutputShapeException")
     return type(error).__name__ in names or ".numpy() is not supported" in str(error)
+
+
+def met_control_flow(error: BaseException) -> bool:
+    """Whether `error` is what an operator such as `while_loop` raises under a `DispatchMode`."""
+    return isinstance(error, NotImplementedError) and "no rule registered for H" in str(error)
 
 
 def while_loop_operator(condition: Any, body: Any, carried: Sequence[Tensor], others: Sequence[Tensor]) -> Any:

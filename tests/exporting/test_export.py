@@ -25,7 +25,7 @@ def with_outcome(solution):
 @pytest.mark.slow
 def test_a_program_runs_and_adapts_where_the_package_is_absent(tmp_path):
     model = Logistic(lambda self, y0, t: with_outcome(oa.solve(self.f, y0, t)))
-    torch.export.save(exported(model, states(4), model.t, dynamic=(BATCH, TIMES)), tmp_path / "model.pt2")
+    torch.export.save(exported(model, states(4), model.t.clone(), dynamic=(BATCH, TIMES)), tmp_path / "model.pt2")
     script = """
     import json, sys, torch
     sys.modules["odeadjoint"] = None  # so that importing it fails
@@ -82,7 +82,7 @@ def test_a_row_that_fails_is_nan_and_says_why(per_sample):
 @pytest.fixture(scope="module")
 def throwing():
     model = Logistic(lambda self, y0, t: oa.solve(self.f, y0, t, max_steps=300, **QUICK).ys)
-    return exported(model, states(4), model.t, dynamic=(BATCH, None)).module()
+    return exported(model, states(4), model.t.clone(), dynamic=(BATCH, None)).module()
 
 
 @pytest.mark.parametrize(
@@ -101,8 +101,9 @@ def test_the_error_norm_is_a_mean_for_any_batch(throwing):
 
 
 def test_the_default_atol_follows_a_small_state(throwing):
-    y0, t = 1e-12 * states(4), torch.tensor([0, 1, 2.0])
-    assert_near(throwing(y0, t), logistic(y0, t), 3e-5)
+    y0, t = states(4) * torch.tensor([1e-12, 1e-20]), torch.tensor([0, 1, 2.0])
+    y0[0, 0] = 1  # at rest, so that it asks nothing of the steps
+    assert_near(throwing(y0, t)[:, 1:] / y0[1:], logistic(y0, t)[:, 1:] / y0[1:].numpy(), 3e-5)
 
 
 def test_a_gradient_is_nan_rather_than_incomplete(throwing):
@@ -151,8 +152,8 @@ def test_steps_end_at_stops(are_inputs):
 
 def test_fixed_steps_of_a_plan():
     model = Logistic(lambda self, y0, t: with_outcome(self.plan(y0, t)))
-    model.plan = oa.prepare(model.f, states(4), model.t, method="rk4", dt=0.02, engine="eager")
-    program, y0, t = exported(model, states(4), model.t), states(4), torch.tensor([1, 1.51, 2.99])
+    model.plan = oa.prepare(model.f, states(4), model.t.clone(), method="rk4", dt=0.02, engine="eager")
+    program, y0, t = exported(model, states(4), model.t.clone()), states(4), torch.tensor([1, 1.51, 2.99])
     ys, _, steps = program.module()(y0, t)
     assert_near(ys, logistic(y0, t), 1e-6)
     assert steps == 100 and program.graph_signature.parameters == ("rate.weight",)
@@ -203,7 +204,7 @@ def by_hand(y0, grid, t):
 def test_odeint_on_a_fixed_grid(options, grid):
     model = Logistic(lambda self, y0, t: oa.odeint(self.f, y0, t, method="euler", options=options))
     y0, t = states(3), [3, 2.5, 2]
-    module = exported(model, states(4), model.t, dynamic=(BATCH, TIMES)).module()
+    module = exported(model, states(4), model.t.clone(), dynamic=(BATCH, TIMES)).module()
     assert_near(module(y0, torch.tensor(t)), by_hand(y0, grid, t), 1e-6)
 
 
@@ -253,6 +254,7 @@ REFUSED = {
     "reads the values": solving(lambda self, t, y: -y if t > 0.5 else y),
     "NumPy": solving(lambda self, t, y: torch.from_numpy(-y.numpy())),
     r"jump at test_export.py:\d+.*switches=False": solving(lambda self, t, y: torch.where(y > 0.5, 1.0, 2.0)),
+    "another solve": solving(lambda self, t, y: oa.solve(lambda t, y: -y, y, [0, 1], method="euler", dt=0.5).ys[-1]),
     "random": solving(lambda self, t, y: self.dropout(y)),
     "BatchNorm": solving(lambda self, t, y: self.norm(y)),
     "counter": solving(lambda self, t, y: (self.count.add_(1), -y)[1]),

@@ -36,7 +36,7 @@ def thirds(func, y0, t):
 )
 def test_a_trace_takes_new_states_and_times_and_has_gradients(device, method, options):
     model, reference = solving(oa.odeint, method, options).to(device), solving(torchdiffeq.odeint, method, options)
-    traced = torch.jit.trace(model, (states(1, device), model.t))
+    traced = torch.jit.trace(model, (states(1, device), model.t.clone()))
     y0, t = states(3), torch.tensor([2, 1.6, 0.95])
     outcomes = []
     for module, given in ((traced, [y0.to(device), t.to(device)]), (reference.double(), [y0.double(), t.double()])):
@@ -64,4 +64,4 @@ def test_a_tuple_and_a_list_of_times_are_saved_and_loaded(tmp_path):
 )
 def test_times_that_the_traced_steps_do_not_suit_give_nan(options, t):
     model = solving(oa.odeint, "euler", options)
-    assert torch.jit.trace(model, (states(4), model.t))(states(4), torch.tensor(t)).isnan().all()
+    assert torch.jit.trace(model, (states(4), model.t.clone()))(states(4), torch.tensor(t)).isnan().all()

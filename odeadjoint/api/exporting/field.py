@@ -13,11 +13,6 @@ from odeadjoint.core.layout import Layout
 from odeadjoint.core.switches.finding import find_switches
 from odeadjoint.core.switches.watch import NO_SWITCHES
 
-_READS_VALUES = (
-    "f reads the values of a tensor in Python, as `if`, float() and NumPy do. "
-    "Write it with tensor operations, such as torch.where"
-)
-
 
 class ExportedField:
     """`f` from (rows, 1) times and a (rows, width) state to a slope, with no autograd history.
@@ -36,8 +31,7 @@ class ExportedField:
                 known = self._probe(t, leaves, finds_switches=request.switches and not request.forward.is_fixed)
             self._graph, self.used = graphs.trace(self._slopes, [t, *leaves], known)
         except Exception as error:
-            if private.needs_values(error):
-                raise refusals.cannot_export(_READS_VALUES) from error
+            refusals.explain(error)
             if isinstance(error, TypeError):
                 blame_signature(request.f, request.args, error)
             raise

@@ -37,8 +37,8 @@ class ExportedLoop:
     tolerances: Tolerances
     known: Sequence[Tensor]  # the tensors whose dynamic sizes a step may use
 
-    def run(self, y0: Tensor) -> Progress:
-        """Solve from `y0`. The result has all outputs, and each row's final status."""
+    def run(self, y0: Tensor) -> tuple[Tensor, State, Tensor]:
+        """Solve from `y0`. Returns the outputs, the final state and the number of evaluations."""
         times, segments = self.times.outputs[:, 0], self.times.segments
         inputs = self._inputs(segments[0])
         state = InitSegment(self.stepping.scheme, _SYSTEM)(self.field, inputs, y0, None, None)[0]
@@ -47,7 +47,7 @@ class ExportedLoop:
         progress = Progress(state, y0.expand(times.shape[0], -1, -1) if has_interior else None, *counts)
         progress = self._through_segment(inputs, progress) if segments.shape[0] == 1 else self._through_all(progress)
         values = y0 if progress.values is None else progress.values
-        return progress._replace(values=torch.where(times >= times[-1], progress.state.y, values))
+        return torch.where(times >= times[-1], progress.state.y, values), progress.state, progress.evaluations
 
     def _inputs(self, segment: Tensor) -> SegmentInputs:
         bounds, times = SegmentBounds(*segment.unbind()), self.times.step_times

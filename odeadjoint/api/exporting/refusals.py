@@ -44,7 +44,18 @@ def check_field(watcher: Watcher, findings: Findings | None) -> None:
             ),
             "f updates the statistics of a BatchNorm. Call eval() on the model": watcher.statistics,
             "f writes to a tensor that outlives its call, such as a counter. Leave that out of the export": written,
-            f"f may jump at {site}, and exported steps do not locate switches. Pass switches=False to leave the jump "
-            'to step size control, and give any known times as stops. In odeint, write options={"switches": False}': site,
+            f"f may jump at {site}, and exported steps do not locate switches. Pass switches=False, in odeint as an "
+            "option, to leave the jump to step size control. Give any known times as stops": site,
         }
     )
+
+
+def explain(error: Exception) -> None:
+    """Raise a clearer error than this one from a call of `f`, if the export is what caused it."""
+    if private.needs_values(error):
+        raise cannot_export(
+            "f reads the values of a tensor in Python, as `if`, float() and NumPy do. "
+            "Write it with tensor operations, such as torch.where"
+        ) from error
+    if private.met_control_flow(error):
+        raise cannot_export("f holds another solve, or a control flow operator such as torch.cond") from error

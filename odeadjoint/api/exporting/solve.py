@@ -1,5 +1,6 @@
 """A solve while `torch.export` runs the model."""
 
+import sys
 from collections.abc import Sequence
 
 import torch
@@ -15,7 +16,7 @@ from odeadjoint.api.missing_times import with_missing_times
 from odeadjoint.api.request import Request
 from odeadjoint.api.solution import Solution, Stats
 from odeadjoint.core.discovery import tensors_in
-from odeadjoint.core.errors import Status
+from odeadjoint.core.errors import Status, warn_accuracy
 from odeadjoint.core.flat_function import autocast_off
 from odeadjoint.core.torch_private import assert_at_run_time
 from odeadjoint.solvers.segment import SegmentBounds
@@ -38,6 +39,7 @@ def _record(request: Request) -> Solution:
     layout, static = layouts(request.y0, request.per_sample)
     leaves = layout.split(request.y0, "y0")
     y0 = layout.flatten([x.detach() for x in leaves])
+    _warn_of_onnx_constants(y0)
     field = ExportedField(request, layout, y0)
     with autocast_off(layout.device):
         times = exported_times(request, layout, y0)
@@ -45,7 +47,7 @@ def _record(request: Request) -> Solution:
             request, field, static, y0, SegmentBounds(*times.segments[0].unbind()), times.spans
         )
         known = [*leaves, times.segments, times.outputs, *tensors_in([times.step_times]), *field.used]
-        state, values, _, evaluations = ExportedLoop(field, request.forward, times, tolerances, known).run(y0)
+        values, state, evaluations = ExportedLoop(field, request.forward, times, tolerances, known).run(y0)
         status = state.status.where(times.is_valid, int(Status.INVALID_TIMES))
         for failure, message in _FAILURES.items() if request.throw else ():
             assert_at_run_time((status != int(failure)).all(), f"an exported ODE solve failed: {message}.")
@@ -55,6 +57,14 @@ def _record(request: Request) -> Solution:
     status, steps, attempts = (x.reshape(shape).long() for x in (status, state.steps, state.attempts))
     stats = Stats(steps, attempts - steps, evaluations, 0, "exported", "torch.export records the steps")  # type: ignore[arg-type]
     return Solution(times.given, layout.unflatten(ys), status == 0, status, stats, None, ())
+
+
+def _warn_of_onnx_constants(y0: Tensor) -> None:
+    if y0.dtype == torch.float64 and "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export():
+        warn_accuracy(
+            "the ONNX exporter rounds Python numbers, such as a method's weights, to float32. So this float64 solve "
+            "is accurate to about 1e-7 at best. Use torch.export for more."
+        )
 
 
 def _zero_with_nan_gradient(sources: Sequence[Tensor], like: Tensor) -> Tensor:

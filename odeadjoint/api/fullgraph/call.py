@@ -1,6 +1,6 @@
 """A call of a plan, as Dynamo traces it. Functions marked as constant run for real, once for each trace."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,10 +12,15 @@ from odeadjoint.api.prepare import PreparedSolve, plans_by_key
 from odeadjoint.api.solution import Solution, Stats
 from odeadjoint.core import torch_private as private
 
-_CONSTANTS = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
+F = TypeVar("F")
+_PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
 
 
-@torch.compiler.assume_constant_result
+def _constant(function: F) -> F:
+    return torch.compiler.assume_constant_result(function)
+
+
+@_constant
 def needs_operator() -> bool:
     """Whether the graph must not break. Elsewhere it does, so that a plan keeps all of its features."""
     return private.is_tracing_one_graph() and not torch.compiler.is_exporting()
@@ -48,7 +53,7 @@ def _why_no_operator(options: dict[str, Any], leaves: list[Any]) -> str:
         return "it has an event"
     if options.get("dense"):
         return "a dense solution is a Python function. Pass the times that you need as t"
-    if not all(isinstance(x, (Tensor, *_CONSTANTS)) for x in leaves):
+    if not all(isinstance(x, (Tensor, *_PLAIN)) for x in leaves):
         return "its arguments hold an object that is not a tensor, a number or a string. Let f close over it"
     return ""
 
@@ -71,19 +76,19 @@ def _output_times(t: Any, states: list[Tensor]) -> Tensor:
     return torch.tensor(t, dtype=dtype, device=device)
 
 
-@torch.compiler.assume_constant_result
+@_constant
 def _is_prepared(key: str) -> bool:
     """A copy of a plan is not, until it is called."""
     return plans_by_key[key]._watch is not None
 
 
-@torch.compiler.assume_constant_result
+@_constant
 def _prepare(key: str, outline: Any, *tensors: Tensor) -> bool:
     plans_by_key[key]._prepare(*operators.filled(outline, tensors))
     return True
 
 
-@torch.compiler.assume_constant_result
+@_constant
 def _register(key: str, outline: Any) -> int:
     """Keep the arguments of a call that are not tensors, and return their number."""
     plan = plans_by_key[key]

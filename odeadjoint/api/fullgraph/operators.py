@@ -141,7 +141,7 @@ def _copy(x: Tensor) -> Tensor:
 
 
 def _counts(solution: Solution, device: torch.device) -> Tensor:
-    """The status, steps, rejected steps and evaluations, of shape (4, rows). A plan that does not wait still does not."""
+    """The status, steps, rejected steps and evaluations, of shape (4, rows), without waiting for the device."""
     if isinstance(stats := solution.stats, LazyStats):
         attempts = stats._summary[Counters._fields.index("attempts")]
         entries = [*stats._rows[:3], stats._forward[0] + stats._forward[1] * attempts]
