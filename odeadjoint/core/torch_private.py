@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._C import _functorch
 from torch._functorch import pyfunctorch
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 __all__ = ["tree_flatten", "tree_unflatten"]
@@ -333,3 +333,107 @@ def written_arguments(operator: Operator) -> list[str]:
 def tensor_hooks(tensor: Tensor) -> dict[int, Callable[[Tensor], Tensor | None]] | None:
     """The live table of its `register_hook` callbacks."""
     return tensor._backward_hooks
+
+
+def is_exporting() -> bool:
+    """Whether `torch.export` is running this thread's code on fake tensors, which have a shape but no values."""
+    return torch.compiler.is_exporting() and _fake_mode() is not None
+
+
+def _fake_mode() -> Any:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+@contextmanager
+def export_suspended() -> Iterator[None]:
+    """In this block, `torch.export` records nothing, and new tensors are real."""
+    with _disable_current_modes(), function_modes_suspended():
+        yield
+
+
+@contextmanager
+def jit_trace_suspended() -> Iterator[None]:
+    """In this block, `torch.jit.trace` records nothing."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
+@contextmanager
+def recording_suspended() -> Iterator[None]:
+    """In this block, `torch.export` records nothing, but new tensors are still fake."""
+    from torch.fx.experimental import proxy_tensor
+
+    with (
+        proxy_tensor.disable_proxy_modes_tracing(),
+        proxy_tensor._temp_remove_pre_dispatch_torch_function_mode(),
+        proxy_tensor._temp_remove_metadata_torch_function_mode(),
+        _fake_mode().shape_env.ignore_fresh_unbacked_symbols(),
+    ):
+        yield
+
+
+def aten_graph(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
+    """The `GraphModule` of the ATen operators that `function` runs, below autograd. Call it during an export."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with recording_suspended():
+        # A node is named after its operator, and the ONNX optimizer confuses one named `t` with a buffer named `t`.
+        return make_fx(function, {torch.ops.aten.t.default: lambda x: x.transpose(0, -1)})(*inputs)
+
+
+def needs_values(error: BaseException) -> bool:
+    """Whether `error` is what a fake tensor raises when Python asks for its values."""
+    names = ("GuardOnDataDependentSymNode", "DataDependentOutputException", "DynamicOutputShapeException")
+    return type(error).__name__ in names or ".numpy() is not supported" in str(error)
+
+
+def met_control_flow(error: BaseException) -> bool:
+    """Whether `error` is what an operator such as `while_loop` raises under a `DispatchMode`."""
+    return isinstance(error, NotImplementedError) and "no rule registered for H" in str(error)
+
+
+def while_loop_operator(condition: Any, body: Any, carried: Sequence[Tensor], others: Sequence[Tensor]) -> Any:
+    """`torch.while_loop` without Dynamo. Both functions take `carried` and then `others`, and use nothing else."""
+    return torch.ops.higher_order.while_loop(condition, body, tuple(carried), tuple(others))
+
+
+def assert_at_run_time(holds: Tensor, message: str) -> None:
+    """Make an exported program raise unless `holds`. A CPU checks it, since an assertion on a GPU ends the context."""
+    torch._assert_async(holds.cpu(), message)
+
+
+def is_tracing_one_graph() -> bool:
+    """Whether a graph break is an error in the trace that Dynamo is making, as with `fullgraph=True`."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.utils import _get_error_on_graph_break
+
+    return InstructionTranslator.current_tx().one_graph or _get_error_on_graph_break()
+
+
+def break_graph(reason: str) -> None:
+    """End the graph that Dynamo is tracing. Where that is an error, it shows the `reason`."""
+    torch._dynamo.graph_break(msg=reason)
+
+
+def specialized(value: Any) -> Any:
+    """`value` as a constant of Dynamo's trace, which may have made a number symbolic."""
+    is_number = isinstance(value, (int, float))
+    return torch.fx.experimental.symbolic_shapes.guard_scalar(value) if is_number else value
+
+
+def autograd_restored() -> AbstractContextManager[Any]:
+    """Dispatch as ordinary code does, within a custom operator. Autograd is otherwise left out there."""
+    keys = torch._C.DispatchKey
+    included = torch._C._dispatch_tls_local_include_set() | torch._C.DispatchKeySet(keys.ADInplaceOrView)
+    excluded = torch._C.DispatchKeySet(keys.Undefined)
+    for name in filter(lambda name: name.startswith("Autocast"), keys.__members__):
+        excluded = excluded.add(keys.__members__[name])
+    return torch._C._ForceDispatchKeyGuard(included, excluded)
