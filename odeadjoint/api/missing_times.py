@@ -10,7 +10,7 @@ from torch import Tensor
 from odeadjoint.api.request import Request
 from odeadjoint.api.solution import Solution
 from odeadjoint.core.host import read_grid, requires_grad, select, upload
-from odeadjoint.core.torch_private import transform_is_active
+from odeadjoint.core.torch_private import is_exporting, transform_is_active
 from odeadjoint.core.trees import map_tensors
 
 
@@ -36,9 +36,9 @@ def filled_times(t: Any) -> tuple[Any, Any]:
     Times on a GPU are not waited for, so they count as having some.
     """
     if isinstance(t, Tensor):
-        if t.ndim != 2 or not (len(t) and t.is_floating_point()):
+        if t.ndim != 2 or not (t.shape[0] and t.is_floating_point()):
             return t, None
-        if t.is_cpu and not transform_is_active() and not t[-1].isnan().any():
+        if t.is_cpu and not (transform_is_active() or is_exporting()) and not t[-1].isnan().any():
             return t, None
         missing = (t == t).flip(0).cumsum(0).flip(0) == 0
         return select(missing, t.gather(0, ((~missing).sum(0, keepdim=True) - 1).clamp(min=0)), t), missing

@@ -159,9 +159,10 @@ def test_fixed_steps_of_a_plan():
     assert steps == 100 and program.graph_signature.parameters == ("rate.weight",)
 
 
-def test_times_that_end_in_nan():
+@pytest.mark.parametrize("kind", [list, torch.tensor])
+def test_times_that_end_in_nan(kind):
     t = [[0, 0], [0.5, 1], [math.nan, 2]]
-    model = Logistic(lambda self, y0: oa.solve(self.f, y0, t, per_sample=True, **QUICK).ys)
+    model = Logistic(lambda self, y0: oa.solve(self.f, y0, kind(t), per_sample=True, **QUICK).ys)
     ys = exported(model, y0 := states(2)).module()(y0)
     assert ys[2, 0].isnan().all()
     assert_near(ys.nan_to_num(), np.nan_to_num(logistic(y0, t)), 1e-5)
@@ -172,7 +173,7 @@ def test_a_field_that_calls_autograd_and_has_a_kink():
         return -torch.autograd.grad((torch.where(y > 0, y, 0.1 * y).tanh().atanh() ** 2).sum() / 2, y)[0]
 
     def continuous(t, y):
-        return -torch.where(y > 0, y, 0.1 * y)
+        return -torch.where(y > 0, y, torch.zeros_like(y))
 
     model = Logistic(
         lambda self, y0: [oa.solve(x, y0, [0, 1], method="heun", switches=x is continuous).ys for x in (f, continuous)]

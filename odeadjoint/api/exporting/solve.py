@@ -32,7 +32,7 @@ _FAILURES = {
 def exported_solve(request: Request) -> Solution:
     """Record the solve. The result's status and counts are tensors."""
     refusals.check_options(request)
-    return _record(request) if tensors_in([request.t]) else with_missing_times(_record, request)
+    return with_missing_times(_record, request)
 
 
 def _record(request: Request) -> Solution:

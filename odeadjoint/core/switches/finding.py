@@ -139,7 +139,7 @@ class _Flow:
         """The name, arguments, keyword arguments and inputs of the nodes for a call."""
         name = operators.plain_name(call.operator)
         if (value := _fill_value(name, call)) is not None:
-            return "full", (value, call.results[0].shape), (), []
+            return "full", (value, self._frozen(call.results[0].shape)), (), []
         if name.endswith("_like") or name.startswith("new_") or not call.operands:
             return name, (len(self.nodes),), (), []
         args, inputs = self._frozen(call.args), [self.ref(x) for x in call.operands]
