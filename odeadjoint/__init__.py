@@ -5,6 +5,7 @@ Everything public is listed here. The submodules are private.
 
 from odeadjoint.api.default_engine import set_default_engine
 from odeadjoint.api.gradient import Gradient, gradient
+from odeadjoint.api.jacobian import Jacobian, jacobian
 from odeadjoint.api.layers import NeuralODE, ODEFunction
 from odeadjoint.api.prepare import PreparedSolve, prepare
 from odeadjoint.api.solution import Solution, Stats
@@ -49,6 +50,7 @@ __all__ = [
     "Finding",
     "Gradient",
     "Interpolate",
+    "Jacobian",
     "Jumps",
     "MaxStepsExceeded",
     "NeuralODE",
@@ -69,6 +71,7 @@ __all__ = [
     "audit",
     "clear_graph_cache",
     "gradient",
+    "jacobian",
     "odeint",
     "odeint_adjoint",
     "odeint_dense",

@@ -27,13 +27,14 @@ class ChangeWatch:
     def __init__(self, example: Request, inputs: AutogradInputs) -> None:
         self._f, self._device, self._expected = example.f, inputs.y0.device, None
         self._live = [x for x in tree_flatten(example.args)[0] if not isinstance(x, Tensor)]  # each call reads these
+        self._maps = hybrid.with_functions(()) if (hybrid := example.hybrid(inputs)) else ()
         self._warned, self._harmless, self._reviews = set[str](), set[str](), 0
         if self._may_trace():
             y0, args = (map_tensors(_copy, x) for x in (example.y0, example.args))
-            self._example = replace(example, y0=y0, t=None, args=args)
+            self._example = replace(example, y0=y0, t=example.t if example.jumps else None, args=args)
             self._time = make_timeline(example.t, None, inputs.layout).probe_times(inputs.y0)[0]
             self._expected = self._trace()
-        self.closure = PinnedClosure(self._f, self._live)
+        self.closure = PinnedClosure(self._f, self._live, self._maps)
 
     def review(self) -> bool:
         """Warn once of each change that may matter. Returns whether `f` needs its old values put back."""
@@ -45,7 +46,7 @@ class ChangeWatch:
         if self._harmless.issuperset(new) and self._reviews % _CALLS_PER_TRACE:
             return True
         if self._expected is not None and self._may_trace() and self._is_same(self._trace()):
-            self.closure, self._harmless = PinnedClosure(self._f, self._live), self._harmless.union(new)
+            self.closure, self._harmless = PinnedClosure(self._f, self._live, self._maps), self._harmless.union(new)
             return False
         self._warned.update(new)
         name = min(new, key=self._harmless.__contains__)

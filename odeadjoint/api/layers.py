@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from odeadjoint.api.options import read_args, read_event
+from odeadjoint.api.options import read_args, read_event, read_jumps
 from odeadjoint.api.solve import solve
 from odeadjoint.core.event_function import Event
+from odeadjoint.core.jumps import Jumps
 from odeadjoint.core.trees import map_tensors
 from odeadjoint.sensitivity.function import AdjointFunction
 
@@ -33,7 +34,8 @@ class NeuralODE(nn.Module):
 
     `options` are keyword arguments of `solve`. The state dict holds that of `f` under the prefix
     `f.`, `t` if it is a `Parameter`, as `args_0`, `args_1`, ... any parameters and modules in `args`,
-    and under `event.` an event function that is a module.
+    and any among the event function, its reset and the parts of `jumps`, as `event`, `reset`, `jump_times`,
+    `jump_add` and `jump_update`.
     """
 
     def __init__(self, f: Callable[..., Any], t: Any = (0, 1), **options: Any) -> None:
@@ -44,6 +46,9 @@ class NeuralODE(nn.Module):
         event = read_event(options.pop("event", None))
         self.event: Callable[..., Any] | None = event.function if event else None
         self._direction: Any = event.direction if event else 0
+        self.reset: Callable[..., Any] | None = event.reset if event else None
+        if jumps := read_jumps(options.pop("jumps", None)):
+            self.jump_times, self.jump_add, self.jump_update = jumps.times, jumps.add, jumps.update
         self._arg_count = len(args)
         for index, value in enumerate(args):
             setattr(self, f"args_{index}", value)
@@ -51,8 +56,12 @@ class NeuralODE(nn.Module):
     def forward(self, y0: Any, *args: Any) -> Any:
         """Arguments after `y0` go to `f`, after any that were given as the option `args`."""
         own = [getattr(self, f"args_{index}") for index in range(self._arg_count)]
-        event = None if self.event is None else Event(self.event, self._direction)
-        ys = solve(self.f, y0, self.t, args=(*own, *args), event=event, **self._options).ys
+        # A pickle from an earlier release has no reset.
+        event = None if self.event is None else Event(self.event, self._direction, getattr(self, "reset", None))
+        jumps = (
+            Jumps(self.jump_times, add=self.jump_add, update=self.jump_update) if hasattr(self, "jump_times") else None
+        )
+        ys = solve(self.f, y0, self.t, args=(*own, *args), event=event, jumps=jumps, **self._options).ys
         return map_tensors(lambda x: x[-1], ys)
 
     def extra_repr(self) -> str:

@@ -83,7 +83,8 @@ def _trusted(guard: Guard) -> Trusted | None:
 def _key(request: Request, inputs: AutogradInputs) -> Hashable | None:
     """What the short way depends on, but for `f` and PyTorch's switches, or None if the solve needs the host."""
     stepping, adjoint, y0 = request.forward, request.adjoint, inputs.y0
-    features = request.event, request.stops, request.drive, request.adapt, stepping.step_times
+    adapt = None if request.has_sensitivities else request.adapt
+    features = request.event, request.stops, request.drive, adapt, stepping.step_times
     if any(x is not None for x in (*features, stepping.observer, stepping.patience, adjoint.checkpoints)):
         return None
     if request.dense or request.progress or adjoint.is_continuous or adjoint.uses_autograd:
@@ -97,6 +98,7 @@ def _key(request: Request, inputs: AutogradInputs) -> Hashable | None:
     options = (
         request.switches,
         request.jumps is None,
+        request.outer_hybrid and request.outer_hybrid.jumps is None,
         request.engine,
         request.rtol,
         request.atol,

@@ -1,7 +1,7 @@
 """`solve`: the entry point that the rest of the API builds on."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from odeadjoint.api import options
@@ -79,6 +79,11 @@ def solve(
 def make_request(f: Callable[..., Any], y0: Any, t: Any, **given: Any) -> Request:
     """The request that `solve` makes of these arguments."""
     return _request(f, y0, t, **_DEFAULTS | given)
+
+
+def check_option_names(options: Mapping[str, Any]) -> None:
+    if unknown := options.keys() - _DEFAULTS.keys():
+        raise TypeError(f"solve has no option {min(unknown)!r}")
 
 
 def _request(f: Callable[..., Any], y0: Any, t: Any, **given: Any) -> Request:

@@ -59,10 +59,13 @@ class Tracing(NamedTuple):
 
     takes_every_path: bool = False  # as in `on_every_path`
     observe: Callable[[list[Tensor]], None] = lambda results: None  # told the results of each path
+    is_check: bool = False  # whether only the calls matter, and not their results
 
 
 class HoldsItself(ABC):
     """An adapted `f` that holds the switches on its own, because it calls the user's code in another frame."""
+
+    is_checked = False  # whether the present call serves only to check the user's code
 
     @abstractmethod
     def held(self, switches: Switches, levels: Levels, t: Tensor, y: Any) -> HeldCall:
@@ -110,11 +113,16 @@ class FlatFunction:
 
     @contextmanager
     def traced(self, tracing: Tracing) -> Iterator[None]:
-        self.tracing = tracing
+        self._set_tracing(tracing)
         try:
             yield
         finally:
-            self.tracing = None
+            self._set_tracing(None)
+
+    def _set_tracing(self, tracing: Tracing | None) -> None:
+        self.tracing = tracing
+        if isinstance(self._f, HoldsItself):
+            self._f.is_checked = bool(tracing and tracing.is_check)
 
     def __call__(self, t: Tensor, y: Tensor) -> Tensor:
         return self.flatten(self.on_leaves(t, self.layout.leaves_of(y)))

@@ -56,7 +56,7 @@ class CallTrace(TorchFunctionMode):
         hooks = hooks_registered()
         try:
             self._t, self._y, self._flatten = field.watch.widened(t), y, field.function.flatten
-            self.slopes = field.dry_run(self._t, y, self._given, Tracing(has_branches, self._describe))
+            self.slopes = field.dry_run(self._t, y, self._given, Tracing(has_branches, self._describe, is_check=True))
         except (Exception, _Departed, CounterRead, TooManyPaths):  # a trace knows what each of them means
             self.is_complete = False
             return

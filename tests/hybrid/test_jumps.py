@@ -5,28 +5,12 @@ import math
 import numpy as np
 import pytest
 import torch
+from hybrid.closed_forms import OUTPUTS, decay_with_jumps, wide
 from support.helpers import as_vector, assert_near
 
 import odeadjoint as oa
 
 NAN = math.nan
-OUTPUTS = [0, 0.2, 0.6, 0.9, 2]
-
-
-def exact(y0, k, times, jump, outputs=OUTPUTS):
-    """Decay at the rate `k`, in either direction of time. At `times[i]` the state becomes `jump(i, t, y)`."""
-    states, sign = [], 1 if outputs[-1] >= outputs[0] else -1
-    for output in outputs:
-        y, now = y0, outputs[0]
-        for i, time in enumerate(times):
-            if sign * outputs[0] <= sign * time <= sign * output:
-                y, now = jump(i, time, y * torch.exp(-k * (time - now))), time
-        states.append(y * torch.exp(-k * (output - now)))
-    return torch.stack(states)
-
-
-def wide(x):
-    return torch.tensor(x, dtype=torch.float64, requires_grad=True)
 
 
 def assert_same_gradients(ys, inputs, truth, true_inputs):
@@ -39,7 +23,7 @@ def assert_same_gradients(ys, inputs, truth, true_inputs):
 def check_doses(rig, values, outputs=OUTPUTS, **options):
     (y0, k, doses, times), truth = [rig.leaf(x) for x in values], [wide(x) for x in values]
     solution = rig.solve(lambda t, y: -k * y, y0, outputs, jumps=oa.Jumps(times, add=doses), **options)
-    expected = exact(truth[0], truth[1], truth[3], lambda i, t, y: y + truth[2][i], outputs)
+    expected = decay_with_jumps(truth[0], truth[1], truth[3], lambda i, t, y: y + truth[2][i], outputs)
     assert_same_gradients(solution.ys, [y0, k, doses, times], expected, truth)
     return solution
 
@@ -105,7 +89,9 @@ def test_an_update_gets_the_number_the_time_and_args(rig, per_sample):
 
     jumps = oa.Jumps(times, update=update)
     ys = rig.solve(lambda t, y, gain: -k * y, y0, OUTPUTS, args=(gain,), jumps=jumps, per_sample=per_sample).ys
-    expected = exact(*truth[:2], truth[3], lambda i, t, y: torch.tanh(truth[4] * y) * truth[1] * t + truth[2][i])
+    expected = decay_with_jumps(
+        *truth[:2], truth[3], lambda i, t, y: torch.tanh(truth[4] * y) * truth[1] * t + truth[2][i]
+    )
     assert_same_gradients(ys, inputs[0], expected, truth)
 
 
@@ -115,7 +101,10 @@ def test_rows_have_their_own_times_and_numbers_of_jumps(rig):
     values = [1.0, 2.0, 0.0, 1.0], [0.8, 2.0, 0.1, 1.0], doses, times
     (y0, k, doses, times), truth = inputs = [rig.leaf(x) for x in values], [wide(x) for x in values]
     ys = rig.solve(lambda t, y: -k * y, y0, OUTPUTS, jumps=oa.Jumps(times, add=doses), per_sample=True).ys
-    rows = [exact(truth[0][b], truth[1][b], truth[3][:, b], lambda i, t, y, b=b: y + truth[2][i, b]) for b in range(4)]
+    rows = [
+        decay_with_jumps(truth[0][b], truth[1][b], truth[3][:, b], lambda i, t, y, b=b: y + truth[2][i, b])
+        for b in range(4)
+    ]
     assert_same_gradients(ys, inputs[0], torch.stack(rows, dim=1), truth)
 
 
@@ -134,7 +123,7 @@ def test_a_gru_cell_agrees_with_chained_steps(rig):
     cell, data = torch.nn.GRUCell(3, 4), torch.randn(5, 6, 3)
     times, twin = [0.0, 0.3, 0.35, 1.0, 2.0], torch.nn.GRUCell(3, 4).double()
     twin.load_state_dict(cell.state_dict())
-    expected = exact(
+    expected = decay_with_jumps(
         torch.zeros(6, 4).double(), torch.tensor(1.0).double(), times, lambda i, t, y: twin(data[i].double(), y)
     )
     cell, on_device = cell.to(rig.device), data.to(rig.device)
@@ -160,7 +149,7 @@ def test_second_derivatives(rig):
     ys = rig.solve(
         lambda t, y: -k * y, y0, OUTPUTS, jumps=oa.Jumps(times, update=lambda i, t, y: y * k * t + doses[i])
     ).ys
-    true_ys = exact(truth[0], truth[1], truth[3], lambda i, t, y: y * truth[1] * t + truth[2][i])
+    true_ys = decay_with_jumps(truth[0], truth[1], truth[3], lambda i, t, y: y * truth[1] * t + truth[2][i])
     found, expected = (
         torch.autograd.grad(torch.autograd.grad(x.square().sum(), z[3], create_graph=True)[0].sum(), z)
         for x, z in ((ys, inputs), (true_ys, truth))
@@ -196,7 +185,7 @@ def test_each_solve_of_a_training_loop_reads_its_own_jumps(auto):
         times, doses = [0.1 * step, 1.3], auto.tensor([[step, 1.0], [2.0, 3.0]])
         solution = auto.solve(lambda t, y: -k * y, auto.tensor([1.0, 2.0]), OUTPUTS, jumps=oa.Jumps(times, add=doses))
         truth = wide(0.8)
-        expected = exact(wide([1.0, 2.0]), truth, times, lambda i, t, y, doses=doses: y + doses[i].cpu())
+        expected = decay_with_jumps(wide([1.0, 2.0]), truth, times, lambda i, t, y, doses=doses: y + doses[i].cpu())
         assert_same_gradients(solution.ys, [k], expected, [truth])
     assert solution.stats.engine == "fused"
 

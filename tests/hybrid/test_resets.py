@@ -5,40 +5,15 @@ import math
 import numpy as np
 import pytest
 import torch
+from hybrid.closed_forms import BALL, ball_problem, exact_ball, wide
 from support.helpers import as_vector, assert_near
 
 import odeadjoint as oa
 
-BALL = (2.0, 9.81, 0.8, 0.25)  # height, gravity, restitution, floor
-
-
-def wide(x):
-    return torch.tensor(x, dtype=torch.float64, requires_grad=True)
-
-
-def exact_ball(height, gravity, restitution, floor, end):
-    """The state at `end`, and the number of bounces before it."""
-    now, count = torch.sqrt(2 * (height - floor) / gravity), 0
-    if now > end:
-        return torch.stack([height - gravity * end**2 / 2, -gravity * end]), 0
-    speed = gravity * now
-    while True:
-        speed, count = speed * restitution, count + 1
-        if now + 2 * speed / gravity > end:
-            flight = end - now
-            return torch.stack([floor + speed * flight - gravity * flight**2 / 2, speed - gravity * flight]), count
-        now = now + 2 * speed / gravity
-
 
 def bounce(rig, height, gravity, restitution, floor, t, direction=-1, **options):
-    def f(t, y):
-        return torch.stack([y[..., 1], -gravity.expand_as(y[..., 1])], dim=-1)
-
-    def reset(t, y):
-        return torch.stack([y[..., 0], -restitution * y[..., 1]], dim=-1)
-
-    event = oa.Event(lambda t, y: y[..., 0] - floor, direction, reset=reset)
-    return rig.solve(f, torch.stack([height, torch.zeros_like(height)], dim=-1), t, event=event, **options)
+    f, y0, event = ball_problem(height, gravity, restitution, floor, direction)
+    return rig.solve(f, y0, t, event=event, **options)
 
 
 def check_ball(rig, values=BALL, **options):

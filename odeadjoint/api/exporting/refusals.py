@@ -6,7 +6,7 @@ from odeadjoint.core.discovery import Watcher
 from odeadjoint.core.switches.finding import Findings, _written
 
 DENSE = "a dense solution is a Python function. Pass the times that you need as t"
-EVENTS = "events are sought by the host. Export the solve up to a given time"
+EVENTS = "exported steps do not locate events. Export the solve up to a given time"
 
 
 def cannot_export(cause: str) -> NotImplementedError:
@@ -24,6 +24,7 @@ def check_options(request: Request) -> None:
     refuse(
         {
             EVENTS: request.event is not None,
+            "it has jumps. Export one solve for each stretch between them": request.jumps is not None,
             DENSE: request.dense,
             "the method is implicit, and only explicit steps are exported": stepping.scheme.stepper.is_stiff,
             "func has callbacks, which are Python": stepping.observer is not None,

@@ -17,7 +17,9 @@ def used_tensors(watch: ChangeWatch) -> list[Tensor]:
     example, time = watch._example, watch._time.clone()
     with watch.closure.pinned(), torch.enable_grad():
         inputs = AutogradInputs(example)
-        watcher = example.new_field(inputs).probe(time, inputs.y0, Watcher)[0]
+        watcher = (field := example.new_field(inputs)).probe(time, inputs.y0, Watcher)[0]
+        if field.watch.roles.has_map:
+            watcher = field.probe(field.watch.widened(time), inputs.y0, Watcher)[0]
     literals = [x.result for x in watcher.calls if plain_name(x.operator) == "lift_fresh"]
     own = {*map(id, [time, inputs.y0, *literals, *tree_flatten(example.args)[0]])}
     found = [x for x in watcher.captured() if id(x) not in own]

@@ -35,7 +35,12 @@ class SwitchOptions(NamedTuple):
     @property
     def key(self) -> Hashable:
         """What a compiled field depends on, beyond its trace."""
-        hybrid = self.hybrid and (self.hybrid.jumps is None, self.hybrid.event is None, self.hybrid.shifts_maps)
+        hybrid = self.hybrid and (
+            self.hybrid.jumps is None,
+            self.hybrid.event is None,
+            self.hybrid.shifts_maps,
+            self.hybrid.has_sensitivities,
+        )
         return self.finds, self.refusal, self.holds_knots, hybrid
 
 
@@ -81,7 +86,7 @@ class SwitchWatch:
         self.has_looked, self.has_kinks, (finds, _, stops, hybrid, _) = True, watcher.has_kinks, self.options
         findings = find_switches(watcher, t, [y], [slope]) if finds else None
         self.has_kinks |= findings.has_kinks if findings else watcher.may_switch
-        if not (stops or hybrid or (findings and findings.switches)):
+        if not (stops or (hybrid and (hybrid.jumps or hybrid.event)) or (findings and findings.switches)):
             self.table = None
             return
         self._assign(findings, f, t, y)
