@@ -5,6 +5,7 @@ Everything public is listed here. The submodules are private.
 
 from odeadjoint.api.default_engine import set_default_engine
 from odeadjoint.api.gradient import Gradient, gradient
+from odeadjoint.api.jacobian import Jacobian, jacobian
 from odeadjoint.api.layers import NeuralODE, ODEFunction
 from odeadjoint.api.prepare import PreparedSolve, prepare
 from odeadjoint.api.solution import Solution, Stats
@@ -16,6 +17,7 @@ from odeadjoint.compat.sdeint import sdeint, sdeint_adjoint
 from odeadjoint.core import openmp as _openmp  # noqa: F401 (it must see every fork)
 from odeadjoint.core.errors import (
     AccuracyWarning,
+    EndlessEvents,
     FieldChanged,
     MaxStepsExceeded,
     NotFinite,
@@ -27,6 +29,8 @@ from odeadjoint.core.errors import (
     StiffProblem,
 )
 from odeadjoint.core.event_function import Event
+from odeadjoint.core.jumps import Jumps
+from odeadjoint.core.signal import Signal
 from odeadjoint.plans.selection import clear_graph_cache
 from odeadjoint.sensitivity.adjoints import Backsolve, Checkpoint, Interpolate
 from odeadjoint.solvers.control import PID
@@ -40,11 +44,14 @@ __all__ = [
     "AdjointResult",
     "Backsolve",
     "Checkpoint",
+    "EndlessEvents",
     "Event",
     "FieldChanged",
     "Finding",
     "Gradient",
     "Interpolate",
+    "Jacobian",
+    "Jumps",
     "MaxStepsExceeded",
     "NeuralODE",
     "NotFinite",
@@ -52,6 +59,7 @@ __all__ = [
     "PerformanceWarning",
     "PreparedSolve",
     "Report",
+    "Signal",
     "SlidingState",
     "Solution",
     "SolveError",
@@ -63,6 +71,7 @@ __all__ = [
     "audit",
     "clear_graph_cache",
     "gradient",
+    "jacobian",
     "odeint",
     "odeint_adjoint",
     "odeint_dense",
