@@ -14,6 +14,7 @@ from odeadjoint.core.capture import is_capturing
 from odeadjoint.core.errors import warn_caller
 from odeadjoint.core.flat_function import autocast_off
 from odeadjoint.core.pinned_closure import PinnedClosure
+from odeadjoint.core.signal import Signal
 from odeadjoint.core.timeline import make_timeline
 from odeadjoint.core.torch_private import saved_tensor_hooks_suspended, transform_is_active, tree_flatten
 from odeadjoint.core.trees import map_tensors
@@ -27,7 +28,7 @@ class ChangeWatch:
     def __init__(self, example: Request, inputs: AutogradInputs) -> None:
         self._f, self._device, self._expected = example.f, inputs.y0.device, None
         self._live = [x for x in tree_flatten(example.args)[0] if not isinstance(x, Tensor)]  # each call reads these
-        self._maps = hybrid.with_functions(()) if (hybrid := example.hybrid(inputs)) else ()
+        self._maps = hybrid.functions() if (hybrid := example.hybrid(inputs)) else None
         self._warned, self._harmless, self._reviews = set[str](), set[str](), 0
         if self._may_trace():
             y0, args = (map_tensors(_copy, x) for x in (example.y0, example.args))
@@ -35,9 +36,12 @@ class ChangeWatch:
             self._time = make_timeline(example.t, None, inputs.layout).probe_times(inputs.y0)[0]
             self._expected = self._trace()
         self.closure = PinnedClosure(self._f, self._live, self._maps)
+        self._signals = [x for x in self.closure.values() if type(x) is Signal]
 
     def review(self) -> bool:
         """Warn once of each change that may matter. Returns whether `f` needs its old values put back."""
+        for signal in self._signals:
+            signal._is_table_current()  # which raises if its data have been written to
         # Containers cannot be pinned, but neither need they be if `f` is never traced.
         changed = self.closure.changes(of_lengths=self._expected is not None)
         if not (new := [name for name in changed if name not in self._warned]):

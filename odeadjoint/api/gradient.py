@@ -12,6 +12,7 @@ from odeadjoint.api.solution import Solution
 from odeadjoint.api.solve import solve
 from odeadjoint.core.closure import ClosureSnapshot
 from odeadjoint.core.discovery import tensors_in
+from odeadjoint.core.jumps import named_parts
 from odeadjoint.core.torch_private import tree_flatten, tree_unflatten
 from odeadjoint.core.trees import map_tensors
 
@@ -53,7 +54,10 @@ def gradient(loss: Callable[[Any], Tensor], f: Callable[..., Any], y0: Any, t: A
             )
             raise TypeError(f"loss must return a real tensor with one element, not {found}")
         given = (y0, args, t if isinstance(t, Tensor) else None)
-        parameters = _named_parameters(f, args, solution._parameters, tree_flatten(given)[0])
+        others = named_parts(options.get("jumps"), checks.read_event(options.get("event")))
+        parameters = _named_parameters(
+            f, ClosureSnapshot(f, args, others), solution._parameters, tree_flatten(given)[0]
+        )
         y0_grad, args_grad, t_grad, parameter_grads = _differentiate(value, (*given, parameters))
     return Gradient(value.detach(), y0_grad, parameter_grads, args_grad, t_grad, solution)
 
@@ -69,12 +73,14 @@ def as_inputs(tree: Any) -> Any:
     return map_tensors(as_input, tree)
 
 
-def _named_parameters(f: Any, args: tuple[Any, ...], used: tuple[Tensor, ...], given: list[Any]) -> dict[str, Tensor]:
+def _named_parameters(
+    f: Any, closure: ClosureSnapshot, used: tuple[Tensor, ...], given: list[Any]
+) -> dict[str, Tensor]:
     named: dict[str, Tensor] = (
         {k: x for k, x in f.named_parameters() if x.requires_grad} if isinstance(f, nn.Module) else {}
     )
     taken = {id(x) for x in (*tensors_in(given), *named.values())}
-    names = ClosureSnapshot(f, args).tensor_names()
+    names = closure.tensor_names()
     for index, tensor in enumerate(used):
         if id(tensor) not in taken:
             name = names.get(id(tensor), f"tensor{index}")

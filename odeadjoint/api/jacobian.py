@@ -80,7 +80,7 @@ def _checked(wrt: Any) -> list[Tensor]:
 
 def _augmented(request: Request, inputs: AutogradInputs, directions: Directions) -> Request:
     """The solve for the pair of the state and its sensitivities."""
-    layout, options, event = inputs.layout, request.switch_options(inputs), request.event
+    layout, options, event = inputs.layout, request.switch_options(inputs.layout, request.hybrid(inputs)), request.event
     if requires_grad(request.t) and any(x.any() for x in directions.of(tensors_in([request.t]))):
         raise NotImplementedError("t depends on wrt, which jacobian does not support. Rescale time within f instead.")
     function, leaves = FlatFunction(request.f, request.args, layout, None, options), layout.split(request.y0, "y0")

@@ -18,6 +18,7 @@ from odeadjoint.core.field import EagerField
 from odeadjoint.core.flat_function import Adapter
 from odeadjoint.core.host import requires_grad
 from odeadjoint.core.jumps import Jumps
+from odeadjoint.core.layout import Layout
 from odeadjoint.core.switches.holding import MovingStops, moving_stops
 from odeadjoint.core.switches.hybrid import Hybrid
 from odeadjoint.core.switches.watch import SwitchOptions
@@ -112,13 +113,13 @@ class Request:
         differentiable = inputs.y0.requires_grad or requires_grad(self.t)
         is_stiff = self.forward.scheme.stepper.is_stiff
         closure = self.trusted.closure if self.trusted else None
-        switches = self.switch_options(inputs)
+        switches = self.switch_options(inputs.layout, self.hybrid(inputs))
         return EagerField(self.f, self.args, inputs.layout, differentiable, self.adapt, is_stiff, closure, switches)
 
     def hybrid(self, inputs: AutogradInputs) -> Hybrid | None:
         """The jumps and the event, if they are part of the field.
 
-        An event that only stops a solve is so for the sake of the compiled engines.
+        An event that only stops a solve is made one for the compiled engines. Otherwise the host searches for it.
         """
         event, stepping, adjoint = inputs.event, self.forward, self.adjoint
         if inputs.jumps or self.has_sensitivities or (event and event.reset):
@@ -127,15 +128,15 @@ class Request:
         needs_host = self.is_drop_in or stepping.is_fixed or stepping.scheme.stepper.is_stiff or adjoint.is_continuous
         return Hybrid(event=event) if event and not (self.searches_event or is_eager or needs_host) else None
 
-    def switch_options(self, inputs: AutogradInputs) -> SwitchOptions:
+    def switch_options(self, layout: Layout, hybrid: Hybrid | None = None) -> SwitchOptions:
         refusal = _SDE if self.drive else _FIXED_STEPS if self.forward.is_fixed else self.why_not_held
-        stops = self.outer_stops or moving_stops(self.stops, inputs.layout)
+        stops = self.outer_stops or moving_stops(self.stops, layout)
         if stops and refusal:
             raise ValueError(f"stops cannot require grad here, because {refusal}.")
         has_grid = self.drive or self.forward.step_times is not None or (self.is_drop_in and self.forward.is_fixed)
         holds_knots = self.switches and not has_grid
         finds = self.switches and (torch.is_grad_enabled() or holds_knots or not refusal)
-        return SwitchOptions(finds, refusal, stops, self.outer_hybrid or self.hybrid(inputs), holds_knots)
+        return SwitchOptions(finds, refusal, stops, self.outer_hybrid or hybrid, holds_knots)
 
 
 def with_suitable_adjoint(request: Request) -> Request:
@@ -214,7 +215,7 @@ def choose_plan(request: Request, field: EagerField, timeline: Timeline, y0: Ten
     return selection
 
 
-def make_spec(request: Request, timeline: Timeline, width: int, needs_gradient: bool, is_hybrid: bool = True) -> Spec:
+def make_spec(request: Request, timeline: Timeline, width: int, needs_gradient: bool, is_hybrid: bool) -> Spec:
     """What the choice of a plan depends on, for rows of the state with this `width`."""
     stepping, stepper, adjoint = request.forward, request.forward.scheme.stepper, request.adjoint
     not_compiled = request.fallback_reason or (NEEDS_AUTOGRAD if adjoint.uses_autograd and needs_gradient else "")

@@ -149,7 +149,7 @@ class Results:
         if not (self._ends and jumps and jumps.times is not None):
             return None
         numbers = self._lifted(self._ends.jumps[:, None])
-        times = jumps.times.expand(-1, len(numbers)).T.gather(1, numbers.clamp(min=0))
+        times = jumps.time_matrix().expand(-1, len(numbers)).T.gather(1, numbers.clamp(min=0))
         return select(numbers >= 0, times - times.detach(), 0.0)
 
     def _event_fields(self, stop: _Stop) -> dict[str, Any]:

@@ -170,7 +170,9 @@ class Run:
     def _build(self, request: Request) -> tuple[Problem, Selection]:
         """An event that no engine compiles is left to the host's search, beside which `f` may still be compiled."""
         searched = replace(request, searches_event=True)
-        if self._field.watch.options.hybrid and not (request.trusted or searched.switch_options(self._inputs).hybrid):
+        if self._field.watch.options.hybrid and not (
+            request.trusted or request.outer_hybrid or searched.hybrid(self._inputs)
+        ):
             with suppress(EngineRefused):
                 if (built := self._build_as_it_is(request))[1].guard:
                     return built

@@ -49,16 +49,16 @@ class Lowering:
         if any(x.kind == "Vmap" and not x.size for x in self._transforms):
             raise ValueError("solve cannot run under a vmap over an empty batch")
 
-        options = replace(request, fallback_reason=_REASON).switch_options(inputs)
+        options = request.switch_options(inputs.layout, replace(request, searches_event=True).hybrid(inputs))
         self._function = FlatFunction(request.f, request.args, inputs.layout, request.adapt, options)
-        read = options.hybrid.with_functions(request.args) if options.hybrid else request.args
+        closure = ClosureSnapshot(request.f, request.args, options.hybrid.functions() if options.hybrid else None)
         jumps = inputs.jumps.tensors() if inputs.jumps else []
         results = [*self._first_results(), *jumps]
         levels = _levels_of([inputs.y0, request.t, request.stops, results])
         self._mapped = [x for x in self._transforms if x.level in levels]
         self._sizes = [x.size for x in self._mapped]
         self._members = math.prod(self._sizes)
-        self._tracked = [x for x in tensors_in([ClosureSnapshot(request.f, read).values(), jumps]) if requires_grad(x)]
+        self._tracked = [x for x in tensors_in([closure.values(), jumps]) if requires_grad(x)]
         self._tracks_times = request.times_need_gradients
         # A later branch of `f` may use what is being differentiated, so no look at the start can rule that out.
         only_maps = all(x.kind == "Vmap" for x in self._transforms) and not private.tangents_exist()

@@ -19,7 +19,6 @@ from odeadjoint.compiler.targets.cxx import find_compiler
 from odeadjoint.compiler.tracing.fallback_reasons import MOVES_A_TENSOR
 from odeadjoint.compiler.tracing.field_trace import CannotCompile, FieldTrace, require_no_iterator
 from odeadjoint.core.field import EagerField
-from odeadjoint.core.layout import Layout
 from odeadjoint.core.timeline import make_timeline
 from odeadjoint.plans import selection
 from odeadjoint.plans.fused_compiler import find_target
@@ -58,17 +57,20 @@ def forecast_engine(library: Library, problem: AuditedProblem, target: str, down
 
 def _ode_solve(problem: AuditedProblem) -> _Solve:
     (_, times, y0), request = problem.start(), make_request(problem.f, problem.y0, problem.t, **problem.options)
-    layout = Layout(problem.y0, request.per_sample)
-    field = EagerField(problem.f, problem.args, layout, True, switches=request.switch_options(layout))
+    inputs = AutogradInputs(request := request.called_with(problem.y0, problem.t, problem.args))
+    layout, hybrid = inputs.layout, request.hybrid(inputs)
+    field = EagerField(problem.f, problem.args, layout, True, switches=request.switch_options(layout, hybrid))
     timeline = make_timeline(problem.t, request.stops, layout)
-    return _Solve(field, times, y0, make_spec(request, timeline, y0.shape[1], needs_gradient=True))
+    return _Solve(
+        field, times, y0, make_spec(request, timeline, y0.shape[1], needs_gradient=True, is_hybrid=hybrid is not None)
+    )
 
 
 def _sde_solve(request: Request) -> _Solve:
     caller = AutogradInputs(request)
     field, y0 = EagerField(request.f, request.args, caller.layout, True, request.adapt), caller.y0.detach()
     timeline = make_timeline(request.t, None, caller.layout)
-    spec = make_spec(request, timeline, y0.shape[1], needs_gradient=False)
+    spec = make_spec(request, timeline, y0.shape[1], needs_gradient=False, is_hybrid=False)
     return _Solve(field, probe_times(timeline, request.drive, y0), y0, spec)
 
 

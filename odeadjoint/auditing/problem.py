@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from odeadjoint.api.options import read_event, read_jumps
 from odeadjoint.api.solution import Stats
 from odeadjoint.auditing.sites import Place, definition_of
 from odeadjoint.compat.sde_checks import is_sde, read_equation
@@ -17,6 +18,7 @@ from odeadjoint.core.closure import ClosureSnapshot
 from odeadjoint.core.discovery import tensors_in
 from odeadjoint.core.field import EagerField
 from odeadjoint.core.host import fixed_noise, widened
+from odeadjoint.core.jumps import named_parts
 from odeadjoint.core.layout import Layout
 from odeadjoint.core.timeline import make_timeline
 from odeadjoint.core.torch_private import tree_flatten, tree_unflatten
@@ -77,9 +79,14 @@ class AuditedProblem:
         }
         return next(filter(None, map(lines.get, names)), self.source)
 
+    def closure(self) -> ClosureSnapshot:
+        """The variables that `f`, the jumps and the event can see."""
+        parts = named_parts(read_jumps(self.options.get("jumps")), read_event(self.options.get("event")))
+        return ClosureSnapshot(self.f, self.args, parts)
+
     def modules(self) -> list[nn.Module]:
         """Those that `f` can see."""
-        seen: list[Any] = [self.f, getattr(self.f, "__self__", None), *ClosureSnapshot(self.f, self.args).values()]
+        seen: list[Any] = [self.f, getattr(self.f, "__self__", None), *self.closure().values()]
         return list({id(x): x for x in seen if issubclass(type(x), nn.Module)}.values())
 
     def registered_parameters(self) -> list[Tensor]:
@@ -88,7 +95,7 @@ class AuditedProblem:
 
     def trainable(self) -> dict[str, Tensor]:
         """The tensors that `f` can see and that require grad, by name."""
-        scope = ClosureSnapshot(self.f, self.args)
+        scope = self.closure()
         names = scope.tensor_names()
         tensors = {id(x): x for x in scope.values() if id(x) in names and x.requires_grad}
         paths = [names[key] for key in tensors]
@@ -105,7 +112,7 @@ class AuditedProblem:
         return EagerField(self.f, self.args, layout, state_requires_grad=True), times, y0
 
     def uses_torchscript(self) -> bool:
-        seen = [self.f, *ClosureSnapshot(self.f, self.args).values()]
+        seen = [self.f, *self.closure().values()]
         return any(issubclass(type(x), torch.jit.ScriptModule | torch.jit.ScriptFunction) for x in seen)
 
     def under(self, context: Callable[[], AbstractContextManager[Any]]) -> "AuditedProblem":

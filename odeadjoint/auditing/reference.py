@@ -16,7 +16,6 @@ from odeadjoint.auditing.libraries import Library
 from odeadjoint.auditing.problem import AuditedProblem, leaves_of
 from odeadjoint.auditing.tight_solve import TightGradient, TightSolve
 from odeadjoint.auditing.trial import TrialRun, as_vector, real_size
-from odeadjoint.core.closure import ClosureSnapshot
 from odeadjoint.core.host import Array
 
 _NEGLIGIBLE = 1e-4  # a part of the gradient this much smaller than the other is measured on the other's scale
@@ -80,7 +79,7 @@ def reference_from(trial: TrialRun, problem: AuditedProblem, parameters: list[Te
 
 def find_reference(library: Library, problem: AuditedProblem, parameters: dict[str, Tensor]) -> Reference | str:
     """Return the reference gradient, or the reason why there is none."""
-    snapshot = ClosureSnapshot(problem.f, problem.args)
+    snapshot = problem.closure()
     try:
         solve = TightSolve(library, problem, list(parameters.values()))
         if isinstance(tight := solve.gradient(), str):

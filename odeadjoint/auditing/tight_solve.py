@@ -17,6 +17,7 @@ from odeadjoint.auditing.sde_library import SdeLibrary
 from odeadjoint.auditing.trial import TrialRun, as_vector, real_size, timed
 from odeadjoint.auditing.widening import double_precision, in_double
 from odeadjoint.core.host import Array
+from odeadjoint.core.jumps import Jumps
 from odeadjoint.core.tolerances import PRECISION
 from odeadjoint.core.trees import map_tensors
 from odeadjoint.solvers.methods import STIFF_METHOD
@@ -93,8 +94,12 @@ class TightSolve:
         context = partial(double_precision, dict(zip(map(id, self._parameters), inputs[self._states :], strict=True)))
         problem = self._problem if self._is_sde else _tightened(self._problem, refinement, self._switches)
         if event := read_event(problem.options.get("event")):
-            event = replace(event, function=context()(event.function))
+            event = replace(event, function=context()(event.function), reset=event.reset and context()(event.reset))
             problem = replace(problem, options={**problem.options, "event": event})
+        if jumps := problem.options.get("jumps"):
+            times, add = map_tensors(context()(torch.clone), (jumps.times, jumps.add))
+            jumps = Jumps(times, add=add, update=jumps.update and context()(jumps.update))
+            problem = replace(problem, options={**problem.options, "jumps": jumps})
         return replace(problem.under(context), y0=map_tensors(lambda _: next(states), problem.y0))
 
 
@@ -116,7 +121,9 @@ def _shifted(x: Tensor, shift: Array) -> Tensor:
 
 def _tightened(problem: AuditedProblem, refinement: float, switches: bool) -> AuditedProblem:
     """Return `problem` at tight tolerances, with only the options that define it and none that say how to solve it."""
-    options = {name: x for name, x in problem.options.items() if name in ("stops", "per_sample", "throw", "event")}
+    options = {
+        name: x for name, x in problem.options.items() if name in ("stops", "per_sample", "throw", "event", "jumps")
+    }
     defaults = PRECISION[max((x.dtype.to_real() for x in leaves_of(problem.y0)), key=lambda x: x.itemsize)]
     given = {name: x for name, x in problem.options.items() if isinstance(x, float) and x > 0}
     rtol = max(given.get("rtol", defaults.rtol), defaults.smallest_rtol)

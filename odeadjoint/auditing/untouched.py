@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from odeadjoint.auditing.problem import AuditedProblem, leaves_of
-from odeadjoint.core.closure import ClosureSnapshot
 
 Generator = tuple[Callable[[], Any], Callable[[Any], Any]]  # how to get and to set its state
 
@@ -19,7 +18,7 @@ Generator = tuple[Callable[[], Any], Callable[[Any], Any]]  # how to get and to 
 def host_generators(problem: AuditedProblem) -> list[Generator]:
     """Return Python's and NumPy's global generators, and any other generators of theirs that `f` can see."""
     found: list[Generator] = [(random.getstate, random.setstate), (np.random.get_state, np.random.set_state)]
-    for x in ClosureSnapshot(problem.f, problem.args).values():
+    for x in problem.closure().values():
         if type(x) is np.random.Generator:
             found.append((partial(getattr, x.bit_generator, "state"), partial(setattr, x.bit_generator, "state")))
         elif type(x) is np.random.RandomState:
@@ -32,11 +31,7 @@ def host_generators(problem: AuditedProblem) -> list[Generator]:
 @contextmanager
 def state_kept(problem: AuditedProblem) -> Iterator[None]:
     """Restore the buffers of modules and the states of random generators after the block."""
-    own = [
-        (x.get_state, x.set_state)
-        for x in ClosureSnapshot(problem.f, problem.args).values()
-        if type(x) is torch.Generator
-    ]
+    own = [(x.get_state, x.set_state) for x in problem.closure().values() if type(x) is torch.Generator]
     device = leaves_of(problem.y0)[0].device
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type))

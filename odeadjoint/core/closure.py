@@ -39,7 +39,8 @@ class StandIn:
 
 
 class ClosureSnapshot:
-    def __init__(self, f: Any, args: tuple[Any, ...]) -> None:
+    def __init__(self, f: Any, args: tuple[Any, ...], others: dict[str, Any] | None = None) -> None:
+        """`others` are further functions and tensors of the solve, by name."""
         self._variables: list[tuple[Variable, str, Any]] = []
         self._lengths: list[tuple[Any, str, int]] = []
         self._arrays: list[tuple[Array, str, Array]] = []
@@ -49,6 +50,9 @@ class ClosureSnapshot:
         self._room = _MAX_ITEMS_IN_ALL
         self._beside_next: set[Any] = set()  # the names in functions that call `next`
         self._pending = deque([(f, "", 0), (args, "args", 0)])
+        for name, value in (others := dict(others or {})).items():
+            self._variables.append(((others, name), name, value))
+            self._follow(value, "" if callable(value) and not isinstance(value, nn.Module) else name, 0)
         visited = {}
         while self._pending:
             value, path, depth = self._pending.popleft()

@@ -55,8 +55,8 @@ class EagerField:
     ) -> None:
         self.function = FlatFunction(f, args, layout, adapt, switches)
         self.watch = self.function.watch
-        read = switches.hybrid.with_functions(args) if switches.hybrid else args
-        self.guard = BackwardGuard(lambda: closure or ClosureSnapshot(f, read), self.function.eps)
+        others = switches.hybrid.functions() if switches.hybrid else None
+        self.guard = BackwardGuard(lambda: closure or ClosureSnapshot(f, args, others), self.function.eps)
         self.randomness = Randomness(self.function)
         self.usage = Usage()
         self._search = ParameterSearch(self.guard)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from odeadjoint.core.event_function import Event
 from odeadjoint.core.host import Array, numpy_dtype, read_grid, read_numbers, requires_grad, upload
 from odeadjoint.core.layout import Layout, Leaf
 from odeadjoint.core.timeline import check_shape, local_frame, read_times
@@ -39,14 +40,25 @@ class Jumps:
             raise TypeError(f"update must be a function of (k, t, y, *args), not {type(self.update).__name__}")
 
 
+def named_parts(jumps: Jumps | None, event: Event | None) -> dict[str, Any]:
+    """Return what the jumps and the event read and call, for a `ClosureSnapshot`."""
+    found = {"jumps.times": jumps.times, "jumps.add": jumps.add, "update": jumps.update} if jumps else {}
+    return found | ({"event": event.function, "reset": event.reset} if event else {})
+
+
 class JumpTable(NamedTuple):
     """The jumps of one solve, on the state's device."""
 
     first: Tensor  # (rows, 2): the number and the local time of each row's first jump
     following: Tensor  # (K, rows, 2): those of the jump after each. A row with no more has K and infinity.
-    times: Tensor | None  # (K, columns), if they need a gradient
+    times: Tensor | None  # as given, if they need a gradient
     amounts: list[Tensor | None]  # for each tensor of the state
     update: Callable[..., Any] | None
+
+    def time_matrix(self) -> Tensor:
+        """Return `times` in the shape (K, columns)."""
+        assert self.times is not None
+        return self.times.reshape(len(self.following), -1)
 
     def tensors(self) -> list[Tensor]:
         return [x for x in (self.first, self.following, self.times, *self.amounts) if x is not None]
@@ -64,10 +76,10 @@ def jump_table(jumps: Jumps, t: Any, layout: Layout) -> JumpTable | None:
     if not times.size:
         return None
     read_times(grid, "t", layout)
-    keys = [(x.shape, x.dtype, x.tobytes()) for x in (times, grid[[0, -1]])]
+    times_key, ends_key = ((x.shape, x.dtype, x.tobytes()) for x in (times, grid[[0, -1]]))
     make = _tables if times.size > _LARGEST_CACHED else _cached_tables
-    first, following = make(*keys, layout.rows, layout.dtype, layout.device)
-    tracked = _as_tensor(jumps.times, like).reshape(len(times), -1) if requires_grad(jumps.times) else None
+    first, following = make(times_key, ends_key, layout.rows, layout.dtype, layout.device)
+    tracked = _as_tensor(jumps.times, like) if requires_grad(jumps.times) else None
     return JumpTable(first, following, tracked, amounts, jumps.update)
 
 

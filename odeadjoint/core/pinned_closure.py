@@ -13,9 +13,9 @@ from odeadjoint.core.closure import ClosureSnapshot, Variable, join_path, value_
 class PinnedClosure(ClosureSnapshot):
     """The variables as a prepared solve read them, which all of its calls share."""
 
-    def __init__(self, f: Any, unpinned: list[Any], others: tuple[Any, ...] = ()) -> None:
+    def __init__(self, f: Any, unpinned: list[Any], others: dict[str, Any] | None = None) -> None:
         self._lock, self._unpinned = threading.RLock(), {*map(id, unpinned)}
-        super().__init__(f, others)
+        super().__init__(f, (), others)
 
     def changes(self, of_lengths: bool) -> list[str]:
         """The names of the variables that have changed, and if asked, of the containers whose length has."""

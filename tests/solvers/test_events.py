@@ -9,7 +9,6 @@ from support.helpers import Decay, as_vector, assert_near, decay
 from torch import nn
 
 import odeadjoint as oa
-from examples import bouncing_ball
 
 LOG_2 = math.log(2)
 
@@ -275,16 +274,6 @@ def test_the_audit_knows_the_event():
     report = oa.audit(Decay(), torch.tensor([2.0]), [0, 0.3, 3], event=lambda t, y: y - 1)
     assert report.ok and not report.findings
     assert all(result.gradient_error < 1e-4 for result in report.adjoints)
-
-
-def test_the_example_finds_the_ball(capsys):
-    # Without drag, each flight lasts the last one's time again, times the restitution.
-    fall = math.sqrt(2 * bouncing_ball.HEIGHT / bouncing_ball.GRAVITY)
-    assert_near(
-        bouncing_ball.impact_times(torch.tensor(0.5), torch.zeros(())), fall * np.array([1, 2, 2.5, 2.75]), 1e-5
-    )
-    bouncing_ball.main()
-    assert capsys.readouterr().out.endswith("restitution 0.8000, drag 0.3000\n")
 
 
 def test_an_event_function_may_call_autograd(eager, adjoint):

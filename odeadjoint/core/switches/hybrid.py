@@ -44,14 +44,10 @@ class Hybrid(NamedTuple):
         of_event = [*of_reset, Role.EVENT_COUNT, Role.EVENT_TIME, *[Role.EVENT] * entries] if self.event else []
         return [Role.ACTION, Role.DELAY, *[Role.SENSITIVITY] * self.has_sensitivities, *of_jumps, *of_event]
 
-    def with_functions(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Return `args` followed by the user's functions, whose variables count as those of `f`."""
-        functions = (
-            self.jumps and self.jumps.update,
-            self.event and self.event.function,
-            self.event and self.event.reset,
-        )
-        return *args, *(x for x in functions if x is not None)
+    def functions(self) -> dict[str, Any]:
+        """Return the user's functions by name. Their variables count as those of `f`."""
+        found = {"update": self.jumps and self.jumps.update}
+        return found | ({"event": self.event.function, "reset": self.event.reset} if self.event else {})
 
     def tried(self, t: Tensor, y: Any, args: tuple[Any, ...]) -> list[Tensor]:
         """Return all tensors that the user's maps make of this time and state."""
@@ -130,7 +126,7 @@ class HybridCall:
         jumps, event, change = self._hybrid.jumps, self._hybrid.event, torch.zeros_like(action)
         delay = select((delay := self._level(Role.DELAY)) == delay, delay, 0.0)
         if number is not None and jumps and jumps.times is not None:
-            margin = _at(jumps.times, number)[:, None] - self._t.reshape(-1, 1)
+            margin = _at(jumps.time_matrix(), number)[:, None] - self._t.reshape(-1, 1)
             change = select((action == Action.JUMP) & (margin - margin == 0), margin - margin.detach(), change)
         if self._values is not None and event and (event.reset or self._hybrid.has_sensitivities):
             margins = self._margins(self._values)
