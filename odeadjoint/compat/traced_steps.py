@@ -90,6 +90,9 @@ def _interpolated(tableau: Tableau, stages: list[list[Tensor]], grid: Tensor, t:
     steps = (direction * t[:, None] > direction * grid[None, 1:-1]).sum(dim=1)
     start, dt = grid[steps], grid[steps + 1] - grid[steps]
     fraction = (t - start) / torch.where(dt == 0, torch.ones_like(dt), dt)
+    if len(tableau.b) == 1:  # on a GPU, TorchScript's fuser fails on the empty sums that `dense` would take
+        y, slope = (torch.stack(parts).index_select(0, steps) for parts in zip(*stages, strict=True))
+        return y + (t - start).to(y.dtype).reshape(-1, *[1] * (y.ndim - 1)) * slope
     weights = dense.weights(tableau, fraction.to(dtype)[:, None], dt.to(dtype)[:, None])
     used = torch.stack([torch.stack(x) for x in stages]).index_select(0, steps)
     states = dense.interpolate(used.reshape(used.shape[0], used.shape[1], -1), weights)

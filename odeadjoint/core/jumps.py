@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,9 +29,8 @@ class Jumps:
     """
 
     times: Any
-    _: KW_ONLY
-    add: Any = None
-    update: Callable[..., Any] | None = None
+    add: Any = field(default=None, kw_only=True)
+    update: Callable[..., Any] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if (self.add is None) == (self.update is None):

@@ -248,7 +248,7 @@ def solving(f=lambda self, t, y: -y, **options):
 
 REFUSED = {
     "events": solving(event=lambda t, y: y[0, 0]),
-    "events are": lambda self, y0: oa.odeint(lambda t, y: -y, y0, [0, 1], event_fn=lambda t, y: y[0, 0]),
+    "locate events": lambda self, y0: oa.odeint(lambda t, y: -y, y0, [0, 1], event_fn=lambda t, y: y[0, 0]),
     "dense": solving(dense=True),
     "dense solution": lambda self, y0: oa.odeint_dense(lambda t, y: -y, y0, 0.0, 1.0)(0.5),
     "implicit": solving(method="kvaerno5"),

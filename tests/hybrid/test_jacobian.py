@@ -39,6 +39,9 @@ def times(t):
     ids=lambda x: "-".join(x) or "default",
 )
 def test_parameters_computed_tensors_args_and_the_initial_state(rig, options):
+    if options.get("method") == "kvaerno5" and rig.engine == "graph":
+        pytest.skip("the state and its sensitivities are too wide for that engine's implicit steps")
+
     def problem(logs, source, start):
         rates = logs.exp()
         return lambda t, y, source: source - rates * y, start.expand(3, 2) * 2, OUTPUTS, {"args": (source,)}

@@ -1,5 +1,6 @@
 """Jumps of the state at given times. Expected values are closed forms of exponential decay, in float64."""
 
+import copy
 import math
 
 import numpy as np
@@ -119,18 +120,19 @@ def test_a_nested_state_with_a_part_that_does_not_jump(rig):
     assert_near(torch.autograd.grad(ys["blood"][-1].sum(), dose)[0], [2 - 2 * math.exp(-2)])
 
 
-def test_a_gru_cell_agrees_with_chained_steps(rig):
-    cell, data = torch.nn.GRUCell(3, 4), torch.randn(5, 6, 3)
-    times, twin = [0.0, 0.3, 0.35, 1.0, 2.0], torch.nn.GRUCell(3, 4).double()
-    twin.load_state_dict(cell.state_dict())
-    expected = decay_with_jumps(
-        torch.zeros(6, 4).double(), torch.tensor(1.0).double(), times, lambda i, t, y: twin(data[i].double(), y)
-    )
-    cell, on_device = cell.to(rig.device), data.to(rig.device)
-    if rig.is_mps:
-        rig.require_real_device("it has no GRU cell")
-    jumps = oa.Jumps(times, update=lambda i, t, y: cell(on_device[i], y))
-    ys = rig.solve(lambda t, y: -y, rig.tensor(np.zeros((6, 4))), OUTPUTS, jumps=jumps).ys
+@pytest.mark.parametrize("per_sample", [False, True])
+@pytest.mark.parametrize("kind", [torch.nn.GRUCell, torch.nn.LSTMCell])
+def test_a_recurrent_cell_agrees_with_chained_steps(rig, kind, per_sample):
+    def update(cell, x, y):
+        return cell(x, y) if kind is torch.nn.GRUCell else torch.cat(cell(x, y.chunk(2, dim=1)), dim=1)
+
+    rig.require_real_device("it has no cells")
+    cell, data, times = kind(3, 4), torch.randn(5, 6, 3), [0.0, 0.3, 0.35, 1.0, 2.0]
+    twin, y0 = copy.deepcopy(cell).double(), torch.zeros(6, 4 if kind is torch.nn.GRUCell else 8)
+    expected = decay_with_jumps(y0.double(), wide(1.0), times, lambda i, t, y: update(twin, data[i].double(), y))
+    cell, data = cell.to(rig.device), data.to(rig.device)
+    jumps = oa.Jumps(times, update=lambda i, t, y: update(cell, data[i], y))
+    ys = rig.solve(lambda t, y: -y, y0.to(rig.device), OUTPUTS, jumps=jumps, per_sample=per_sample).ys
     assert_same_gradients(ys, [*cell.parameters()], expected, [*twin.parameters()])
 
 
@@ -182,7 +184,7 @@ def test_dense_output_and_output_times(rig):
 def test_each_solve_of_a_training_loop_reads_its_own_jumps(auto):
     k = auto.leaf(0.8)
     for step in range(8):
-        times, doses = [0.1 * step, 1.3], auto.tensor([[step, 1.0], [2.0, 3.0]])
+        times, doses = [0.125 * step, 1.3], auto.tensor([[step, 1.0], [2.0, 3.0]])
         solution = auto.solve(lambda t, y: -k * y, auto.tensor([1.0, 2.0]), OUTPUTS, jumps=oa.Jumps(times, add=doses))
         truth = wide(0.8)
         expected = decay_with_jumps(wide([1.0, 2.0]), truth, times, lambda i, t, y, doses=doses: y + doses[i].cpu())

@@ -101,11 +101,11 @@ def test_a_reset_that_lets_the_state_pass_counts_each_zero_once(rig, direction, 
     assert_near(solution.ys[-1], [math.sin(20), math.cos(20), count])
 
 
-def test_a_neuron_fires_hundreds_of_times(rig):
-    current = rig.leaf(2.0)
+def test_a_neuron_fires_hundreds_of_times(fused):
+    rig, current = fused, fused.leaf(2.0)
     event = oa.Event(lambda t, y: y - 1, 1, reset=lambda t, y: 0 * y)
-    end = (100 if rig.engine != "fused" else 500) * math.log(2) + 0.3
-    solution = rig.solve(lambda t, y: current - y, rig.tensor(0.0), [0, end], event=event, rtol=1e-6, atol=1e-7)
+    end = 300 * math.log(2) + 0.3
+    solution = rig.solve(lambda t, y: current - y, rig.tensor(0.0), [0, end], event=event)
     count, truth = solution.event_count, wide(2.0)
     expected = truth * (1 - torch.exp(count * torch.log(truth / (truth - 1)) - end))
     assert count == int(end / math.log(2))

@@ -47,7 +47,7 @@ def test_a_plan_warns_if_a_number_that_its_update_reads_changes():
     size, y0 = [1.0], torch.zeros(1)
     plan = oa.prepare(lambda t, y: -y, y0, [0, 2], jumps=oa.Jumps([0.5], update=lambda k, t, y: y + size[0]))
     size[0] = 2.0
-    with pytest.warns(UserWarning, match=r"size\[0\]` has changed"):
+    with pytest.warns(UserWarning, match="`size.0` has changed"):
         plan(y0, [0, 2])
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from odeadjoint.compiler.per_row.cells import CELLS
 from odeadjoint.core.torch_private import Operator, decomposition_of, operator_name
 
 _LARGEST_SYSTEM = 8  # unknowns of a linear system, whose elimination is unrolled
@@ -153,6 +154,7 @@ def _diagonal_backward(cotangent: Tensor, sizes: Sequence[int], *options: int) -
 
 
 _OWN: dict[str, Callable[..., Any]] = {
+    **CELLS,
     "linalg_vector_norm": _vector_norm,
     "var": _variance,
     "std": lambda *args, **kwargs: _variance(*args, **kwargs).sqrt(),
