@@ -52,8 +52,7 @@ class Lowering:
         options = request.switch_options(inputs.layout, replace(request, searches_event=True).hybrid(inputs))
         self._function = FlatFunction(request.f, request.args, inputs.layout, request.adapt, options)
         closure = ClosureSnapshot(request.f, request.args, options.hybrid.functions() if options.hybrid else None)
-        jumps = inputs.jumps.tensors() if inputs.jumps else []
-        results = [*self._first_results(), *jumps]
+        results, jumps = self._first_results(), inputs.jumps.tensors() if inputs.jumps else []
         levels = _levels_of([inputs.y0, request.t, request.stops, results])
         self._mapped = [x for x in self._transforms if x.level in levels]
         self._sizes = [x.size for x in self._mapped]
@@ -135,7 +134,7 @@ class Lowering:
         t0, event = make_timeline(_first_member(request.t), None, self._layout).probe_times(y0)[0], self._inputs.event
         results = [self._function(t0, y0), *([event(t0, y0)] if event else [])]
         if hybrid := self._function.watch.options.hybrid:
-            results += hybrid.tried(self._layout.time_of(t0), self._layout.unflatten(y0), request.args)
+            results += hybrid.parts(self._layout.time_of(t0), self._layout.unflatten(y0), request.args)
         return results
 
     def _lowered(self, x: Tensor) -> Tensor:

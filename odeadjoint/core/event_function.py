@@ -51,7 +51,7 @@ class EventFunction:
         self.function, self.reset, self._calls_autograd = event.function, event.reset, False
         given = read_numbers(event.direction, "direction").astype(float)
         like = torch.empty(0, dtype=layout.dtype, device=layout.device)
-        self._directions = constant((given.item(),), like) if given.size == 1 else upload(given, like)
+        self.given_directions = constant((given.item(),), like) if given.size == 1 else upload(given, like)
 
     def __call__(self, t: Tensor, y: Tensor) -> Tensor:
         if not self._calls_autograd:
@@ -98,10 +98,10 @@ class EventFunction:
 
     def direction_matrix(self) -> Tensor:
         """Return `directions` on the device, or a single one for all entries."""
-        if self._directions.numel() == 1:
-            return self._directions
+        if self.given_directions.numel() == 1:
+            return self.given_directions
         shape = self.directions().shape
-        return self._directions.expand(self.shape).reshape(shape)
+        return self.given_directions.expand(self.shape).reshape(shape)
 
     def directions(self) -> Array:
         """Return the crossing direction for each entry of the last result, with shape (rows, entries)."""

@@ -175,6 +175,7 @@ class FlatFunction:
     def _on_one_path(self, mode: Mode, shared: Tensor | None, t: Tensor, leaves: list[Tensor]) -> list[Tensor]:
         is_held = self.watch.is_surveying or (self.watch.slots and t.shape[1] > 1)
         self.last_time = time = self.layout.time_of(t[:, :1] if is_held else t)
+        is_held = is_held and not (self.tracing and self.tracing.is_check)  # the same calls are held in the same way
         writes = sum(map(version, (t, *leaves)))
         if is_held:
             call = partial(self._call, mode, [time, *leaves], levels=Levels.of(t, shared))
@@ -202,7 +203,15 @@ class FlatFunction:
                     return self.held(switches, levels, t, state)
             with mode(inputs):
                 result = interruptible(self._f, t, state, *self._args)
+                if self.tracing and self.tracing.is_check and not isinstance(self._f, HoldsItself):
+                    self.show_other_parts(t, state)
         return self.checked(result)
+
+    def show_other_parts(self, t: Tensor, y: Any) -> None:
+        """Call the user's other functions, and pass all tensors that a held call adds to a function mode."""
+        _, _, stops, hybrid, _ = self.watch.options
+        for x in [*([stops.times] if stops else []), *(hybrid.parts(t, y, self._args) if hybrid else [])]:
+            x.detach()
 
     def held(self, switches: Switches, levels: Levels, t: Tensor, y: Any) -> HeldCall:
         """Call `f` on the user's time and state, with its switches at `levels`."""

@@ -34,6 +34,12 @@ class SensitivityField(HoldsItself):
         y, sensitivities = (self._layout.split(x, "y") for x in state)
         with (call := _Call(y)).running():
             slopes = self._function.checked(self._f(t, self._layout.assemble(call.y), *args))
+            if self.is_checked:
+                self._function.show_other_parts(t, self._layout.assemble(call.y))
+        if self.is_checked:  # the products follow from these calls, and from the tangents of what they used
+            for x in self._directions.of(self._others(call)):
+                x.detach()
+            return self._layout.assemble(slopes), state[1]
         rates = self._pushed(call, slopes, sensitivities)
         return self._layout.assemble(call.results(slopes)), self._layout.assemble(rates)
 
@@ -56,11 +62,8 @@ class SensitivityField(HoldsItself):
 
     def _pushed(self, call: "_Call", outputs: Sequence[Tensor], sensitivities: Leaves) -> Leaves:
         """Return the sensitivities of `outputs`."""
-        others = [*self._directions.wrt, *(x for x in call.computed() if not self._is_chosen(x))]
-        with torch.enable_grad():
-            tangents = [x.unbind() for x in self._directions.of(others)]
-        if self.is_checked:  # the products follow from the calls so far, and from those tangents
-            return [x[..., None].expand(*x.shape, len(self._directions)) for x in outputs]
+        others = self._others(call)
+        tangents = [x.unbind() for x in self._directions.of(others)]
         inputs, tangents = [*call.y, *others], [*(x.unbind(-1) for x in sensitivities), *tangents]
         with _differentiating(others):
             self._require_transpose(call, outputs, inputs)
@@ -68,8 +71,9 @@ class SensitivityField(HoldsItself):
             found = [product(direction) for direction in zip(*tangents, strict=True)]
         return [torch.stack(parts, dim=-1) for parts in zip(*found, strict=True)]
 
-    def _is_chosen(self, tensor: Tensor) -> bool:
-        return any(tensor is x for x in self._directions.wrt)
+    def _others(self, call: "_Call") -> Leaves:
+        """Return the tensors beside the state through which a call may depend on the directions."""
+        return list({id(x): x for x in (*self._directions.wrt, *call.computed())}.values())
 
     def _require_transpose(self, call: "_Call", outputs: Sequence[Tensor], inputs: Leaves) -> None:
         with private.function_modes_suspended(), private.dispatch_modes_suspended():
@@ -86,8 +90,6 @@ class SensitivityField(HoldsItself):
         with torch.enable_grad():
             margins = found.readings[:, : found.readings.shape[1] // 2]
         (changes,) = self._pushed(call, [margins], sensitivities)
-        if self.is_checked:
-            return changes
         with _differentiating([]):
             (rates,) = linearized([margins], [t, *call.y])([torch.ones_like(t), *(x.detach() for x in found.slopes)])
         shifts = -changes / rates[:, :, None]

@@ -6,6 +6,7 @@ map's derivative the term for its time.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -49,14 +50,15 @@ class Hybrid(NamedTuple):
         found = {"update": self.jumps and self.jumps.update}
         return found | ({"event": self.event.function, "reset": self.event.reset} if self.event else {})
 
-    def tried(self, t: Tensor, y: Any, args: tuple[Any, ...]) -> list[Tensor]:
-        """Return all tensors that the user's maps make of this time and state."""
-        results = [self.event.reset(t, map_tensors(Tensor.clone, y), *args)] if self.event and self.event.reset else []
+    def parts(self, t: Tensor, y: Any, args: tuple[Any, ...]) -> list[Tensor]:
+        """Return its own tensors, and all that the user's functions make of this time and state."""
+        found: list[Any] = self.jumps.tensors() if self.jumps else []
+        calls = [self.event.function, self.event.reset] if self.event else []
         if self.jumps and self.jumps.update:
-            results.append(
-                self.jumps.update(t.new_zeros((), dtype=torch.int64), t, map_tensors(Tensor.clone, y), *args)
-            )
-        return [x for x in tree_flatten(results)[0] if isinstance(x, Tensor)]
+            calls.append(partial(self.jumps.update, t.new_zeros((), dtype=torch.int64)))
+        found += [interruptible(call, t, map_tensors(Tensor.clone, y), *args) for call in calls if call]
+        found += [self.event.given_directions] if self.event else []
+        return [x for x in tree_flatten(found)[0] if isinstance(x, Tensor)]
 
     @property
     def shifts_maps(self) -> bool:
