@@ -161,7 +161,7 @@ class FusedPlan(_TracedPlan):
             )
         expected = self._compiled.field.expected_steps * (3 if problem.own_storage else 1) + 1 / problem.step_share
         steps = max(_FEWEST_RECORDS, 8 * math.ceil(1.25 * expected / 8))
-        if stepping.is_fixed:
+        if stepping.is_fixed and not stepping.scheme.slots:
             steps = math.ceil(min(timeline.longest_span / stepping.longest_step, stepping.max_steps))
             steps += len(timeline.segments)
         return steps if tape.fitting_rows(steps) >= rows else 0
