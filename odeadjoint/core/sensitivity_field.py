@@ -76,7 +76,7 @@ class SensitivityField(HoldsItself):
         return list({id(x): x for x in (*self._directions.wrt, *call.computed())}.values())
 
     def _require_transpose(self, call: "_Call", outputs: Sequence[Tensor], inputs: Leaves) -> None:
-        with private.function_modes_suspended(), private.dispatch_modes_suspended():
+        with private.modes_set_aside():
             nodes = walk_graph(outputs, call.nodes, set())[0]
             names = sorted({x.name().removesuffix("Backward") for x in nodes if private.is_custom_node(x)})
             if names and not has_transpose(outputs, inputs):

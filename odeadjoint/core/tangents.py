@@ -66,7 +66,7 @@ class Directions:
         """Return the tangents of tensors computed before the solve, each with the directions as its dimension 0."""
         if new := list({id(x): x for x in tensors if id(x) not in self._known}.values()):
             # To a trace they are data, so it holds however those tensors were computed.
-            with private.function_modes_suspended(), private.dispatch_modes_suspended(), isolated(self.wrt), torch.enable_grad():
+            with private.modes_set_aside(), isolated(self.wrt), torch.enable_grad():
                 product, basis = linearized(new, self.wrt), [self._known[id(x)][1] for x in self.wrt]
                 found = [product(direction) for direction in zip(*basis, strict=True)]
                 stacks = [torch.stack(parts).detach() for parts in zip(*found, strict=True)]

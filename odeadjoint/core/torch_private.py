@@ -4,7 +4,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -289,6 +289,15 @@ def function_modes_suspended() -> AbstractContextManager[Any]:
 
 def dispatch_modes_suspended() -> AbstractContextManager[Any]:
     return torch._C._DisableTorchDispatch()
+
+
+@contextmanager
+def modes_set_aside() -> Iterator[None]:
+    """No mode sees this block. Unlike `dispatch_modes_suspended`, it leaves kernels written in Python working."""
+    with ExitStack() as stack, function_modes_suspended():
+        for _ in range(torch._C._len_torch_dispatch_stack()):
+            stack.enter_context(torch.utils._python_dispatch._pop_mode_temporarily())
+        yield
 
 
 @contextmanager

@@ -209,11 +209,10 @@ class Outputs:
     def _locate(self, report: StepReport, block: slice) -> tuple[Array, Array]:
         """The outputs of the block that lie in these steps: their places, flattened over (time, row), and steps."""
         times = self._marks.rounded[block]
-        times = np.nextafter(times, times.dtype.type(np.inf)) if self.is_right_continuous else times
-        time, row = np.nonzero(
-            self._marks.between[block] & (times > report.start_high[0]) & (times <= report.end_high[-1])
-        )
-        step = _first_reaching(report.end_high, row, times[time, row])
+        reaches = np.greater if self.is_right_continuous else np.greater_equal
+        is_inside = ~reaches(report.start_high[0], times) & reaches(report.end_high[-1], times)
+        time, row = np.nonzero(self._marks.between[block] & is_inside)
+        step = _first_reaching(report.end_high, row, times[time, row], reaches)
         # A failed row's clock is moved on from segment to segment, past times that no step of it covers.
         covered = report.size[step, row] > 0
         return ((block.start + time) * times.shape[1] + row)[covered], step[covered].astype(np.int32)
@@ -259,13 +258,13 @@ class DeviceOutputs(Outputs):
         return first, last
 
 
-def _first_reaching(ends: Array, row: Array, times: Array) -> Array:
-    """For each time, the first step that ends at or after it in its `row`."""
+def _first_reaching(ends: Array, row: Array, times: Array, reaches: np.ufunc) -> Array:
+    """For each time, the first step in its `row` whose end `reaches` it."""
     if ends.shape[1] == 1:
-        return ends[:, 0].searchsorted(times)
+        return ends[:, 0].searchsorted(times, side="right" if reaches is np.greater else "left")
     low, high = np.zeros_like(row), np.full_like(row, len(ends) - 1)
     for _ in range((len(ends) - 1).bit_length()):
         middle = (low + high) // 2
-        reached = ends[middle, row] >= times
+        reached = reaches(ends[middle, row], times)
         low, high = np.where(reached, low, middle + 1), np.where(reached, middle, high)
     return low

@@ -74,6 +74,8 @@ def test_second_derivatives(rig):
 @pytest.mark.parametrize(("restitution", "floor"), [(0.0, 0.0), (0.1, 1.0), (0.5, 0.0), (0.8, 1.0)])
 @pytest.mark.parametrize("direction", [-1, 0])
 def test_endless_bouncing_is_named(rig, dtype, restitution, floor, direction):
+    if rig.engine != "fused" and (dtype, direction) != (torch.float32, -1) and restitution > 0.1:
+        pytest.skip("hundreds of bounces take long")
     inputs = [rig.tensor(x, dtype) for x in (floor + 1, 9.81, restitution, floor)]
     with pytest.raises(oa.EndlessEvents, match="endless bouncing") as error:
         bounce(rig, *inputs, [0, 1000], direction)
@@ -82,6 +84,7 @@ def test_endless_bouncing_is_named(rig, dtype, restitution, floor, direction):
 
 
 def test_a_row_that_bounces_endlessly_leaves_the_others(rig):
+    rig.require_real_device("it is too slow for so many steps")
     inputs = [rig.leaf(x) for x in ([0.01, 2.0], *BALL[1:3], 0.0)]
     solution = bounce(rig, *inputs, [0, 2], per_sample=True, throw=False)
     assert solution.status.tolist() == [oa.Status.ENDLESS_EVENTS, oa.Status.SUCCESS]

@@ -19,7 +19,7 @@ from odeadjoint.sensitivity import memory
 ROOT = Path(__file__).parents[2]
 aten = torch.ops.aten
 
-FEWEST_BY_FOLDER = {"api": 20, "compat": 5, "core": 40, "plans": 2, "sensitivity": 30, "solvers": 20}
+FEWEST_BY_FOLDER = {"api": 20, "compat": 5, "core": 40, "hybrid": 30, "plans": 2, "sensitivity": 30, "solvers": 20}
 
 
 @pytest.mark.parametrize(
