@@ -14,6 +14,7 @@ from odeadjoint.core.torch_private import (
     base_of,
     dispatch_modes_suspended,
     function_modes_suspended,
+    is_exporting,
     transforms_suspended,
     unwrapped,
     version,
@@ -45,6 +46,11 @@ class Signal:
     def __init__(self, times: Any, values: Any, kind: str = "linear") -> None:
         if kind not in interpolation.DEGREES:
             raise unknown_name("kind", str(kind), interpolation.DEGREES)
+        if is_exporting():
+            raise NotImplementedError(
+                "a Signal checks the values of its samples, so it cannot be made while torch.export runs the model. "
+                "Make it beforehand, or interpolate with tensor operations."
+            )
         self._kind, self._degree = kind, interpolation.DEGREES[kind]
         self._values = _as_values(values, times)
         self._times = times if isinstance(times, Tensor) else _as_array(times, "times")

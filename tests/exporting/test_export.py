@@ -106,6 +106,17 @@ def test_the_default_atol_follows_a_small_state(throwing):
     assert_near(throwing(y0, t)[:, 1:] / y0[1:], logistic(y0, t)[:, 1:] / y0[1:].numpy(), 3e-5)
 
 
+@DEVICES
+def test_the_default_atol_follows_a_state_that_starts_at_rest(device):
+    def run(self, push):
+        return oa.solve(lambda t, y: push * torch.sin(5 * t) - y / 2, 0 * push, [0, 4], **QUICK).ys[-1]
+
+    pushes = torch.tensor([1, 1e-6, 1e-12], device=device)
+    program = exported(Logistic(run).to(device), pushes[:1]).module()
+    for push in pushes[:, None]:
+        assert_near(program(push) / push, [(math.sin(20) / 2 - 5 * math.cos(20) + 5 * math.exp(-2)) / 25.25])
+
+
 def test_a_gradient_is_nan_rather_than_incomplete(throwing):
     y0 = states(4).requires_grad_()
     loss = (y0 + throwing(y0, torch.tensor([0, 1, 2.0]))).sum()
@@ -251,6 +262,7 @@ REFUSED = {
     "locate events": lambda self, y0: oa.odeint(lambda t, y: -y, y0, [0, 1], event_fn=lambda t, y: y[0, 0]),
     "dense": solving(dense=True),
     "dense solution": lambda self, y0: oa.odeint_dense(lambda t, y: -y, y0, 0.0, 1.0)(0.5),
+    "Signal checks": lambda self, y0: oa.Signal([0, 1], y0.T)(0.5),
     "implicit": solving(method="kvaerno5"),
     "reads the values": solving(lambda self, t, y: -y if t > 0.5 else y),
     "NumPy": solving(lambda self, t, y: torch.from_numpy(-y.numpy())),

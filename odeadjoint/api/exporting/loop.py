@@ -29,6 +29,21 @@ class Progress(NamedTuple):
     evaluations: Tensor
 
 
+class Outcome(NamedTuple):
+    """What a solve gives."""
+
+    values: Tensor  # (times, rows, width)
+    status: Tensor  # (rows, 1), as are the next two
+    steps: Tensor
+    attempts: Tensor
+    evaluations: Tensor
+
+    @classmethod
+    def blank(cls, y0: Tensor, times: Times) -> "Outcome":
+        counts = y0.new_zeros(y0.shape[0], 1, dtype=torch.int64)
+        return cls(y0.expand(times.outputs.shape[0], -1, -1), counts, counts, counts, counts.new_zeros(()))
+
+
 @dataclass(frozen=True)
 class ExportedLoop:
     field: Any
@@ -37,17 +52,17 @@ class ExportedLoop:
     tolerances: Tolerances
     known: Sequence[Tensor]  # the tensors whose dynamic sizes a step may use
 
-    def run(self, y0: Tensor) -> tuple[Tensor, State, Tensor]:
-        """Solve from `y0`. Returns the outputs, the final state and the number of evaluations."""
-        times, segments = self.times.outputs[:, 0], self.times.segments
+    def run(self, y0: Tensor) -> Outcome:
+        times, segments, calls = self.times.outputs[:, 0], self.times.segments, self.field.calls
         inputs = self._inputs(segments[0])
         state = InitSegment(self.stepping.scheme, _SYSTEM)(self.field, inputs, y0, None, None)[0]
         has_interior = not isinstance(times.shape[0], int) or times.shape[0] > 2
-        counts = (y0.new_full((), x, dtype=torch.int64) for x in (self.stepping.max_steps, self.field.calls))
+        counts = (y0.new_full((), x, dtype=torch.int64) for x in (self.stepping.max_steps, self.field.calls - calls))
         progress = Progress(state, y0.expand(times.shape[0], -1, -1) if has_interior else None, *counts)
         progress = self._through_segment(inputs, progress) if segments.shape[0] == 1 else self._through_all(progress)
-        values = y0 if progress.values is None else progress.values
-        return torch.where(times >= times[-1], progress.state.y, values), progress.state, progress.evaluations
+        state, values = progress.state, y0 if progress.values is None else progress.values
+        status, steps, attempts = (x.long() for x in (state.status, state.steps, state.attempts))
+        return Outcome(torch.where(times >= times[-1], state.y, values), status, steps, attempts, progress.evaluations)
 
     def _inputs(self, segment: Tensor) -> SegmentInputs:
         bounds, times = SegmentBounds(*segment.unbind()), self.times.step_times

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from odeadjoint.api.exporting import refusals
 from odeadjoint.api.exporting.field import ExportedField
-from odeadjoint.api.exporting.loop import ExportedLoop
+from odeadjoint.api.exporting.loop import ExportedLoop, Outcome
+from odeadjoint.api.exporting.passes import solve_in_scale
 from odeadjoint.api.exporting.shapes import layouts
 from odeadjoint.api.exporting.times import exported_times
-from odeadjoint.api.exporting.tolerances import exported_tolerances
+from odeadjoint.api.exporting.tolerances import ExportedTolerances
 from odeadjoint.api.missing_times import with_missing_times
 from odeadjoint.api.request import Request
 from odeadjoint.api.solution import Solution, Stats
@@ -19,7 +20,6 @@ from odeadjoint.core.discovery import tensors_in
 from odeadjoint.core.errors import Status, warn_accuracy
 from odeadjoint.core.flat_function import autocast_off
 from odeadjoint.core.torch_private import assert_at_run_time
-from odeadjoint.solvers.segment import SegmentBounds
 
 _FAILURES = {
     Status.INVALID_TIMES: "t must be finite and sorted",
@@ -43,18 +43,20 @@ def _record(request: Request) -> Solution:
     field = ExportedField(request, layout, y0)
     with autocast_off(layout.device):
         times = exported_times(request, layout, y0)
-        tolerances = exported_tolerances(
-            request, field, static, y0, SegmentBounds(*times.segments[0].unbind()), times.spans
-        )
         known = [*leaves, times.segments, times.outputs, *tensors_in([times.step_times]), *field.used]
-        values, state, evaluations = ExportedLoop(field, request.forward, times, tolerances, known).run(y0)
-        status = state.status.where(times.is_valid, int(Status.INVALID_TIMES))
+        values, status, steps, attempts, evaluations = solve_in_scale(
+            lambda tolerances: ExportedLoop(field, request.forward, times, tolerances, known).run(y0),
+            Outcome.blank(y0, times),
+            ExportedTolerances(request, field, static, y0, times),
+            known,
+        )
+        status = status.where(times.is_valid, int(Status.INVALID_TIMES))
         for failure, message in _FAILURES.items() if request.throw else ():
             assert_at_run_time((status != int(failure)).all(), f"an exported ODE solve failed: {message}.")
         sources = [*leaves, *field.used, *tensors_in([request.t, request.stops])]
         ys = torch.where(status == 0, values, torch.nan) + _zero_with_nan_gradient(sources, y0)
     shape = (layout.rows,) if layout.per_sample else ()
-    status, steps, attempts = (x.reshape(shape).long() for x in (status, state.steps, state.attempts))
+    status, steps, attempts = (x.reshape(shape) for x in (status, steps, attempts))
     stats = Stats(steps, attempts - steps, evaluations, 0, "exported", "torch.export records the steps")  # type: ignore[arg-type]
     return Solution(times.given, layout.unflatten(ys), status == 0, status, stats, None, ())
 
