@@ -16,6 +16,7 @@ from odeadjoint.api.solution import Solution
 from odeadjoint.api.solve import check_option_names, make_request
 from odeadjoint.core.api_boundary import api_boundary
 from odeadjoint.core.discovery import tensors_in
+from odeadjoint.core.errors import NotFinite
 from odeadjoint.core.flat_function import FlatFunction
 from odeadjoint.core.host import read_numbers, requires_grad
 from odeadjoint.core.layout import Layout
@@ -48,14 +49,22 @@ def jacobian(f: Callable[..., Any], y0: Any, t: Any, *, wrt: Sequence[Tensor], *
     check_option_names(options)
     if transform_is_active() or is_exporting():
         raise NotImplementedError("jacobian does not work under torch.func, forward mode or torch.export")
+    if not torch.is_grad_enabled():
+        raise RuntimeError(
+            "jacobian follows autograd's history from wrt, so call it outside no_grad and inference_mode"
+        )
     request, wrt = replace(make_request(f, y0, t, **options), has_sensitivities=True), _checked(wrt)
-    with torch.enable_grad():
-        filled = filled_times(t)[0] if request.per_sample and request.jumps else t
-        inputs = AutogradInputs(request.called_with(y0, filled, request.args))
-        directions = Directions(wrt, inputs.y0)
-        augmented = _augmented(request, inputs, directions)
-    with torch.no_grad():
-        solution = execute(augmented)
+    filled = filled_times(t)[0] if request.per_sample and request.jumps else t
+    inputs = AutogradInputs(request.called_with(y0, filled, request.args))
+    augmented = _augmented(request, inputs, directions := Directions(wrt, inputs.y0))
+    try:
+        with torch.no_grad():
+            solution = execute(augmented)
+    except NotFinite as error:
+        raise NotFinite(
+            f"{error} In this message, entry [0] is the state and [1] its sensitivities. Those are not finite where "
+            "the derivative of f is not, as that of a root is at zero."
+        ) from None
     parts = zip(*map(directions.split, inputs.layout.split(solution.ys[1], "ys")), strict=True)
     return Jacobian(_of_the_state(solution), tuple(map(inputs.layout.assemble, parts)))
 

@@ -19,6 +19,7 @@ from odeadjoint.core.flat_function import Adapter
 from odeadjoint.core.host import requires_grad
 from odeadjoint.core.jumps import Jumps
 from odeadjoint.core.layout import Layout
+from odeadjoint.core.signal import Signal
 from odeadjoint.core.switches.holding import MovingStops, moving_stops
 from odeadjoint.core.switches.hybrid import Hybrid
 from odeadjoint.core.switches.watch import SwitchOptions
@@ -126,6 +127,8 @@ class Request:
             return Hybrid(inputs.jumps, event, self.has_sensitivities)
         is_eager = self.engine == "eager" or self.fallback_reason or adjoint.uses_autograd
         needs_host = self.is_drop_in or stepping.is_fixed or stepping.scheme.stepper.is_stiff or adjoint.is_continuous
+        if event and not self.is_drop_in and _sees_a_signal(event.function, self.args):  # whose knots may hide a zero
+            return Hybrid(event=event)
         return Hybrid(event=event) if event and not (self.searches_event or is_eager or needs_host) else None
 
     def switch_options(self, layout: Layout, hybrid: Hybrid | None = None) -> SwitchOptions:
@@ -137,6 +140,10 @@ class Request:
         holds_knots = self.switches and not has_grid
         finds = self.switches and (torch.is_grad_enabled() or holds_knots or not refusal)
         return SwitchOptions(finds, refusal, stops, self.outer_hybrid or hybrid, holds_knots)
+
+
+def _sees_a_signal(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:
+    return any(type(x) is Signal for x in (*args, *ClosureSnapshot(function, args).values()))
 
 
 def with_suitable_adjoint(request: Request) -> Request:

@@ -18,6 +18,7 @@ from odeadjoint.core.errors import Status, warn_accuracy
 from odeadjoint.core.flat_function import autocast_off
 from odeadjoint.core.frame import Frame
 from odeadjoint.core.host import Array, read_grid, read_numbers, requires_grad, select, upload
+from odeadjoint.core.switches.roles import Role
 from odeadjoint.core.timeline import read_times
 from odeadjoint.core.torch_private import transform_is_active, transforms_suspended, version
 from odeadjoint.sensitivity import time_gradients
@@ -64,6 +65,8 @@ class Results:
         if self._ends or self._stop:
             counts = self._ends.counts if self._ends else self._stop.crossing.fired.any(axis=1)  # type: ignore[union-attr]
             events["event_count"] = self._per_row(counts.astype(int))
+        if self._ends and (requires_grad(ys) or Role.SENSITIVITY in problem.forward.scheme.roles):
+            self._ends.warn_of_doubts()
         field.advance_counters()
         self._stats.f_evals = field.usage.slopes + field.usage.linearizations
         return Solution(

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from odeadjoint.core.call_site import site_of
 from odeadjoint.core.counters import EvaluationCounters
@@ -228,10 +227,7 @@ class FlatFunction:
             free = Holding(switches, switches.roles.put(levels.own, Role.SWITCH, torch.nan), layout)
             return self._held_slopes(free, t, layout.assemble(leaves))
 
-        leaves, own = call.mapped(levels.shared, slopes, slope_after, self.checked)
-        return found._replace(
-            mapped=[*leaves, functional.pad(own, (0, levels.own.shape[1] - own.shape[1]), value=torch.nan)]
-        )
+        return found._replace(mapped=call.mapped(levels, slopes, slope_after, self.checked))
 
     def _held_slopes(self, holding: Holding, t: Tensor, y: Any) -> list[Tensor]:
         return self.checked(

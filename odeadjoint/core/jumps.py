@@ -71,7 +71,7 @@ def jump_table(jumps: Jumps, t: Any, layout: Layout) -> JumpTable | None:
     like, amounts = torch.empty(0, dtype=layout.dtype, device=layout.device), list[Tensor | None]()
     if jumps.add is not None:
         pairs = zip(layout.split(jumps.add, "add"), layout.leaves, strict=True)
-        amounts = [None if x is None else _amounts(x, leaf, len(times), like) for x, leaf in pairs]
+        amounts = [None if x is None else _amounts(x, leaf, times.shape, like) for x, leaf in pairs]
     if not times.size:
         return None
     read_times(grid, "t", layout)
@@ -82,13 +82,18 @@ def jump_table(jumps: Jumps, t: Any, layout: Layout) -> JumpTable | None:
     return JumpTable(first, following, tracked, amounts, jumps.update)
 
 
-def _amounts(given: Any, leaf: Leaf, count: int, like: Tensor) -> Tensor:
+def _amounts(given: Any, leaf: Leaf, shape: tuple[int, ...], like: Tensor) -> Tensor:
     if isinstance(given, Tensor) and given.device != like.device:
         raise ValueError(f"add{leaf.path} is on {given.device}, but y0{leaf.path} is on {like.device}")
     if isinstance(given, Tensor) and given.is_complex() and not leaf.dtype.is_complex:
         raise TypeError(f"add{leaf.path} is complex, but y0{leaf.path} is {leaf.dtype}")
     x = (given if isinstance(given, Tensor) else _as_tensor(given, like)).to(leaf.dtype)
-    sizes = zip(x.shape[:0:-1], leaf.shape[::-1], strict=False)
+    if x.shape == shape and len(shape) == 2 and shape[1] > 1 and len(leaf.shape) > 1:
+        raise ValueError(
+            f"add{leaf.path} has shape {shape}, as the times do, but would broadcast along the last dimension of "
+            f"y0{leaf.path}, of shape {tuple(leaf.shape)}. Give it a dimension for each of those."
+        )
+    count, sizes = shape[0], zip(x.shape[:0:-1], leaf.shape[::-1], strict=False)
     if x.shape[:1] != (count,) or x.ndim - 1 > len(leaf.shape) or any(a not in (1, b) for a, b in sizes):
         raise ValueError(
             f"add{leaf.path} has shape {tuple(x.shape)}, but must have one entry for each of the {count} jumps, "

@@ -116,7 +116,7 @@ class SensitivityField(HoldsItself):
             sensitivities = [
                 self._with_term(x, a - b, counts, shift) for x, a, b in zip(sensitivities, before, after, strict=True)
             ]
-            before = after
+            before = [select(self._layout.by_row(counts, a), b, a) for a, b in zip(before, after, strict=True)]
         return sensitivities
 
     def _with_term(self, sensitivities: Tensor, jump: Tensor, counts: Tensor, shifts: Tensor) -> Tensor:

@@ -57,7 +57,9 @@ class Directions:
         entries = [x.detach().flatten().to(like) for x in wrt]
         self.lengths = (torch.cat(entries) if len(entries) > 1 else entries[0]).abs().nan_to_num(0, 1).clamp(min=1)
         parts = torch.diag(self.lengths).split_with_sizes(self._sizes, dim=1)
-        self._known = {id(x): (x, v.reshape(-1, *x.shape).to(x)) for x, v in zip(wrt, parts, strict=True)}
+        self._basis = [v.reshape(-1, *x.shape).to(x) for x, v in zip(wrt, parts, strict=True)]
+        # One that is computed from another also moves with that, as autograd has it.
+        self._known = {id(x): (x, v) for x, v in zip(wrt, self._basis, strict=True) if x.is_leaf}
 
     def __len__(self) -> int:
         return sum(self._sizes)
@@ -66,9 +68,9 @@ class Directions:
         """Return the tangents of tensors computed before the solve, each with the directions as its dimension 0."""
         if new := list({id(x): x for x in tensors if id(x) not in self._known}.values()):
             # To a trace they are data, so it holds however those tensors were computed.
-            with private.modes_set_aside(), isolated(self.wrt), torch.enable_grad():
-                product, basis = linearized(new, self.wrt), [self._known[id(x)][1] for x in self.wrt]
-                found = [product(direction) for direction in zip(*basis, strict=True)]
+            with private.modes_set_aside(), isolated([x for x in self.wrt if x.is_leaf]), torch.enable_grad():
+                product = linearized(new, self.wrt)
+                found = [product(direction) for direction in zip(*self._basis, strict=True)]
                 stacks = [torch.stack(parts).detach() for parts in zip(*found, strict=True)]
             self._known.update({id(x): (x, stack) for x, stack in zip(new, stacks, strict=True)})
         return [self._known[id(x)][1] for x in tensors]

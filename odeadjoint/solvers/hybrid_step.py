@@ -41,7 +41,7 @@ class TryHybridStep(TrySwitchedStep):
     def _given(self, inputs: SegmentInputs, levels: Tensor) -> Tensor:
         roles, bounds = self.scheme.roles, inputs.bounds
         firsts = {Role.DIRECTION: bounds.direction, Role.EVENT_TIME: bounds.start}
-        for role in (Role.DIRECTION, Role.SENSITIVITY, Role.DELAY, Role.REACH, Role.EVENT_COUNT, Role.EVENT_TIME):
+        for role in (*firsts, Role.SENSITIVITY, Role.DELAY, Role.REACH, Role.EVENT_COUNT, Role.DOUBTS):
             levels = roles.put(levels, role, firsts.get(role, 0.0), levels != levels) if role in roles else levels
         return levels
 
@@ -55,7 +55,7 @@ class TryHybridStep(TrySwitchedStep):
         return switching._replace(depths=roles.put(switching.depths, Role.EVENT, deeper, is_on_it))
 
     def _margins(self, switching: Switching, readings: Tensor) -> Tensor:
-        """An event's surface lies deeper by twice its last overshoot, until the state has got clear of it."""
+        """An event's surface lies deeper while a state that started just beyond it has not got clear of it."""
         roles, margins = self.scheme.roles, super()._margins(switching, readings)
         is_event = roles.mask(Role.EVENT, switching.levels)
         if Role.EVENT in roles:
@@ -140,13 +140,15 @@ class TryHybridStep(TrySwitchedStep):
         blurs = located.overshoot + (new.delays * found.noise).abs()  # to which an event's time is known
         is_at_once = any_of(counts & (stays | (~is_first & (now - last <= SOON * blurs))))
         bounces = select(fires, (old.bounces + 1) * is_at_once, old.bounces)
-        due, pending = new.due.masked_fill(fires, Action.EVENT), new.pending.masked_fill(is_event, 0.0)
+        # A switch on the event's surface stays held, so that the map has the slope that led there.
+        due, pending = new.due.masked_fill(fires, Action.EVENT), new.pending.masked_fill(is_event | fires, 0.0)
+        depths = new.depths.masked_fill(crossed, 0.0)  # an event has one only if a map leaves it on its surface
         # The overshoot follows the step size, which exact steps would let grow far beyond the time to the event.
         share = (least_of(found.forecast.fraction) * STEPS_TO_EVENT).clamp(min=1 / CLEARANCE)
         size = torch.minimum(before.proposal.size, share * located.size).maximum(CLEARANCE * located.overshoot)
         size = select(located.was_too_long, torch.minimum(size, after.proposal.size), after.proposal.size)
         return after._replace(
-            switching=new._replace(levels=levels, due=due, pending=pending, bounces=bounces),
+            switching=new._replace(levels=levels, due=due, pending=pending, depths=depths, bounces=bounces),
             status=after.status.masked_fill(fires & (bounces >= MOST_RETURNS - 1), int(Status.ENDLESS_EVENTS)),
             proposal=after.proposal._replace(size=size) if self.scheme.control else after.proposal,
         )

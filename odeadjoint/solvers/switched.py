@@ -278,6 +278,8 @@ def _observe(
     ahead = select(has_moved, (fraction.masked_fill(found.crossed, FAR) - 1).clamp(min=0.0), fraction)
     ahead, has_crossed = least_of(ahead), any_of(crossed)
     limit = select(ahead < FARTHEST, torch.addcmul(overshoot / 2, ahead, size), FAR)
+    shorter = size * (1 - 2 * torch.finfo(size.dtype).eps)  # or rounding could repeat a late step for ever
+    limit = select(~has_moved & (ahead < 1), torch.minimum(limit, shorter), limit)
     # Where rounding hides a margin's progress, even the shortest steps do not cross. They may then overshoot more.
     has_stalled = has_moved & (size < overshoot)
     slack = select(has_stalled, before.slack * (1 + before.slack).clamp(max=SLACK_GROWTH), before.slack)

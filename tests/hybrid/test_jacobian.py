@@ -120,6 +120,30 @@ def test_the_values_of_a_signal(rig):
     check(rig, ([1.0, -2.0, 4.0],), problem, lambda x: (x[0] / 2 + 1.5 * x[1] + x[2]) * times([0, 1]).flatten())
 
 
+def test_the_steps_of_a_staircase_move_with_its_lag_and_its_knots(rig):
+    def problem(lag, knots):
+        u = oa.Signal(knots, rig.tensor([0.0, 1.0, 3.0]), "previous")
+        return lambda t, y: u(t - lag) + torch.floor(t - lag), rig.tensor(0.0), [0.5, 4], {}
+
+    def exact(lag, knots):
+        return (4 - lag - knots[1] + 2 * (4 - lag - knots[2]) + 6 - 3 * lag) * times([0, 1]).flatten()
+
+    check(rig, (0.2, [0.0, 1.5, 2.25]), problem, exact)
+
+
+def test_a_tensor_of_wrt_that_was_computed_from_another_moves_with_it():
+    log = torch.tensor(0.0, requires_grad=True)
+    k = log.exp()
+    by_log, by_k = oa.jacobian(lambda t, y: -k * y, torch.tensor(1.0), [0, 1], wrt=[log, k]).jacobians
+    assert_near(torch.stack([by_log[-1], by_k[-1]]), [-math.exp(-1)] * 2)
+
+
+def test_a_call_that_has_no_history_to_follow_is_refused():
+    p = torch.tensor([1.0, 0.5], requires_grad=True)
+    with torch.no_grad(), pytest.raises(RuntimeError, match="outside no_grad"):
+        oa.jacobian(lambda t, y: -p[1] * y, p[0].exp(), [0, 1], wrt=[p])
+
+
 def test_a_nested_state_ragged_times_and_an_unused_tensor(rig):
     k, unused, t = rig.leaf(0.5), rig.leaf([1.0, 2.0]), rig.tensor([[0.0, 0.0], [1.0, 2.0], [3.0, math.nan]])
     y0, options = {"a": rig.tensor([1.0, 2.0])}, {"per_sample": True, "engine": rig.engine}

@@ -218,3 +218,9 @@ def test_a_prepared_plan_reads_the_times_and_amounts_at_each_call(compiled):
 def test_bad_jumps_are_named(rig, jumps, error, message):
     with pytest.raises(error, match=message):
         rig.solve(lambda t, y: -y, rig.tensor([1.0, 2.0]), [0, 2], jumps=jumps())
+
+
+def test_amounts_for_each_row_do_not_broadcast_along_a_square_state():
+    jumps = oa.Jumps([[0.5, 1.0]], add=[[1.0, 2.0]])
+    with pytest.raises(ValueError, match="as the times do"):
+        oa.solve(lambda t, y: -y, torch.ones(2, 2), [0, 2], jumps=jumps, per_sample=True)

@@ -69,16 +69,22 @@ class Holding(TorchFunctionMode):
         self._parts: list[tuple[slice, Tensor, Tensor]] = []
         self._context, self._is_suspended = _context(), False
         self._direction: Tensor | None = None
-        self.time: Tensor | None = None  # that `f` was given
+        self.time: Tensor | None = None  # that the present function was given
 
     def call(self, f: Callable[[Tensor], Any], t: Tensor, stops: MovingStops | None) -> Any:
         """Return `f(t)`. Afterwards `readings` and `unknown` tell what it met."""
-        self.time = t = self._beside(stops, t) if stops else t
-        outer, _thread.holding = active_holding(), self
+        t = self._beside(stops, t) if stops else t
+        # Compiled code would hide its functions from this mode.
+        stance = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+        with self.holding_signals(t), stance, self:
+            return f(t)
+
+    @contextmanager
+    def holding_signals(self, t: Tensor) -> Iterator[None]:
+        """The context of a function that is given the time `t`."""
+        outer, _thread.holding, self.time = active_holding(), self, t
         try:
-            # Compiled code would hide its functions from this mode.
-            with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext(), self:
-                return f(t)
+            yield
         finally:
             _thread.holding = outer
 
@@ -168,12 +174,12 @@ class Holding(TorchFunctionMode):
         return None if slots is None or slots.stop > self._levels.shape[1] else (slots, axis)
 
     def _level(self, place: tuple[slice, int], natural: Tensor, operand: Tensor) -> Tensor:
-        """A staircase is held while both of its slots are."""
+        """A staircase is held while either of its slots is."""
         (slots, axis), levels = place, self._levels
         width = operand.numel() // len(levels)
         held = levels[:, slots.start : slots.start + width]
         if slots.stop > slots.start + width:
-            held = (held + levels[:, slots.start + width : slots.stop]) / 2
+            held = select(held == held, held, levels[:, slots.start + width : slots.stop])
         held = held.reshape(operand.movedim(axis, 0).shape).movedim(0, axis) if axis else held.reshape(operand.shape)
         held = held.to(operand.device)
         return select(held == held, held, natural.to(held.dtype))

@@ -5,7 +5,7 @@ The map makes both moves itself. Its shift is zero in value, or only takes back 
 map's derivative the term for its time.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,18 +17,17 @@ from odeadjoint.core.host import select
 from odeadjoint.core.interrupts import interruptible
 from odeadjoint.core.jumps import JumpTable
 from odeadjoint.core.layout import Layout
-from odeadjoint.core.switches.holding import Holding
-from odeadjoint.core.switches.roles import TIE, Action, Arming, Role, Roles
+from odeadjoint.core.switches.event_slots import EventSlots, any_entry, of_first
+from odeadjoint.core.switches.holding import Holding, Levels
+from odeadjoint.core.switches.roles import TIE, Action, Role, Roles
 from odeadjoint.core.torch_private import tree_flatten
 from odeadjoint.core.trees import map_tensors
 
 Leaves = list[Tensor]
 Slope = Callable[[Leaves], Leaves]  # of a state after the map
 Check = Callable[[Any, str], Leaves]  # gives the leaves of what the named function has returned
-_LARGEST = 1e30  # stands for an infinite value of the event function
-_NEARBY = 1e-3  # of the change over `Role.REACH`, within which a reset has left the state on the event's surface
-_UNDONE = 8.0  # times within `Role.REACH`, an overshoot is taken back
-_MOST_OF = 0.99  # the way back to the zero, which leaves room for the error of a delay
+_CONTINUOUS = 8.0  # times within `Role.REACH`, an overshoot shows that the event function has not jumped to its zero
+_MOST_OF = 0.97  # the way back to the zero, which leaves room for rounding and for the error of a delay
 
 
 class Hybrid(NamedTuple):
@@ -41,7 +40,7 @@ class Hybrid(NamedTuple):
     def roles(self, entries: int) -> list[Role]:
         """Return the roles of its slots, for an event function with so many entries in a row."""
         of_jumps = [Role.NEXT_JUMP, Role.JUMP_TIME] if self.jumps else []
-        of_reset = [Role.REACH] if self.event and self.event.reset else []
+        of_reset = [Role.REACH, Role.DOUBTS] if self.event and self.event.reset else []
         of_event = [*of_reset, Role.EVENT_COUNT, Role.EVENT_TIME, *[Role.EVENT] * entries] if self.event else []
         return [Role.ACTION, Role.DELAY, *[Role.SENSITIVITY] * self.has_sensitivities, *of_jumps, *of_event]
 
@@ -68,48 +67,51 @@ class Hybrid(NamedTuple):
 
 
 class HybridCall:
-    """The jumps and the event in one call of the field. It takes the first slots of `holding`."""
+    """The jumps and the event in one call of the field. They take one block of the slots of `holding`."""
 
     def __init__(
         self, hybrid: Hybrid, holding: Holding, layout: Layout, args: tuple[Any, ...], t: Tensor, y: Leaves
     ) -> None:
         self._hybrid, self._layout, self._args, self._t, self._y = hybrid, layout, args, t, y
-        self._values = values = self._event_values(t, y) if hybrid.event else None
+        with holding.holding_signals(t):
+            values = self._event_values(t, y) if hybrid.event else None
         self._roles = Roles(hybrid.roles(0 if values is None else values.shape[1]))
-        slots, given = holding.reserve("hybrid", self._roles)
+        self._slots, given = holding.reserve("hybrid", self._roles)
         self._levels, margins = given, torch.ones_like(given)
         if hybrid.jumps:
-            first = self._placed(Role.NEXT_JUMP, hybrid.jumps.first, given)
-            self._levels = select(given == given, given, first)
-        if values is not None:
-            held, plain = given[:, -values.shape[1] :], values.detach()
-            self._sides = select(held == held, held, self._natural_sides(plain))
-            self._levels = self._placed(Role.EVENT, self._sides, self._levels)
-            margins = self._placed(Role.EVENT, self._margins(plain), margins)
-        holding.report(slots, margins, self._levels)
+            self._levels = select(given == given, given, self._placed(Role.NEXT_JUMP, hybrid.jumps.first, given))
+        if hybrid.event and values is not None:
+            self._event = EventSlots(values, given[:, -values.shape[1] :], hybrid.event.direction_matrix())
+            self._margins = self._event.margins(values.detach())
+            self._levels = self._placed(Role.EVENT, self._event.levels, self._levels)
+            margins = self._placed(Role.EVENT, self._margins, margins)
+        holding.report(self._slots, margins, self._levels)
 
-    def mapped(self, shared: Tensor, before: Leaves, slope: Slope, check: Check) -> tuple[Leaves, Tensor]:
-        """Return the state and the levels of its slots after the map. `shared` are the levels that all rows share."""
-        hybrid, action = self._hybrid, self._level(Role.ACTION)
+    def mapped(self, given: Levels, before: Leaves, slope: Slope, check: Check) -> list[Tensor]:
+        """Return the leaves of the state after the map, and then all levels. `before` is the present slope."""
+        assert self._slots is not None and given.shared is not None
+        hybrid, jumps, is_jump = self._hybrid, self._hybrid.jumps, self._level(Role.ACTION) == Action.JUMP
         t, y, after, levels = self._t, self._y, None, self._roles.put(self._levels, Role.ACTION, torch.nan)
-        number = self._jump_number(shared) if hybrid.jumps else None
+        number = self._jump_number(given.shared[:, self._slots]) if jumps else None
+        back = self._way_back(before) if hybrid.event else None
         if hybrid.shifts_maps:
-            shift = self._shift(number, action)
+            shift = self._shift(number, back)
             t, y = t + self._layout.time_of(shift), self._moved(y, shift, before)
         if number is not None:
-            y = self._chosen(action == Action.JUMP, self._jumped(number, t, y, check), y)
-        if hybrid.event:
-            y, after, levels = self._after_event(t, y, levels, before, slope, check)
-        if number is not None and hybrid.jumps:
-            following = self._placed(Role.NEXT_JUMP, _at(hybrid.jumps.following, number), levels)
-            has_ended = self._roles.get(levels, Role.ACTION) < 0
-            levels = select((action == Action.JUMP) & ~has_ended, following, levels)
+            y = self._chosen(is_jump, self._jumped(number, t, y, check), y)
+        if back is not None:
+            y, after, levels = self._after_event(t, y, levels, _Slopes(before, slope, back), check)
+        has_ended = self._roles.get(levels, Role.ACTION) < 0
+        if jumps and number is not None:
+            following = self._placed(Role.NEXT_JUMP, _at(jumps.following, number), levels)
+            levels = select(is_jump & ~has_ended, following, levels)
         if hybrid.shifts_maps:
-            has_ended = self._roles.get(levels, Role.ACTION) < 0
-            # Where a row stops, the host moves it to the event's time.
-            back = shift.masked_fill(has_ended, 0.0) if hybrid.has_sensitivities else shift
-            y, levels = self._moved(y, -back, after or slope(y)), self._roles.put(levels, Role.DELAY, shift)
-        return y, levels
+            # Where a row stops, the host moves it to the event's time, unless it holds its own sensitivities.
+            onward = -(shift.masked_fill(has_ended, 0.0) if hybrid.has_sensitivities else shift)
+            y, levels = self._moved(y, onward, after or slope(y)), self._roles.put(levels, Role.DELAY, shift)
+        others = given.own.masked_fill(~has_ended, torch.nan)  # the host needs the slope that led to a stop
+        parts = others[:, : self._slots.start], levels, others[:, self._slots.stop :]
+        return [*y, torch.cat([x for x in parts if x.shape[1]], dim=1)]
 
     def _jump_number(self, shared: Tensor) -> Tensor:
         assert self._hybrid.jumps
@@ -123,93 +125,80 @@ class HybridCall:
             return check(interruptible(jumps.update, number, t, self._lent(y), *self._args), "update")
         return [x if table is None else x + _at(table, number) for x, table in zip(y, jumps.amounts, strict=True)]
 
-    def _shift(self, number: Tensor | None, action: Tensor) -> Tensor:
+    def _delay(self) -> Tensor:
+        delay = self._level(Role.DELAY)
+        return select(delay == delay, delay, 0.0)
+
+    def _overshoot(self) -> Tensor:
+        """Return how much later than now the event's zero lies, which is negative if time runs forward."""
+        return of_first(self._event.fired(self._margins), self._margins) * self._delay()
+
+    def _is_continuous(self) -> Tensor:
+        return self._overshoot().abs() * _CONTINUOUS < self._level(Role.REACH).abs()
+
+    def _way_back(self, slope: Leaves) -> Tensor:
+        """Return most of the overshoot, or zero if a state that far back would not be past every zero that fired."""
+        back = self._overshoot() * _MOST_OF
+        is_short = self._event.fired(self._margins) & (self._margins_at(self._y, back, slope) >= -TIE)
+        is_sound = (self._level(Role.ACTION) == Action.EVENT) & ~any_entry(is_short)
+        return select(is_sound & self._is_continuous() if Role.REACH in self._roles else is_sound, back, 0.0)
+
+    def _shift(self, number: Tensor | None, back: Tensor | None) -> Tensor:
         """Return how much later than now the map's time is, with its derivative."""
-        jumps, event, change = self._hybrid.jumps, self._hybrid.event, torch.zeros_like(action)
-        delay = select((delay := self._level(Role.DELAY)) == delay, delay, 0.0)
+        jumps, event, action = self._hybrid.jumps, self._hybrid.event, self._level(Role.ACTION)
+        change = torch.zeros_like(action)
         if number is not None and jumps and jumps.times is not None:
             margin = _at(jumps.time_matrix(), number)[:, None] - self._t.reshape(-1, 1)
             change = select((action == Action.JUMP) & (margin - margin == 0), margin - margin.detach(), change)
-        if self._values is not None and event and (event.reset or self._hybrid.has_sensitivities):
-            margins = self._margins(self._values)
-            own = select(_first(self._fired(margins)), margins, 0.0).sum(dim=1, keepdim=True)
-            # Overshoots would add up over many resets. A longer way back shows that the function itself has jumped.
-            is_undone = (own * delay).abs() * _UNDONE < self._level(Role.REACH).abs() if event.reset else own != own
-            change = select(action == Action.EVENT, select(is_undone, own, own - own.detach()), change)
-        return change * delay
+        if event and (event.reset or self._hybrid.has_sensitivities):
+            own = of_first(self._event.fired(self._margins), self._event.margins(self._event.values))
+            change = select(action == Action.EVENT, own - own.detach(), change)
+        shift = change * self._delay()
+        return shift + back if event and event.reset and back is not None else shift  # or overshoots would add up
 
     def _after_event(
-        self, t: Tensor, y: Leaves, levels: Tensor, before: Leaves, slope: Slope, check: Check
+        self, t: Tensor, y: Leaves, levels: Tensor, slopes: "_Slopes", check: Check
     ) -> tuple[Leaves, Leaves | None, Tensor]:
         """Return the state after any event, its slope if that was needed, and the levels."""
-        assert self._values is not None and self._hybrid.event
-        action, reset = self._level(Role.ACTION), self._hybrid.event.reset
-        values = (self._event_values(t, y) if self._hybrid.jumps else self._values).detach()
-        earlier, is_located = self._margins(self._values.detach()), action == Action.EVENT
-        margins = select(is_located, earlier, self._margins(values))
-        fired = self._fired(margins) & (is_located | ((action == Action.JUMP) & (earlier >= 0)))
-        is_undefined = _any(select(is_located, self._values.detach(), values).isnan())
-        fires, after = _any(fired) & ~is_undefined, None
-        if reset:
-            y = self._chosen(fires, check(interruptible(reset, t, self._lent(y), *self._args), "reset"), y)
-            sides = self._sides_after_reset(y, after := slope(y), margins, fired & is_located)
+        assert self._hybrid.event
+        event, action, roles = self._event, self._level(Role.ACTION), self._roles
+        values, is_located = event.values.detach(), action == Action.EVENT
+        if self._hybrid.jumps:
+            values = select(is_located, values, self._event_values(t, y).detach())
+        margins, is_undefined = event.margins(values), any_entry(values != values)
+        fired = event.fired(margins) & (is_located | ((action == Action.JUMP) & (self._margins >= 0)))
+        fires, after = any_entry(fired) & ~is_undefined, None
+        if reset := self._hybrid.event.reset:
+            past = self._nudged(y, any_entry(fired & (values == 0)) & is_located, slopes.before)
+            y = self._chosen(fires, check(interruptible(reset, t, self._lent(past), *self._args), "reset"), y)
+            sides = self._sides_after_reset(y, after := slopes.after(y), margins, fired & is_located)
+            is_doubtful = is_located & ((fired.sum(dim=1, keepdim=True) > 1) | ~self._is_continuous())
+            levels = roles.put(levels, Role.DOUBTS, self._level(Role.DOUBTS) + 1, is_doubtful)
         else:
-            y = self._chosen(fires & is_located, self._onto_the_zero(y, before, margins, fired), y)
-            sides = select(fires, fired.to(levels.dtype), select(margins < 0, torch.nan, self._sides))
-            levels = self._roles.put(levels, Role.ACTION, is_located.to(levels.dtype) + Action.STOPPED_BY_JUMP, fires)
-        levels = self._roles.put(levels, Role.EVENT_COUNT, self._level(Role.EVENT_COUNT) + 1, fires)
-        levels = self._roles.put(levels, Role.ACTION, float(Action.UNDEFINED), is_undefined)
+            y = self._moved(y, slopes.back, slopes.before)
+            sides = select(fires, fired.to(levels.dtype), select(margins < 0, torch.nan, event.levels))
+            levels = roles.put(levels, Role.ACTION, is_located.to(levels.dtype) + Action.STOPPED_BY_JUMP, fires)
+        levels = roles.put(levels, Role.EVENT_COUNT, self._level(Role.EVENT_COUNT) + 1, fires)
+        levels = roles.put(levels, Role.ACTION, float(Action.UNDEFINED), is_undefined)
         return y, after, self._placed(Role.EVENT, sides, levels)
 
+    def _nudged(self, y: Leaves, rows: Tensor, slope: Leaves) -> Leaves:
+        """Return the state a rounding further on in these `rows`, for a reset that tests for being past the zero."""
+        steps = [x.sgn() * (z.abs() * torch.finfo(z.dtype).eps + TIE) for x, z in zip(slope, y, strict=True)]
+        return self._moved(y, self._level(Role.REACH).sign().masked_fill(~rows, 0.0), steps)
+
     def _sides_after_reset(self, y: Leaves, slope: Leaves, before: Tensor, located: Tensor) -> Tensor:
-        """A state that is left on the surface counts as being on the side that it heads for, or came from."""
         reach = self._level(Role.REACH)
-        now, earlier, later = (self._margins_at(y, x, slope) for x in (None, -reach, reach))
-        change, side = later - earlier, self._sides.sign()
-        is_on_surface = located & (now.abs() <= 2 * before.abs() + _NEARBY * change.abs())
-        heading = self._armed(select(change < 0, -side, side), Arming.YES)
-        return select(
-            is_on_surface, heading, select((now >= 0) | ((now == before) & ~self._fired(now)), self._sides, torch.nan)
-        )
+        now, earlier, later = (self._margins_at(y, x, slope) for x in (torch.zeros_like(reach), -reach, reach))
+        return self._event.after_reset(before, now, later - earlier, located & self._is_continuous())
 
-    def _onto_the_zero(self, y: Leaves, slope: Leaves, margins: Tensor, fired: Tensor) -> Leaves:
-        """Return a state as close to the zero as can be, while not short of it."""
-        first = _first(fired)
-        back = select(first, margins, 0.0).sum(dim=1, keepdim=True) * self._level(Role.DELAY) * _MOST_OF
-        is_past = _any(first & (self._margins_at(y, back, slope, moves_time=False) < 0))
-        return self._moved(y, select(is_past, back, 0.0), slope)
-
-    def _margins_at(self, y: Leaves, step: Tensor | None, slope: Leaves, moves_time: bool = True) -> Tensor:
-        if step is None:
-            return self._margins(self._event_values(self._t, y).detach())
-        t = self._t + self._layout.time_of(step) if moves_time else self._t
-        return self._margins(self._event_values(t, self._moved(y, step, slope)).detach())
+    def _margins_at(self, y: Leaves, step: Tensor, slope: Leaves) -> Tensor:
+        t = self._t + self._layout.time_of(step)
+        return self._event.margins(self._event_values(t, self._moved(y, step, slope)).detach())
 
     def _event_values(self, t: Tensor, y: Leaves) -> Tensor:
         assert self._hybrid.event
         return self._hybrid.event.at(t, self._lent(y))
-
-    def _margins(self, values: Tensor) -> Tensor:
-        """They are negative at a zero, beyond it, and where the function is NaN."""
-        return select(values == values, self._sides.sign() * values.clamp(-_LARGEST, _LARGEST) - TIE, -1.0)
-
-    def _fired(self, margins: Tensor) -> Tensor:
-        return (margins < 0) & (self._sides.abs() >= Arming.YES)
-
-    def _natural_sides(self, values: Tensor) -> Tensor:
-        """A zero lies on the side from which no event can come, if there is one."""
-        directions = self._directions()
-        side = select(values == 0, select(directions < 0, -1.0, torch.ones_like(directions)), values.sign())
-        return select(values == values, self._armed(side, Arming.UNLESS_AT_START), float(Arming.YES))
-
-    def _armed(self, side: Tensor, without_direction: Arming) -> Tensor:
-        directions = self._directions()
-        arming = (side * directions < 0).to(side.dtype) + Arming.NO
-        return side * select(directions == 0, float(without_direction), arming)
-
-    def _directions(self) -> Tensor:
-        assert self._hybrid.event
-        return self._hybrid.event.direction_matrix()
 
     def _level(self, role: Role) -> Tensor:
         return self._roles.get(self._levels, role)
@@ -224,7 +213,7 @@ class HybridCall:
         """Return a copy of the state, which the user's function may change in place."""
         return self._layout.assemble([x.clone() for x in y])
 
-    def _moved(self, y: Leaves, step: Tensor, slope: Sequence[Tensor]) -> Leaves:
+    def _moved(self, y: Leaves, step: Tensor, slope: Leaves) -> Leaves:
         rates = [select(x - x == 0, x, 0.0) for x in (x.detach() for x in slope)]
         return [(x + self._layout.by_row(step, x) * rate).to(x.dtype) for x, rate in zip(y, rates, strict=True)]
 
@@ -232,18 +221,14 @@ class HybridCall:
         return [select(self._layout.by_row(rows, b), a.to(b.dtype), b) for a, b in zip(new, old, strict=True)]
 
 
+class _Slopes(NamedTuple):
+    """The flow on both sides of a map."""
+
+    before: Leaves
+    after: Slope
+    back: Tensor  # the time by which to go back along the first, to get closer to an event's zero
+
+
 def _at(table: Tensor, number: Tensor) -> Tensor:
     """Return `table[number]` without reading the number in Python."""
     return torch.ops.aten.index.Tensor(table, [number])
-
-
-def _any(flags: Tensor) -> Tensor:
-    return flags if flags.shape[1] == 1 else flags.any(dim=1, keepdim=True)
-
-
-def _first(flags: Tensor) -> Tensor:
-    """Return only the first flag that is set in each row."""
-    if flags.shape[1] == 1:
-        return flags
-    numbers = torch.arange(flags.shape[1], device=flags.device)
-    return numbers == select(flags, numbers, flags.shape[1]).amin(dim=1, keepdim=True)

@@ -26,7 +26,8 @@ class Role(enum.IntEnum):
     REACH = 8  # a signed length of time over which a difference shows the rate of the event function after a reset
     EVENT_COUNT = 9
     EVENT_TIME = 10  # the local time of the last event, or of the start
-    SENSITIVITY = 11  # holds nothing, and says that the crossing of a switch calls for the map too
+    DOUBTS = 11  # how many resets had a time without a derivative: at several zeros at once, or a jump across one
+    SENSITIVITY = 12  # holds nothing, and says that the crossing of a switch calls for the map too
 
 
 class Action(enum.IntEnum):

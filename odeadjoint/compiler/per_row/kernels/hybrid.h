@@ -16,7 +16,7 @@ INLINE void set_level(SolveMemory& m, int slot, real value, mask where) {
 INLINE void give_levels(SolveMemory& m, const SegmentBounds& bounds) {
   EACH(k, SLOTS) {
     const int role = role_of(k);
-    const bool is_count = role == ROLE_DELAY || role == ROLE_REACH || role == ROLE_EVENT_COUNT;
+    const bool is_count = role == ROLE_DELAY || role == ROLE_REACH || role == ROLE_EVENT_COUNT || role == ROLE_DOUBTS;
     if (role != ROLE_DIRECTION && role != ROLE_EVENT_TIME && !is_count) continue;
     const real first = is_count ? number(0) : role == ROLE_DIRECTION ? bounds.direction : bounds.start;
     m.levels[k] = m.levels[k] == m.levels[k] ? m.levels[k] : first;

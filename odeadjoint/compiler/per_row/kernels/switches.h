@@ -207,12 +207,15 @@ INLINE void observe(
   const real ahead = least(m, [&](int k) {
     return !has_moved ? m.fractions[k] : has_crossed(m, k) ? number(FAR) : larger(m.fractions[k] - 1, number(0));
   });
-  const real limit = ahead < FARTHEST ? tried.overshoot / 2 + ahead * tried.size : number(FAR);
+  real limit = ahead < FARTHEST ? tried.overshoot / 2 + ahead * tried.size : number(FAR);
+  limit = !has_moved && ahead < 1 ? smaller(limit, tried.size * (1 - 2 * EPSILON)) : limit;
   const mask is_ordinary = has_moved && !tried.is_cut, has_stalled = has_moved && tried.size < tried.overshoot;
   const mask returns = any_slot(m, [&](int k) {
     const mask crossed = has_moved && has_crossed(m, k), has_stayed = stays(m, k);
-    m.depths[k] = crossed ? -m.margins[NODE_COUNT - 1][k] : has_moved && !has_stayed ? number(0) : m.depths[k];
+    const real depth = role_of(k) == ROLE_EVENT ? number(0) : -m.margins[NODE_COUNT - 1][k];
+    m.depths[k] = crossed ? depth : has_moved && !has_stayed ? number(0) : m.depths[k];
     if (role_of(k) == ROLE_SWITCH && SENSITIVITY_SLOT < 0) m.pending[k] = crossed ? number(1) : m.pending[k];
+    if (EVENT_SLOT >= 0) m.pending[k] = tried.fires ? number(0) : m.pending[k];
     return crossed && has_stayed;
   });
   switching.limit = error > TRUSTED_ERROR ? number(FAR) : tried.size > 0 ? limit : switching.limit;
