@@ -40,5 +40,5 @@ def read_ends(tape: Tape) -> Ends | None:
     time = np.where(has_stopped, named[Role.EVENT_TIME], problem.timeline.outputs[-1])
     crossing = Crossing(time, tape.final_state, fired, np.zeros_like(has_stopped), levels) if roles.may_stop else None
     jumps = np.where(named[Role.ACTION] == Action.STOPPED_BY_JUMP, named.get(Role.NEXT_JUMP, -1), -1)
-    has_doubts = bool(np.any(named.get(Role.DOUBTS, 0) > 0))
+    has_doubts = bool(np.any((named.get(Role.DOUBTS, 0) > 0) & (tape.outcomes.status == 0)))
     return Ends(np.nan_to_num(named[Role.EVENT_COUNT]), crossing, has_doubts, jumps.astype(int))

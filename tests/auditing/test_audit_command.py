@@ -106,7 +106,8 @@ def test_a_problem_that_is_on_a_gpu_is_audited_there():
     f, y0, stray = Network().cuda(), torch.randn(4, 3, device="cuda"), torch.ones(3)
     report = oa.audit(f, y0, [0, 0.5])
     assert report.findings == [] and report.ran_on == "cuda" and all(x.gradient_error < 1e-4 for x in report.adjoints)
-    assert oa.audit(f, y0, [0, 0.5], target="cuda").engine == "graph"
+    engines = [oa.solve(f, y0, [0, 0.5]).stats.engine for _ in range(6)]
+    assert oa.audit(f, y0, [0, 0.5], target="cuda").engine == engines[-1] == "fused"
     assert [x.kind for x in oa.audit(lambda t, y: y * stray, y0, [0, 1]).findings] == ["mixed_devices"]
 
 

@@ -77,9 +77,10 @@ def test_a_switch_on_the_surface_of_an_event(rig):
     assert_near(oa.jacobian(f, rig.tensor(0.0), [0, 1.5], wrt=[level], event=event).jacobians[0][-1], -1.0)
 
 
-def test_a_periodic_event_of_a_state_at_rest(rig):
-    event = oa.Event(lambda t, y: t % 12 - 6, 1, reset=lambda t, y: y + 1)
-    assert_near(rig.solve(lambda t, y: 0 * y, rig.tensor(0.0), [0, 100], event=event).ys[-1], 8.0)
+@pytest.mark.parametrize(("direction", "count"), [(1, 4), (-1, 3), (0, 7)])
+def test_a_sawtooth_rises_through_zero_and_jumps_back(rig, direction, count):
+    event = oa.Event(lambda t, y: t % 12 - 6, direction, reset=lambda t, y: y + 1)
+    assert_near(rig.solve(lambda t, y: 0 * y, rig.tensor(0.0), [0, 45], event=event).ys[-1], count)
 
 
 def test_a_spike_in_a_signal_that_only_the_event_reads(rig):

@@ -83,6 +83,22 @@ def test_endless_bouncing_is_named(rig, dtype, restitution, floor, direction):
     assert float(str(error.value).split("t=")[1].split(",")[0]) == pytest.approx(rest, rel=1e-2)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_no_ball_falls_through_the_floor(fused, dtype):
+    """Heights, floors and restitutions vary widely, and the reset acts only below the floor."""
+    rng, rows = np.random.default_rng(0), 1000
+    restitution = fused.tensor(rng.uniform(-0.1, 0.95, rows).clip(0), dtype)
+    floor = fused.tensor(rng.integers(-2, 3, rows) * 10 ** rng.uniform(-3, 2, rows), dtype)
+    f, y0, _ = ball_problem(floor + fused.tensor(10 ** rng.uniform(-1.5, 1.5, rows), dtype), floor * 0 + 9.81, 0, 0)
+
+    def reset(t, y):
+        return torch.stack([y[:, 0], torch.where(y[:, 0] < floor, -restitution * y[:, 1], y[:, 1])], dim=1)
+
+    event = oa.Event(lambda t, y: y[:, 0] - floor, reset=reset)
+    solution = fused.solve(f, y0, [0, 1000], event=event, per_sample=True, throw=False)
+    assert (solution.status == oa.Status.ENDLESS_EVENTS).all()
+
+
 def test_a_row_that_bounces_endlessly_leaves_the_others(rig):
     rig.require_real_device("it is too slow for so many steps")
     inputs = [rig.leaf(x) for x in ([0.01, 2.0], *BALL[1:3], 0.0)]

@@ -42,6 +42,7 @@ def test_waits_for_the_device(engine, per_sample):
     train("eager"), train("eager"), train(engine)  # the first two estimate their errors
     stats, waits = count_waits(train)
     forward = int(torch.as_tensor(stats.steps + stats.rejected).max()) if engine == "eager" else 1
+    forward += engine == "eager" and not per_sample  # the host keeps that clock, so it reads the first step's size
     assert 0 < waits <= forward + 1
 
 

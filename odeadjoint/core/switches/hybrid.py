@@ -136,12 +136,21 @@ class HybridCall:
     def _is_continuous(self) -> Tensor:
         return self._overshoot().abs() * _CONTINUOUS < self._level(Role.REACH).abs()
 
+    def _has_jumped(self, slope: Leaves) -> Tensor:
+        """Return which entries have leapt across zero. A state that sinks slowly into a surface overshoots long too."""
+        reach = self._level(Role.REACH)
+        earlier, later = (self._margins_at(self._y, x, slope) for x in (-reach, reach))
+        return ~self._is_continuous() & (earlier > 0) & (later > 1.5 * self._margins)
+
     def _way_back(self, slope: Leaves) -> Tensor:
         """Return most of the overshoot, or zero if a state that far back would not be past every zero that fired."""
-        back = self._overshoot() * _MOST_OF
-        is_short = self._event.fired(self._margins) & (self._margins_at(self._y, back, slope) >= -TIE)
-        is_sound = (self._level(Role.ACTION) == Action.EVENT) & ~any_entry(is_short)
-        return select(is_sound & self._is_continuous() if Role.REACH in self._roles else is_sound, back, 0.0)
+        back, resets = self._overshoot() * _MOST_OF, Role.REACH in self._roles
+        if resets:
+            is_short = self._margins_at(self._y, back, slope) >= -TIE
+        else:  # a stop may lie on the zero, and the host moves its time
+            is_short = self._event.margins(self._event_values(self._t, self._moved(self._y, back, slope)).detach()) >= 0
+        is_sound = (self._level(Role.ACTION) == Action.EVENT) & ~any_entry(self._event.fired(self._margins) & is_short)
+        return select(is_sound & self._is_continuous() if resets else is_sound, back, 0.0)
 
     def _shift(self, number: Tensor | None, back: Tensor | None) -> Tensor:
         """Return how much later than now the map's time is, with its derivative."""
@@ -169,9 +178,11 @@ class HybridCall:
         fired = event.fired(margins) & (is_located | ((action == Action.JUMP) & (self._margins >= 0)))
         fires, after = any_entry(fired) & ~is_undefined, None
         if reset := self._hybrid.event.reset:
-            past = self._nudged(y, any_entry(fired & (values == 0)) & is_located, slopes.before)
+            past = self._nudged(y, any_entry(fired & (margins >= -TIE)) & is_located, slopes.before)
             y = self._chosen(fires, check(interruptible(reset, t, self._lent(past), *self._args), "reset"), y)
-            sides = self._sides_after_reset(y, after := slopes.after(y), margins, fired & is_located)
+            given = self._margins_at(past, torch.zeros_like(action), slopes.before).minimum(margins)
+            on_surface = fired & is_located & ~self._has_jumped(slopes.before)
+            sides = self._sides_after_reset(y, after := slopes.after(y), select(fired, given, margins), on_surface)
             is_doubtful = is_located & ((fired.sum(dim=1, keepdim=True) > 1) | ~self._is_continuous())
             levels = roles.put(levels, Role.DOUBTS, self._level(Role.DOUBTS) + 1, is_doubtful)
         else:
@@ -184,13 +195,13 @@ class HybridCall:
 
     def _nudged(self, y: Leaves, rows: Tensor, slope: Leaves) -> Leaves:
         """Return the state a rounding further on in these `rows`, for a reset that tests for being past the zero."""
-        steps = [x.sgn() * (z.abs() * torch.finfo(z.dtype).eps + TIE) for x, z in zip(slope, y, strict=True)]
+        steps = [x.sgn() * (z.abs() * torch.finfo(z.dtype).eps + 2 * TIE) for x, z in zip(slope, y, strict=True)]
         return self._moved(y, self._level(Role.REACH).sign().masked_fill(~rows, 0.0), steps)
 
     def _sides_after_reset(self, y: Leaves, slope: Leaves, before: Tensor, located: Tensor) -> Tensor:
         reach = self._level(Role.REACH)
         now, earlier, later = (self._margins_at(y, x, slope) for x in (torch.zeros_like(reach), -reach, reach))
-        return self._event.after_reset(before, now, later - earlier, located & self._is_continuous())
+        return self._event.after_reset(before, now, later - earlier, located)
 
     def _margins_at(self, y: Leaves, step: Tensor, slope: Leaves) -> Tensor:
         t = self._t + self._layout.time_of(step)
