@@ -12,7 +12,7 @@ from torch import Tensor
 import odeadjoint as oa
 from benchmarks.everyday_models import MODELS, Solve
 from benchmarks.report import hardware, print_header, print_row
-from benchmarks.timing import timed
+from benchmarks.timing import MeanTimer
 
 WARM_UP = 6  # steps. Whatever is compiled or checked later counts.
 
@@ -34,31 +34,14 @@ class WithSolve:
         return solution.ys
 
 
-class Contestant:
+class Contestant(MeanTimer):
     """One model with one solver, after its warm-up."""
 
     def __init__(self, name: str, device: str, solve: Solve) -> None:
         torch.manual_seed(0)
-        self._step, self._device, self._numbers = MODELS[name](device, solve), device, itertools.count()
-        self.times: list[float] = []
-        self.result = torch.cat([x.flatten() for x in [self._run() for _ in range(WARM_UP)][-1]])
-
-    def _run(self) -> Any:
-        result = self._step(next(self._numbers))
-        if self._device == "cuda":
-            torch.cuda.synchronize()
-        return result
-
-    def run_until(self, seconds: float) -> None:
-        """Take at least one more step, and go on until all timed steps add up to `seconds`."""
-        spent, is_first = sum(self.times), True
-        while is_first or spent < seconds:
-            self.times.append(timed(self._run))
-            spent, is_first = spent + self.times[-1], False
-
-    @property
-    def milliseconds(self) -> float:
-        return 1e3 * sum(self.times) / len(self.times)
+        step, numbers = MODELS[name](device, solve), itertools.count()
+        super().__init__(lambda: step(next(numbers)), device)
+        self.result = torch.cat([x.flatten() for x in [self.run() for _ in range(WARM_UP)][-1]])
 
 
 def race(name: str, device: str, seconds: float, rounds: int) -> None:
@@ -66,7 +49,7 @@ def race(name: str, device: str, seconds: float, rounds: int) -> None:
     solvers = [with_odeint(torchdiffeq.odeint), auto := WithSolve(), with_odeint(oa.odeint), WithSolve(engine="eager")]
     peer, ours, *others = contestants = [Contestant(name, device, solve) for solve in solvers]
     for number, contestant in itertools.product(range(1, rounds + 1), contestants):
-        contestant.run_until(seconds * number / rounds)
+        contestant.run_until(seconds * number / rounds, steps=len(contestant.times) + 1)
     ratios = [f"{peer.milliseconds / x.milliseconds:.3g}x" for x in (ours, *others)]
     gap = (ours.result - peer.result).norm() / peer.result.norm()
     print_row(

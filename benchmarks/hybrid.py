@@ -7,13 +7,12 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from benchmarks import hybrid_torch
 from benchmarks.contestants import relative_error
 from benchmarks.hybrid_workloads import Cde, Doses, Jacobian, OdeRnn
 from benchmarks.report import hardware, print_header, print_row
-from benchmarks.timing import CALLS_UNTIL_STEADY, timed
+from benchmarks.timing import CALLS_UNTIL_STEADY, MeanTimer
 
 OURS = "odeadjoint"
 
@@ -46,36 +45,19 @@ WORKLOADS: dict[str, tuple[Any, list[Entry]]] = {
 }
 
 
-class Contestant:
+class Contestant(MeanTimer):
     """One variant of one library, after its warm-up."""
 
     def __init__(self, library: str, variant: str, step: Callable[[int], Any], truth: np.ndarray, device: str) -> None:
-        self.library, self.variant, self._step, self._device = library, variant, step, device
-        self.times: list[float] = []
+        super().__init__(lambda: step(len(self.times)), device)
+        self.library, self.variant, self._solver = library, variant, step
         for i in range(CALLS_UNTIL_STEADY if library.startswith(OURS) else 0):
             step(i)
-        self.error = relative_error(self._run(), truth)
-
-    def _run(self) -> Any:
-        result = self._step(len(self.times))
-        if self._device == "cuda":
-            torch.cuda.synchronize()
-        return result
-
-    def run_until(self, seconds: float) -> None:
-        """Go on until all timed steps add up to `seconds`, and there are at least two."""
-        spent = sum(self.times)
-        while len(self.times) < 2 or spent < seconds:
-            self.times.append(timed(self._run))
-            spent += self.times[-1]
-
-    @property
-    def milliseconds(self) -> float:
-        return 1e3 * sum(self.times) / len(self.times)
+        self.error = relative_error(self.run(), truth)
 
     @property
     def engine(self) -> str:
-        return getattr(self._step, "engine", "")
+        return getattr(self._solver, "engine", "")
 
 
 def contestants_for(name: str, work: Any, device: str) -> Iterator[Contestant]:
@@ -94,7 +76,7 @@ def race(name: str, device: str, seconds: float, rounds: int) -> list[Contestant
     """Contestants take turns, so that a machine whose speed drifts favours none."""
     contestants = list(contestants_for(name, WORKLOADS[name][0](), device))
     for number, contestant in itertools.product(range(1, rounds + 1), contestants):
-        contestant.run_until(seconds * number / rounds)
+        contestant.run_until(seconds * number / rounds, steps=2)
     for x in contestants:
         figures = f"{x.milliseconds:.2f}", f"{x.milliseconds / contestants[0].milliseconds:.3g}x", f"{x.error:.0e}"
         print_row(f"`{name}`", x.library, x.variant, *figures, x.engine)
