@@ -87,7 +87,8 @@ class _Trial:
 
     def __init__(self, solve: _Solve, target: str, downloads: bool) -> None:
         self._target, self._downloads = target, downloads
-        self._field, self._times, self._y0, (_, self._job, self._fallback_reason, _) = solve
+        self._field, self._times, self._y0, self._spec = solve
+        self._job, self._fallback_reason = self._spec.job, self._spec.fallback_reason
         self._layout, self._size = self._field.function.layout, self._y0.numel()
 
     def choose(self, name: str) -> tuple[str, str]:
@@ -124,6 +125,8 @@ class _Trial:
             eligibility.require_worthwhile(program, self._job, self._target)
 
     def _require_graphs(self, is_optional: bool) -> None:
+        if self._spec.graph_fallback_reason:
+            raise CannotCompile(self._spec.graph_fallback_reason)
         if self._target == "cpu":
             selection.require_suited_to_a_cpu(self._job, is_optional)
             find_compiler()

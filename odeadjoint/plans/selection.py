@@ -49,6 +49,7 @@ class Spec(NamedTuple):
     job: Job
     fallback_reason: str  # why only the eager engine will do, if so
     is_prepared: bool = False  # whether to compile at once, rather than when the problem repeats
+    graph_fallback_reason: str = ""  # why the graph engine cannot run the method, if so
 
 
 class Selection(NamedTuple):
@@ -78,7 +79,7 @@ def select_plan(spec: Spec, field: EagerField, times: Tensor, y0: Tensor) -> Sel
     name, refusals = spec.engine, dict[str, CannotCompile]()
     try:
         require_compiling_allowed(name, spec.fallback_reason, y0.numel())
-        compilers = _compilers(name, field, spec.job, refusals)
+        compilers = _compilers(spec, field, refusals)
         if compilers and (chosen := _compiled_plan(spec, compilers, field, times, y0, refusals)):
             return chosen
         reason = explain(str(refusals.get(name) or refusals["graph"]), refusals.get("fused"))
@@ -131,9 +132,9 @@ def has_graphs(device: torch.device) -> bool:
     return False
 
 
-def _compilers(name: str, field: EagerField, job: Job, refusals: Refusals) -> list[Compiler]:
+def _compilers(spec: Spec, field: EagerField, refusals: Refusals) -> list[Compiler]:
     """Those that may serve, fastest first."""
-    layout, compilers = field.function.layout, list[Compiler]()
+    name, job, layout, compilers = spec.engine, spec.job, field.function.layout, list[Compiler]()
     if name != "graph":
         try:
             compilers.append(FusedCompiler(job, field, is_optional=name == "auto"))
@@ -141,6 +142,8 @@ def _compilers(name: str, field: EagerField, job: Job, refusals: Refusals) -> li
             refusals["fused"] = refusal.again()
     if name != "fused":
         try:
+            if spec.graph_fallback_reason:
+                raise CannotCompile(spec.graph_fallback_reason)
             compiler = graph_compiler(layout.device)
             if isinstance(compiler, CpuBatchedCompiler):
                 require_suited_to_a_cpu(job, is_optional=name == "auto")

@@ -5,8 +5,8 @@ would cost the method three orders. So `f` is extrapolated from within the step,
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,8 +32,15 @@ def stage_times(
     return times
 
 
+class Activations(NamedTuple):
+    """The activations of an extrapolated field."""
+
+    parts: list[Any]  # one for each time
+    is_beyond: Tensor | None  # with several times, one in the rows whose times differ, and otherwise zero
+
+
 class Extrapolated:
-    """A `StiffField` extrapolated in time to a stage's `node`. Its times and its activations are lists."""
+    """A `StiffField` extrapolated in time to a stage's `node`. Its times are lists."""
 
     may_read_time = True
 
@@ -45,31 +52,39 @@ class Extrapolated:
     def __call__(self, t: Any, y: Tensor) -> Tensor:
         return self._blend([self._field(time, y) for time in t])
 
-    def linearize(self, t: Any, y: Tensor) -> tuple[Tensor, Any]:
-        slopes, activations = zip(*(self._field.linearize(time, y) for time in t), strict=True)
-        return self._blend(slopes), list(activations)
+    def linearize(self, t: Any, y: Tensor) -> tuple[Tensor, Activations]:
+        slopes, parts = zip(*(self._field.linearize(time, y) for time in t), strict=True)
+        return self._blend(slopes), Activations(list(parts), (t[0] != t[-1]).to(y.dtype) if len(t) > 1 else None)
 
     def vjp(self, activations: Any, cotangent: Tensor, parameters: bool) -> tuple[Tensor, Sequence[Tensor | None]]:
-        vjps, grads = zip(*(self._field.vjp(x, cotangent, parameters) for x in activations), strict=True)
-        return self._blend(vjps), [self._blend_gradients(parts) for parts in zip(*grads, strict=True)]
+        """The weights go on the cotangent, because fused kernels add up the parameters' gradients as they come."""
+        parts, is_beyond = activations
+        if is_beyond is None:
+            return self._field.vjp(parts[0], cotangent, parameters)
+        shares = [is_beyond * weight for weight in self._weights]
+        shares[0] = shares[0] + (1 - is_beyond)
+        products = (self._field.vjp(x, cotangent * share, parameters) for x, share in zip(parts, shares, strict=True))
+        pulled, grads = zip(*products, strict=True)
+        return sum(pulled[1:], pulled[0]), [_total(terms) for terms in zip(*grads, strict=True)]
 
     def jacobian(self, activations: Any, like: Tensor) -> Tensor:
-        return self._blend([self._field.jacobian(x, like) for x in activations])
+        return self._blend(self._field.jacobian(x, like) for x in activations.parts)
 
     def jvp(self, activations: Any, like: Tensor) -> Operator | None:
-        products = [product for x in activations if (product := self._field.jvp(x, like))]
-        return (lambda v: self._blend([x(v) for x in products])) if len(products) == len(activations) else None
+        products = [product for x in activations.parts if (product := self._field.jvp(x, like))]
+        return (lambda v: self._blend(x(v) for x in products)) if len(products) == len(activations.parts) else None
 
     def skips(self, finished: Tensor) -> bool:
         return self._field.skips(finished)
 
-    def _blend(self, values: Sequence[Tensor]) -> Tensor:
+    def _blend(self, values: Iterable[Tensor]) -> Tensor:
         """Return the Lagrange combination of `values`, in a form that is exact where all are equal."""
-        total = first = values[0]
-        for weight, value in zip(self._weights[1:], values[1:], strict=False):
+        total = first = next(rest := iter(values))
+        for weight, value in zip(self._weights[1:], rest, strict=False):
             total = torch.add(total, value - first, alpha=weight)
         return total
 
-    def _blend_gradients(self, grads: Sequence[Tensor | None]) -> Tensor | None:
-        some = next((x for x in grads if x is not None), None)
-        return None if some is None else self._blend([summable(some * 0 if x is None else x) for x in grads])
+
+def _total(grads: Sequence[Tensor | None]) -> Tensor | None:
+    terms = [summable(x) for x in grads if x is not None]
+    return sum(terms[1:], terms[0]) if terms else None

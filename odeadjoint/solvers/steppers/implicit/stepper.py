@@ -64,7 +64,7 @@ class ImplicitRungeKutta(Stepper):
             return result
 
         if step.memory:
-            (at_end,) = step.activations[tableau.solution_stage]
+            (at_end,) = step.activations[tableau.solution_stage].parts
             adjoint = after.y + step.field.vjp(at_end, after.slope, False)[0]
             seed = torch.zeros_like(adjoint) if step.output_seeds is None else step.output_seeds[:, 0]
             change, step.memory = restore(step.memory, step.residuals, adjoint, step.dt, seed)
