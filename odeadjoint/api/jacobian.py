@@ -92,7 +92,8 @@ def _augmented(request: Request, inputs: AutogradInputs, directions: Directions)
     layout, options, event = inputs.layout, request.switch_options(inputs.layout, request.hybrid(inputs)), request.event
     if requires_grad(request.t) and any(x.any() for x in directions.of(tensors_in([request.t]))):
         raise NotImplementedError("t depends on wrt, which jacobian does not support. Rescale time within f instead.")
-    function, leaves = FlatFunction(request.f, request.args, layout, None, options), layout.split(request.y0, "y0")
+    function = FlatFunction(request.f, request.args, layout, None, options, request.second(layout))
+    leaves = layout.split(request.y0, "y0")
     firsts = [
         directions.of([x])[0].movedim(0, -1) if x.requires_grad else x.new_zeros(*x.shape, len(directions))
         for x in leaves
@@ -106,6 +107,7 @@ def _augmented(request: Request, inputs: AutogradInputs, directions: Directions)
         jumps=None,
         outer_hybrid=options.hybrid,
         outer_stops=options.stops,
+        outer_second=function.second,
         rtol=_for_both(request.rtol, layout, "rtol"),
         atol=_for_both(request.atol, layout, "atol"),
     )

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from odeadjoint.api.autograd_inputs import AutogradInputs
+from odeadjoint.api.mass import mass_function
 from odeadjoint.compiler.per_row.eligibility import Job
 from odeadjoint.core.closure import ClosureSnapshot
 from odeadjoint.core.errors import MaxStepsExceeded, warn_accuracy
@@ -93,6 +94,18 @@ class Request:
     units: Tensor | None = None  # factors on the default `atol`, for each entry of the state matrix
     is_prepared: bool = False  # whether to compile at once
     trusted: Trusted | None = None
+    mass: Any = None
+    outer_second: Callable[..., Any] | None = None  # the second function, for the state that `adapt` hands to `f`
+
+    @property
+    def has_second(self) -> bool:
+        return self.mass is not None
+
+    def second(self, layout: Layout) -> Callable[..., Any] | None:
+        """The field's second function: the map `y -> M y`, if there is a mass matrix."""
+        if self.outer_second is not None or not self.has_second:
+            return self.outer_second
+        return mass_function(self.mass, layout)
 
     @property
     def times_need_gradients(self) -> bool:
@@ -114,8 +127,9 @@ class Request:
         differentiable = inputs.y0.requires_grad or requires_grad(self.t)
         is_stiff = self.forward.scheme.stepper.is_stiff
         closure = self.trusted.closure if self.trusted else None
-        switches = self.switch_options(inputs.layout, self.hybrid(inputs))
-        return EagerField(self.f, self.args, inputs.layout, differentiable, self.adapt, is_stiff, closure, switches)
+        layout = inputs.layout
+        switches, second = self.switch_options(layout, self.hybrid(inputs)), self.second(layout)
+        return EagerField(self.f, self.args, layout, differentiable, self.adapt, is_stiff, closure, switches, second)
 
     def hybrid(self, inputs: AutogradInputs) -> Hybrid | None:
         """The jumps and the event, if they are part of the field.
@@ -229,14 +243,15 @@ def make_spec(request: Request, timeline: Timeline, width: int, needs_gradient: 
     lacking = {
         "the host's search for an event": request.event is not None and not is_hybrid,
         "dense=True": request.dense,
+        "a mass matrix": request.mass is not None,
         "the continuous adjoints": adjoint.is_continuous and needs_gradient,
         "torchdiffeq's step_t": stepping.step_times is not None and not stepping.is_fixed,
     }
     not_fused = next((f"the kernels lack {name}" for name, is_used in lacking.items() if is_used), "")
     fixed_steps = timeline.longest_span / stepping.longest_step if stepping.is_fixed else None
     job = Job(stepping.scheme, fixed_steps, stepper.fused_fallback_reason() or not_fused)
-    not_compiled = not_compiled or stepper.graph_fallback_reason(stepping.is_fixed, width)
-    return Spec(request.engine, job, not_compiled, request.is_prepared)
+    no_graph = stepper.graph_fallback_reason(stepping.is_fixed, width)
+    return Spec(request.engine, job, not_compiled, request.is_prepared, no_graph)
 
 
 def probe_times(timeline: Timeline, drive: Drive | None, y0: Tensor) -> Tensor:

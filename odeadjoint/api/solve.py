@@ -7,6 +7,7 @@ from typing import Any
 from odeadjoint.api import options
 from odeadjoint.api.default_engine import UNNAMED, read_engine
 from odeadjoint.api.execution import execute
+from odeadjoint.api.mass import read_mass, with_mass
 from odeadjoint.api.request import Request
 from odeadjoint.api.solution import Solution
 from odeadjoint.core.api_boundary import uncompiled
@@ -29,6 +30,7 @@ def solve(
     rtol: Any = None,
     atol: Any = None,
     dt: float | None = None,
+    mass: Any = None,
     stops: Any = None,
     switches: bool = True,
     jumps: Jumps | None = None,
@@ -55,6 +57,7 @@ def solve(
             as an object with options.
         rtol, atol: Numbers, tensors, or one for each tensor of `y0`. The defaults follow the dtype.
         dt: A fixed step size. Outputs between steps are interpolated.
+        mass: A constant matrix `M`, to solve `M dy/dt = f` with "kvaerno5". It may be singular.
         stops: Times at which `f` may jump in a way that no PyTorch operator shows. Steps end there.
         switches: Find where comparisons, rounding and the like make `f` jump, end steps there, and add what
             the moving crossing does to the gradient. False gives plain autograd's view of them.
@@ -90,7 +93,7 @@ def _request(f: Callable[..., Any], y0: Any, t: Any, **given: Any) -> Request:
     if not callable(f):
         raise TypeError(f"f must be callable, not {type(f).__name__}. The order is solve(f, y0, t).")
     stepping = options.read_stepping(given["method"], given["dt"], given["controller"], given["max_steps"])
-    return Request(
+    request = Request(
         f=f,
         y0=y0,
         t=t,
@@ -100,10 +103,12 @@ def _request(f: Callable[..., Any], y0: Any, t: Any, **given: Any) -> Request:
         adjoint=options.read_adjoint(given["adjoint"]),
         event=options.read_event(given["event"]),
         jumps=options.read_jumps(given["jumps"]),
+        mass=read_mass(given["mass"]),
         **{name: given[name] for name in ("rtol", "atol", "stops")},
         engine=read_engine(given["engine"]),
         **{name: bool(given[name]) for name in ("switches", "per_sample", "dense", "throw", "progress")},  # type: ignore[arg-type]
     )
+    return request if request.mass is None else with_mass(request)
 
 
 _DEFAULTS = {x.name: x.default for x in inspect.signature(solve).parameters.values() if x.default is not x.empty}

@@ -21,7 +21,7 @@ from odeadjoint.api.request import Request
 from odeadjoint.core import torch_private as private
 from odeadjoint.core.closure import ClosureSnapshot
 from odeadjoint.core.discovery import tensors_in
-from odeadjoint.core.field import EagerField
+from odeadjoint.core.field import EagerField, UnderAutograd, other_functions
 from odeadjoint.core.flat_function import FlatFunction, HoldsItself
 from odeadjoint.core.frame import Frame
 from odeadjoint.core.host import Array, read_numbers, requires_grad, upload
@@ -50,8 +50,9 @@ class Lowering:
             raise ValueError("solve cannot run under a vmap over an empty batch")
 
         options = request.switch_options(inputs.layout, replace(request, searches_event=True).hybrid(inputs))
-        self._function = FlatFunction(request.f, request.args, inputs.layout, request.adapt, options)
-        closure = ClosureSnapshot(request.f, request.args, options.hybrid.functions() if options.hybrid else None)
+        second = request.second(inputs.layout)
+        self._function = FlatFunction(request.f, request.args, inputs.layout, request.adapt, options, second)
+        closure = ClosureSnapshot(request.f, request.args, other_functions(options, second))
         results, jumps = self._first_results(), inputs.jumps.tensors() if inputs.jumps else []
         levels = _levels_of([inputs.y0, request.t, request.stops, results])
         self._mapped = [x for x in self._transforms if x.level in levels]
@@ -87,6 +88,7 @@ class Lowering:
             tracks_times=self._tracks_times,
             outer_stops=self._function.watch.options.stops,
             outer_hybrid=self._function.watch.options.hybrid,
+            outer_second=self._function.second,
             jumps=None,
         )
 
@@ -108,7 +110,7 @@ class Lowering:
         self._function.draws, self._function.watch.table = field.function.draws, field.watch.table
         if field.watch.table:
             field.watch.table.is_frozen = True
-        return Frame(partial(field.under_autograd, function=self._function), self._lift, self.outside)
+        return Frame(UnderAutograd(field, self._function), self._lift, self.outside)
 
     def maps(self, value: Any) -> bool:
         return bool(_levels_of([value]))
@@ -133,6 +135,9 @@ class Lowering:
         request, y0 = self._request, self._inputs.y0
         t0, event = make_timeline(_first_member(request.t), None, self._layout).probe_times(y0)[0], self._inputs.event
         results = [self._function(t0, y0), *([event(t0, y0)] if event else [])]
+        if self._function.second is not None:
+            with self._function.calling_second():
+                results.append(self._function(t0, y0))
         if hybrid := self._function.watch.options.hybrid:
             results += hybrid.parts(self._layout.time_of(t0), self._layout.unflatten(y0), request.args)
         return results
@@ -190,7 +195,7 @@ class Lowering:
             slopes = self._inside(lambda t, y: self._function.checked(f(t, y, *args)), t, y)
             return self._layout.assemble(slopes)
 
-        return _LoweredField(lowered, self._held)
+        return _LoweredField(self._function, lowered, self._held)
 
     def _held(self, switches: Switches, levels: Levels, t: Tensor, y: Any) -> HeldCall:
         """Switches are held inside the transforms, where `f` has its tensors."""
@@ -234,8 +239,8 @@ class Lowering:
 
 
 class _LoweredField(HoldsItself):
-    def __init__(self, call: Callable[..., Any], held: Callable[..., HeldCall]) -> None:
-        self._call, self._held = call, held
+    def __init__(self, inner: FlatFunction, call: Callable[..., Any], held: Callable[..., HeldCall]) -> None:
+        self.inner, self._call, self._held = inner, call, held
 
     def __call__(self, *arguments: Any) -> Any:
         return self._call(*arguments)

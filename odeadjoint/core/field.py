@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -52,10 +53,11 @@ class EagerField:
         needs_jacobian: bool = False,
         closure: ClosureSnapshot | None = None,
         switches: SwitchOptions = NO_SWITCHES,
+        second: Callable[..., Any] | None = None,
     ) -> None:
-        self.function = FlatFunction(f, args, layout, adapt, switches)
+        self.function = FlatFunction(f, args, layout, adapt, switches, second)
         self.watch = self.function.watch
-        others = switches.hybrid.functions() if switches.hybrid else None
+        others = other_functions(switches, second)
         self.guard = BackwardGuard(lambda: closure or ClosureSnapshot(f, args, others), self.function.eps)
         self.randomness = Randomness(self.function)
         self.usage = Usage()
@@ -80,6 +82,19 @@ class EagerField:
         self._latest: tuple[Tensor, Tensor] | None = None  # where `f` was last called in the forward pass
         self._first: tuple[Tensor, Activations | None] | None = None  # a result that the next call takes as its own
         self._first_probe: tuple[Tensor, Activations | None] | None = None  # while nothing else has used `f`
+        self.second_probe: tuple[Tensor, Activations | None] | None = None  # the second function's, in the last probe
+
+    @property
+    def has_second(self) -> bool:
+        return self.function.second is not None
+
+    @property
+    def second(self) -> "SecondField":
+        return SecondField(self)
+
+    @property
+    def under_autograd(self) -> "UnderAutograd":
+        return UnderAutograd(self, self.function)
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -110,10 +125,30 @@ class EagerField:
             self.randomness.review(result[0].draws)
         self.first_slope = result[1] if self.first_slope is None else self.first_slope
         self.watch.look(result[0], t, y, result[1], lambda t, y: self._probe(t, y, Watcher)[1])
+        self.second_probe = self._probe_second(t, y, result[0], result[2] is not None) if self.has_second else None
         if self.watch.slots and t.shape[1] == 1:  # a held call finds them again, in the order that a guard's will
             self._search.reset([])
         self._first_probe = result[1:] if is_first and not self.watch.slots else None
         return result
+
+    def _probe_second(self, t: Tensor, y: Tensor, watcher: Watcher, track: bool) -> tuple[Tensor, Activations | None]:
+        """Call the second function under the watcher that has just seen `f`, so that one record covers both."""
+        paths, self.function.paths = self.function.paths, []
+        with self.calling_second():
+            result = self._call_watched(t, y, watcher, track)
+        self.function.paths = paths + self.function.paths
+        return result
+
+    @contextmanager
+    def calling_second(self) -> Iterator[None]:
+        """The context in which the second function takes the place of `f`. Its calls are not counted."""
+        own = self.usage, self._first, self._first_probe
+        self.usage, self._first = copy.copy(self.usage), None
+        try:
+            with self.function.calling_second():
+                yield
+        finally:
+            self.usage, self._first, self._first_probe = own
 
     def probe_once(self, t: Tensor, y: Tensor) -> None:
         """Probe at the start, unless a trace has. The solve's first evaluation then need not call `f` again."""
@@ -189,7 +224,7 @@ class EagerField:
         self.guard.spot_checks = [spot_check] if spot_check and self.collecting else []
 
     def end_stepping(self) -> None:
-        self._first = self._first_probe = None
+        self._first = self._first_probe = self.second_probe = None
         self.randomness.stop_looking()
 
     def found_late_draws(self) -> bool:
@@ -232,11 +267,11 @@ class EagerField:
                 return slope
         return self._linearize(t, y)[0]
 
-    def under_autograd(self, t: Tensor, y: Tensor, function: FlatFunction | None = None) -> Tensor:
-        """The slope, with its autograd history. `function` is another view of the same `f`."""
+    def slope_with_history(self, t: Tensor, y: Tensor, function: FlatFunction) -> Tensor:
+        """The slope, with its autograd history. `function` may be another view of the same `f`."""
         self.usage.slopes += 1
         if self.watch.has_looked or self.probed or not self.watch.options.finds:
-            return (function or self.function)(t, y.clone()).clone()
+            return function(t, y.clone()).clone()
         with Watcher() as watcher:
             slope = self.function(t, y.clone()).clone()
         self.watch.look(watcher, t, y, slope, lambda t, y: self.function(t, y.clone()))
@@ -314,15 +349,7 @@ class EagerField:
             yield
 
     def _watch(self, t: Tensor, y: Tensor, watcher: W, track: bool) -> tuple[W, Tensor, Activations | None]:
-        activations = None
-        if track:
-            self.usage.linearizations += 1
-            slope, activations = self._linearize(t, y, watcher)
-        else:
-            self.usage.slopes += 1
-            with watcher, torch.no_grad():
-                slope = self.function(t, _lent(y)).detach().clone()
-            self._note_captured(watcher, t, y)
+        slope, activations = self._call_watched(t, y, watcher, track)
         self.activation_bytes = watcher.made_bytes()
         self.reads_time |= id(self.function.last_time) in watcher.read
         self.function.set_inner_dtype(watcher.half_precision_between([t, y], slope))
@@ -332,6 +359,16 @@ class EagerField:
         self.probed, self.guard.spot_checks = True, []
         self._wants_onednn = y.is_cpu and onednn_pays(watcher.calls)
         return watcher, slope, activations
+
+    def _call_watched(self, t: Tensor, y: Tensor, watcher: Watcher, track: bool) -> tuple[Tensor, Activations | None]:
+        if track:
+            self.usage.linearizations += 1
+            return self._linearize(t, y, watcher)
+        self.usage.slopes += 1
+        with watcher, torch.no_grad():
+            slope = self.function(t, _lent(y)).detach().clone()
+        self._note_captured(watcher, t, y)
+        return slope, None
 
     def _call_untracked(self, t: Tensor, y: Tensor, is_searching: bool) -> Tensor | None:
         """The slope, or None if `f` turns out to need autograd."""
@@ -388,12 +425,68 @@ class EagerField:
     def _result(self, t: Tensor, y: Tensor, slope: Tensor) -> Tensor:
         # A copy, because `f` may return a buffer that its next call overwrites.
         result = slope.clone()
+        if self.function.is_second:
+            return result
         self._latest = None if self._closed else (t, y)
         calls = self.usage.slopes + self.usage.linearizations
         # The first call is kept, and the last whose number is a power of two: one from the solve's later half.
         if self.collecting and (not self.guard.spot_checks or calls & (calls - 1) == 0):
             self.guard.spot_checks[1:] = [Evaluation(t, y, result)]
         return result
+
+
+class SecondField:
+    """The second function of an `EagerField`, as a `StiffField` with the same parameters."""
+
+    may_read_time = True
+
+    def __init__(self, field: EagerField) -> None:
+        self._field = field
+
+    def __call__(self, t: Tensor, y: Tensor) -> Tensor:
+        with self._field.calling_second():
+            return self._field(t, y)
+
+    def linearize(self, t: Tensor, y: Tensor) -> tuple[Tensor, Activations]:
+        with self._field.calling_second():
+            return self._field.linearize(t, y)
+
+    def vjp(
+        self, activations: Activations, cotangent: Tensor, parameters: bool
+    ) -> tuple[Tensor, Sequence[Tensor | None]]:
+        with self._field.calling_second():
+            return self._field.vjp(activations, cotangent, parameters)
+
+    def jacobian(self, activations: Activations, like: Tensor) -> Tensor:
+        with self._field.calling_second():
+            return self._field.jacobian(activations, like)
+
+    def jvp(self, activations: Activations, like: Tensor) -> Product | None:
+        with self._field.calling_second():
+            return self._field.jvp(activations, like)
+
+    def skips(self, finished: Tensor) -> bool:
+        return self._field.skips(finished)
+
+
+@dataclass(frozen=True)
+class UnderAutograd:
+    """`f` with its autograd history. `function` is that of `field`, or another view of the same `f`."""
+
+    field: EagerField
+    function: FlatFunction
+
+    def __call__(self, t: Tensor, y: Tensor) -> Tensor:
+        return self.field.slope_with_history(t, y, self.function)
+
+    def second(self, t: Tensor, y: Tensor) -> Tensor:
+        with self.function.calling_second():
+            return self.function(t, y.clone()).clone()
+
+
+def other_functions(switches: SwitchOptions, second: Callable[..., Any] | None) -> dict[str, Any]:
+    """Return the functions of a solve beside `f`, by name. Their variables count as those of `f`."""
+    return (switches.hybrid.functions() if switches.hybrid else {}) | ({} if second is None else {"second": second})
 
 
 def _lent(y: Tensor) -> Tensor:

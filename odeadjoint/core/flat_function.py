@@ -64,6 +64,7 @@ class Tracing(NamedTuple):
 class HoldsItself(ABC):
     """An adapted `f` that holds the switches on its own, because it calls the user's code in another frame."""
 
+    inner: "FlatFunction"  # the user's code in that frame
     is_checked = False  # whether the present call serves only to check the user's code
 
     @abstractmethod
@@ -77,6 +78,9 @@ class FlatFunction:
     If switches have slots, the times may go on with their levels. The slope then goes on with their readings.
     If the times have one more row, with levels that all rows share, the result also goes on with the state and the
     levels after the map.
+
+    A `second` function has the signature of `f`. Within `calling_second` it takes the place of `f`, with its switches
+    held in the same slots, and its result is only of the state's shape.
     """
 
     def __init__(
@@ -86,10 +90,13 @@ class FlatFunction:
         layout: Layout,
         adapt: Adapter | None,
         switches: SwitchOptions,
+        second: Callable[..., Any] | None = None,
     ) -> None:
         self.watch = SwitchWatch(switches)
         self._f, self._args, self.layout = adapt(f) if adapt else f, args, layout
         self.site, self._given = site_of(f), f
+        self.second, self._adapted_second = second, adapt(second) if adapt and second is not None else second
+        self.is_second = False  # whether the second function is being called
         self.autocast = autocast_dtype(layout.device)
         self.set_inner_dtype(None)
         self.draws: Draws | None = None  # set if `f` is random, to make it deterministic
@@ -117,6 +124,16 @@ class FlatFunction:
             yield
         finally:
             self._set_tracing(None)
+
+    @contextmanager
+    def calling_second(self) -> Iterator[None]:
+        assert self._adapted_second is not None
+        first, was_second, self._f, self.is_second = self._f, self.is_second, self._adapted_second, True
+        try:
+            with first.inner.calling_second() if isinstance(first, HoldsItself) else nullcontext():
+                yield
+        finally:
+            self._f, self.is_second = first, was_second
 
     def _set_tracing(self, tracing: Tracing | None) -> None:
         self.tracing = tracing
@@ -155,6 +172,7 @@ class FlatFunction:
         shared = None
         if t.ndim == 2 and t.shape[0] > self.layout.rows and self.watch.roles.has_map:
             t, shared = t.split([self.layout.rows, 1])
+        shared = None if self.is_second else shared
         if self.tracing and self.tracing.takes_every_path:
             call = partial(self._on_forced_path, mode, shared)
             results, self.paths = on_every_path(call, t, leaves, self.watch.is_surveying)
@@ -179,7 +197,7 @@ class FlatFunction:
         if is_held:
             call = partial(self._call, mode, [time, *leaves], levels=Levels.of(t, shared))
             slopes, readings, _, mapped = self.watch.held(call, time, leaves)
-            results = [*slopes, readings, *mapped] if t.shape[1] > 1 else slopes
+            results = [*slopes, readings, *mapped] if t.shape[1] > 1 and not self.is_second else slopes
         else:
             results = self._call(mode, [time, *leaves])
         if sum(map(version, (t, *leaves))) != writes:
@@ -211,6 +229,9 @@ class FlatFunction:
         _, _, stops, hybrid, _ = self.watch.options
         for x in [*([stops.times] if stops else []), *(hybrid.parts(t, y, self._args) if hybrid else [])]:
             x.detach()
+        if self.second is not None:
+            for x in self.checked(interruptible(self.second, t, y, *self._args)):
+                x.detach()
 
     def held(self, switches: Switches, levels: Levels, t: Tensor, y: Any) -> HeldCall:
         """Call `f` on the user's time and state, with its switches at `levels`."""

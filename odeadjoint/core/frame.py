@@ -17,3 +17,9 @@ class Frame(NamedTuple):
     f: Function
     lift: Callable[[Tensor], Tensor] = lambda x: x  # from the solver's shape (..., rows, k) to the caller's
     outside: Callable[[], AbstractContextManager[Any]] = nullcontext  # for work on the solver's plain tensors
+
+    @property
+    def second(self) -> Function:
+        """The second function of `f`, as in `PairedField`."""
+        function: Function = self.f.second  # type: ignore[attr-defined]
+        return function

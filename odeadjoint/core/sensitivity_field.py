@@ -28,14 +28,14 @@ class SensitivityField(HoldsItself):
     """`function` is the user's `f`, which holds the jumps and the event."""
 
     def __init__(self, function: FlatFunction, f: Callable[..., Any], directions: Directions) -> None:
-        self._function, self._f, self._directions, self._layout = function, f, directions, function.layout
+        self.inner, self._f, self._directions, self._layout = function, f, directions, function.layout
 
     def __call__(self, t: Tensor, state: tuple[Any, Any], *args: Any) -> tuple[Any, Any]:
         y, sensitivities = (self._layout.split(x, "y") for x in state)
         with (call := _Call(y)).running():
-            slopes = self._function.checked(self._f(t, self._layout.assemble(call.y), *args))
+            slopes = self.inner.checked(self._f(t, self._layout.assemble(call.y), *args))
             if self.is_checked:
-                self._function.show_other_parts(t, self._layout.assemble(call.y))
+                self.inner.show_other_parts(t, self._layout.assemble(call.y))
         if self.is_checked:  # the products follow from these calls, and from the tangents of what they used
             for x in self._directions.of(self._others(call)):
                 x.detach()
@@ -48,7 +48,7 @@ class SensitivityField(HoldsItself):
         crosses = levels.shared is not None and switches.holds_switches
         with (call := _Call(y)).running():
             time = t.detach().requires_grad_() if crosses else t
-            found = self._function.held(switches, levels, time, self._layout.assemble(call.y))
+            found = self.inner.held(switches, levels, time, self._layout.assemble(call.y))
         slopes = [*call.results(found.slopes), *self._pushed(call, found.slopes, sensitivities)]
         if not found.mapped:
             return HeldCall(slopes, found.readings.detach(), found.unknown)
@@ -110,7 +110,7 @@ class SensitivityField(HoldsItself):
             held = levels.masked_fill(is_switch & ~(crossed & (numbers > slot)), torch.nan)
             with torch.enable_grad():
                 after = [
-                    x.detach() for x in self._function.held(switches, Levels(held), t, self._layout.assemble(y)).slopes
+                    x.detach() for x in self.inner.held(switches, Levels(held), t, self._layout.assemble(y)).slopes
                 ]
             counts, shift = crossed[:, slot, None], shifts[:, slot]
             sensitivities = [

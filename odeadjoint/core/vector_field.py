@@ -39,6 +39,14 @@ class StiffField(VectorField, Protocol):
         """Whether masked work can be left out, because all rows have `finished`. Only an eager engine can tell."""
 
 
+class PairedField(StiffField, Protocol):
+    """A field with a second function of `(t, y)`: the map `y -> M y` of a mass matrix, or a `Split`'s stiff term."""
+
+    @property
+    def second(self) -> StiffField:
+        """Its `vjp` gives gradients for the same list of parameters."""
+
+
 class Mispredicted(Exception):
     """`f` does not do what the last solves, or its first call, suggested. The solve must start again."""
 

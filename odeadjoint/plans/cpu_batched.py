@@ -58,12 +58,14 @@ class CpuBatchedField(OneShape):
 
     def __init__(self, trace: FieldTrace, other_time: Tensor) -> None:
         (self._program, self._literals), self._parameters = trace.verified_program(other_time), trace.parameters
+        self._has_second = trace.has_second
         self._bodies: LRU[_CompiledBody | str] = LRU(_MOST_BODIES)
         self._lock, example = threading.RLock(), self.field(trace.constants)
         self.differentiable, self.activation_bytes = example.differentiable, example.activation_bytes
 
     def field(self, constants: list[Tensor]) -> TracedField:
-        return TracedField(self._program, [*constants, *self._literals], self._parameters, torch.device("cpu"))
+        inputs = [*constants, *self._literals]
+        return TracedField(self._program, inputs, self._parameters, torch.device("cpu"), self._has_second)
 
     def body(self, body: Body, constants: list[Tensor], arguments: list[PackedTree]) -> _CompiledBody | str:
         """The compiled `body`, or why there is none."""

@@ -33,7 +33,8 @@ class GraphCache:
     def __init__(self, trace: FieldTrace, program: Program, literals: list[Tensor], graphs: Graphs) -> None:
         self.graphs, self.schema = graphs, PackedTree.of(trace.constants).schema
         self._constants = StaticBuffer(self.schema, graphs.device)
-        self.field = TracedField(program, [*self._constants.tensors, *literals], trace.parameters, graphs.device)
+        constants = [*self._constants.tensors, *literals]
+        self.field = TracedField(program, constants, trace.parameters, graphs.device, trace.has_second)
         self.step_counts: LRU[int] = LRU(4096)
         self.packed: LRU[PackedTree] = LRU(16)
         self._entries: LRU[Any] = LRU(_MAX_GRAPHS)

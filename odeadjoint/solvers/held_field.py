@@ -131,6 +131,20 @@ class HeldField:
     def may_read_time(self) -> bool:
         return self._field.may_read_time
 
+    @property
+    def second(self) -> "HeldField":
+        return _HeldSecond(self._field.second, self.levels)
+
+
+class _HeldSecond(HeldField):
+    """The second function of a field at the same levels. It gives no readings."""
+
+    def __call__(self, t: Tensor, y: Tensor) -> Tensor:
+        return self._field(torch.cat([t, self.levels], dim=1), y)
+
+    def linearize(self, t: Tensor, y: Tensor) -> tuple[Tensor, Any]:
+        return self._field.linearize(torch.cat([t, self.levels], dim=1), y)
+
 
 def _shared(roles: Roles, levels: Tensor) -> Tensor:
     """Return one row of levels, with the number of the jump that any rows take."""

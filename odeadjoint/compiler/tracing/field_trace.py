@@ -69,6 +69,8 @@ class FieldTrace:
     A trace that is `like` an earlier one makes the same choices.
 
     If switches are held, the time, the slope and the cotangent are wide, as in `FlatFunction`.
+    If the field `has_second`, the outputs go on with the value and the gradients of its second function, whose
+    cotangent is the first columns of the same one. `parts.first_and_second` takes them apart.
     """
 
     takes_every_path: bool  # as in `on_every_path`
@@ -87,21 +89,27 @@ class FieldTrace:
             raise
         self.has_terms, self.roles, self.counts = field.has_terms, field.watch.roles, bool(field.function.counters)
         field.guard.spot_checks = [Evaluation(self.inputs[0], y, slope)] if field.collecting else []
-        self.outputs: list[Tensor | None] = [slope]
+        self.has_second, second = field.has_second, field.second_probe
+        self._outputs: list[list[Tensor | None]] = [[slope], [second[0]] if second else []]
         self.inner_dtype = field.function.inner_dtype
         self._met_compiler = self._met_host_tensor = False
         self.length = len(self._recorder.calls)
         self._verdict: tuple[Program, list[Tensor]] | CannotCompile | None = None
         has_backward = field.differentiable or field.needs_jacobian
         self._activations = activations if has_backward else None
+        self._second_activations = second[1] if second else None
         self._whole = (field.custom_backward or bool(self._recorder.uploads)) if like is None else like._whole
         if self._whole:
             self._record_backward()
             self._require_replayable()
         recorded, self.parameters = self._recorder.signature(self.outputs), self._recorder.positions(field.parameters)
-        self.signature: Hashable = (recorded, has_backward, self.parameters, self.has_terms, self.roles)
+        self.signature: Hashable = recorded, has_backward, self.parameters, self.has_terms, self.roles, self.has_second
         self.constants = list(self._recorder.constants)
         self.uploads = list(self._recorder.uploads)
+
+    @property
+    def outputs(self) -> list[Tensor | None]:
+        return [x for of_one_function in self._outputs for x in of_one_function]
 
     def _record_forward(self, t: Tensor, y: Tensor) -> tuple[Tensor, Any]:
         """Record `f` as it is, and again if it sets something up, counts its calls, or reads what it need not."""
@@ -115,6 +123,8 @@ class FieldTrace:
             result = self._record_as_compiled(t, y) or result
             self._require_replayable()
             field.function.counters.tensors = self._tensor_counters()
+            if field.has_second and field.function.counters:  # whose calls are not those that a solve counts
+                raise _refusal(f"{SIDE_EFFECT}: it counts its calls")
         return result
 
     def _record_as_compiled(self, t: Tensor, y: Tensor) -> tuple[Tensor, Any] | None:
@@ -203,14 +213,19 @@ class FieldTrace:
 
     def _record_backward(self) -> None:
         field, activations, self._activations = self._field, self._activations, None
+        of_second, self._second_activations, (_, y, cotangent) = self._second_activations, None, self.inputs
         if activations is None or self._recorder.fallback_reason:
             return
         try:
             with isolated(field.parameters), torch.autograd.set_multithreading_enabled(False), self._recorder:
-                pulled, grads = field.vjp(activations, self.inputs[2], True)
+                products = [field.vjp(activations, cotangent, True)]
+                if of_second:
+                    own = cotangent[:, : y.shape[1]] if cotangent.shape != y.shape else cotangent
+                    products.append(field.second.vjp(of_second, own, True))
         except RuntimeError as error:
             raise CannotCompile(f"the backward pass of f fails: {error}") from error
-        self.outputs += [pulled, *grads]
+        for outputs, (pulled, grads) in zip(self._outputs, products, strict=False):
+            outputs += [pulled, *grads]
 
     def _require_replayable(self) -> None:
         if self._recorder.fallback_reason:

@@ -1,8 +1,15 @@
-"""Cutting the trace of a field that has a map into two programs, so that a step does not pay for the map."""
+"""Cutting the trace of a field into parts, so that a call pays neither for its map nor for its second function."""
 
 import torch
 
 from odeadjoint.compiler.tracing.program import Op, Program, Ref, contiguous_strides, needed_for, new_ref, substitute
+
+
+def first_and_second(program: Program) -> list[Program]:
+    """Return a program of the usual form for each function in the trace of a field that has two."""
+    half = len(program.outputs) // 2
+    parts = program.outputs[:half], program.outputs[half:]
+    return [program._replace(ops=needed_for(program.ops, outputs), outputs=outputs) for outputs in parts]
 
 
 def has_map(program: Program) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from odeadjoint.compiler.tracing.parts import flow_and_map, has_map
+from odeadjoint.compiler.tracing.parts import first_and_second, flow_and_map, has_map
 from odeadjoint.compiler.tracing.program import Program, Ref, needed_for
 from odeadjoint.core.host import unit_vectors
 from odeadjoint.core.vector_field import Usage
@@ -23,14 +23,26 @@ class TracedField:
     """Runs a `FieldTrace` program. A call that asks for the map gets nothing else."""
 
     def __init__(
-        self, program: Program, constants: Sequence[Tensor], parameters: Sequence[int], device: torch.device
+        self,
+        program: Program,
+        constants: Sequence[Tensor],
+        parameters: Sequence[int],
+        device: torch.device,
+        has_second: bool = False,
     ) -> None:
         self.usage = Usage()
+        if has_second:
+            program, of_second = first_and_second(program)
+            self.second = _TracedSecond(of_second, constants, parameters, device)
         self.parameters = [constants[position] for position in parameters]
         self.differentiable = len(program.outputs) > 1
-        parts = [_Part(x, constants) for x in (flow_and_map(program, device) if has_map(program) else [program])]
+        parts = [_Part(x, constants) for x in self._cut(program, device)]
         self._flow, self._map = parts[0], parts[-1]
         self.may_read_time, self.activation_bytes = self._flow.reads_time, sum(x.activation_bytes for x in parts)
+        self.activation_bytes += self.second.activation_bytes if has_second else 0
+
+    def _cut(self, program: Program, device: torch.device) -> list[Program]:
+        return flow_and_map(program, device) if has_map(program) else [program]
 
     def __call__(self, t: Tensor, y: Tensor) -> Tensor:
         self.usage.slopes += len(t) == len(y)
@@ -61,6 +73,13 @@ class TracedField:
 
     def skips(self, finished: Tensor) -> bool:
         return False
+
+
+class _TracedSecond(TracedField):
+    """The second function of a trace. It has no map, and its calls are not counted with those of `f`."""
+
+    def _cut(self, program: Program, device: torch.device) -> list[Program]:
+        return [program]
 
 
 class _Part:

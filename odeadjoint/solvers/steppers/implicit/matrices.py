@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from odeadjoint.core.host import constant
+from odeadjoint.solvers.steppers.primitives import primitive
 
 SMALLEST_FOR_A_LIBRARY = 17
 
@@ -18,6 +19,7 @@ def times(matrices: Tensor, vectors: Tensor) -> Tensor:
     return (matrices * vectors[:, None]).sum(dim=2)
 
 
+@primitive
 def inverse(matrices: Tensor) -> Tensor:
     """Return the inverse of each matrix. A singular matrix gives entries that are not finite."""
     size = matrices.shape[1]
