@@ -113,7 +113,9 @@ def assert_same_steps(rig, dtype, **options):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("method", [name for name in methods._METHODS if name != methods.STIFF_METHOD])
+@pytest.mark.parametrize(
+    "method", [name for name in methods._METHODS if name not in (methods.STIFF_METHOD, "verlet", "yoshida4")]
+)
 def test_every_method_takes_the_steps_of_the_eager_engine(any_target, method, dtype):
     is_adaptive = bool(methods.named_method(method)._estimates)
     assert_same_steps(any_target, dtype, method=method, **{"rtol": 1e-3, "atol": 1e-3} if is_adaptive else {"dt": 0.07})

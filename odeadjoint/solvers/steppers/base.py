@@ -8,8 +8,10 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
+from odeadjoint.core.errors import SolveError, StepSizeUnderflow
 from odeadjoint.core.frame import Frame
 from odeadjoint.core.host import constant
+from odeadjoint.core.layout import Layout
 from odeadjoint.core.totals import accumulate
 from odeadjoint.solvers.segment import Clock, Moment, SegmentInputs, System, moments
 from odeadjoint.solvers.tableau import Row, Tableau
@@ -112,6 +114,16 @@ class Stepper(ABC):
     is_stiff: ClassVar[bool] = False
     advice_on_short_steps: ClassVar[str] = ""
     fixed_step_failure: ClassVar[str] = ""  # a cause to report in place of a blow-up, with `{}` for the time
+    fixed_step_error: ClassVar[type[SolveError]] = StepSizeUnderflow  # raised with it if a fixed step has a penalty
+    why_no_continuous_adjoint: ClassVar[str] = ""  # if it cannot solve the adjoint equation
+
+    def for_layout(self, layout: Layout) -> "Stepper":
+        """This method for states of that `layout`. Raises if it cannot take them."""
+        return self
+
+    def check_field(self, new_field: Callable[[], Any], times: Tensor, y0: Tensor) -> None:
+        """Raise if the method does not suit `f`. `new_field()` is an `EagerField` apart from the solve's own."""
+        return None
 
     def init(self, field: Any, t: Callable[[], Tensor], y: Tensor) -> tuple[Any, Tensor | None]:
         """The memory for a segment's first step, and a bound on its size. Either may be None."""
