@@ -57,7 +57,7 @@ class LazyStats(_ReadOnDemand, Stats):
             return row if self._per_sample else int(row)
         most = self._feedback.read(self._summary)[0]
         if name == "f_evals":
-            return self._forward[0] + self._forward[1] * most.attempts
+            return self._forward[0] + self._forward[1] * most.attempts + most.evaluations
         return sum(fixed + per_step * most.steps for fixed, per_step in self._backward)
 
 

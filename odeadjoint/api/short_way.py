@@ -153,7 +153,7 @@ def _solution(
 
 
 def _count(stats: Stats, most: Counters, launch: Launch, field: EagerField, per_sample: bool) -> None:
-    field.usage.slopes += launch.evaluations[0] + launch.evaluations[1] * most.attempts
+    field.usage.slopes += launch.evaluations[0] + launch.evaluations[1] * most.attempts + most.evaluations
     stats.f_evals = field.usage.slopes + field.usage.linearizations
     field.advance_counters()
     if not per_sample:

@@ -23,6 +23,7 @@ from odeadjoint.core.vector_field import Usage
 from odeadjoint.plans.eager import HostLoops, in_place_of_compiled
 from odeadjoint.plans.fused_tape import FusedTape
 from odeadjoint.sensitivity import memory
+from odeadjoint.sensitivity.finer_steps import Level, retake
 from odeadjoint.sensitivity.interfaces import Gradients, OnStep, Plan
 from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.sensitivity.tape import Outcomes
@@ -104,6 +105,7 @@ class FusedPlan(_TracedPlan):
         super().__init__(compiled, constants, field)
         self._check, self.is_asynchronous = check, compiled.is_asynchronous
         self._kernels = BoundKernels(compiled.field, constants)
+        self._step_times: Tensor | None = None  # as in `Arguments`
 
     def confirm(self) -> None:
         check, self._check = self._check, None
@@ -112,7 +114,9 @@ class FusedPlan(_TracedPlan):
 
     def forward(self, problem: Problem, on_step: OnStep = None) -> Any:
         assert problem.forward.scheme.slots == self._compiled.field.program.slots  # or records would be too short
-        tape = FusedTape(problem, self._kernels, _TracedPlan(self._compiled, self._constants, self._field))
+        tape = FusedTape(
+            problem, self._kernels, _TracedPlan(self._compiled, self._constants, self._field), self._step_times
+        )
         rows, y0 = self._kernels.rows, problem.y0
         if problem.needs_tape and self.differentiable and (steps := self._capacity(tape)):
             tape.records = y0.new_empty(steps, rows, tape.record_size)
@@ -142,11 +146,22 @@ class FusedPlan(_TracedPlan):
             self._compiled.field.expected_steps = most.recorded
         if tape.records is not None and len(tape.records) < most.recorded:
             tape.records = None
-        problem.field.usage.slopes += tape.evaluations(most.attempts)
+        problem.field.usage.slopes += tape.evaluations(most.attempts) + most.evaluations
         if on_step:
             on_step(problem.timeline.end)
         tape.outcomes = _outcomes(tape, last_steps)
         return tape
+
+    def replay(self, tape: Any, pieces: Array, failed: Array) -> Any:
+        """The kernels solve again, and must end a step where each piece ends. If they fail, the trace takes over."""
+        if isinstance(tape, FusedTape):
+            plan, count = copy.copy(self), int(pieces.sum())
+            plan._step_times = tape.step_times(pieces)
+            finer = retake(tape, Level(), failed, max_steps=4 * count + tape.most.attempts, plan=plan)
+            if not finer.fails_beyond(failed):
+                return finer
+        steps = tape.batched()
+        return steps.problem.plan.replay(steps, pieces, failed)
 
     def _capacity(self, tape: FusedTape) -> int:
         """The length of the tape, or zero if it would not fit. Round numbers let the allocator reuse its blocks."""
@@ -160,6 +175,7 @@ class FusedPlan(_TracedPlan):
                 else memory.spare_steps(no_wait.most_steps or 0, tape.step_bytes)
             )
         expected = self._compiled.field.expected_steps * (3 if problem.own_storage else 1) + 1 / problem.step_share
+        expected = expected if self._step_times is None else len(self._step_times)
         steps = max(_FEWEST_RECORDS, 8 * math.ceil(1.25 * expected / 8))
         if stepping.is_fixed and not stepping.scheme.slots:
             steps = math.ceil(min(timeline.longest_span / stepping.longest_step, stepping.max_steps))
@@ -170,11 +186,18 @@ class FusedPlan(_TracedPlan):
         self, tape: Any, outputs: Outputs, cotangent: Tensor, measures: bool = False, in_phase: bool = False
     ) -> Gradients:
         problem, y0_gradient = tape.problem, torch.empty_like(tape.problem.y0)
-        launches = (x._replace(cotangent=cotangent, y0_gradient=y0_gradient) for x in tape.launches())
-        found, h_lambda = self._kernels.sweep(launches)
+        cancellations = y0_gradient.new_empty(self._kernels.rows) if problem.is_stiff else None
+        given = {
+            "cotangent": cotangent,
+            "in_phase": in_phase,
+            "y0_gradient": y0_gradient,
+            "cancellations": cancellations,
+        }
+        found, h_lambda = self._kernels.sweep(x._replace(**given) for x in tape.launches())
+        h_lambda = h_lambda if cancellations is None else cancellations.amax().expand(2)
         count = tape.evaluations(0 if problem.no_wait else tape.step_count, is_forward=False)
         problem.field.usage.add(Usage(linearizations=count, vjps=count))
-        problem.field.usage.per_step = problem.field.usage.per_attempt
+        problem.field.usage.per_step = tape.evaluations(1, is_forward=False) - tape.evaluations(0, is_forward=False)
         pairs = zip(found, problem.field.parameters, strict=True)
         return Gradients(y0_gradient, [torch.zeros_like(x) if grad is None else grad for grad, x in pairs], h_lambda)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from odeadjoint.compiler.per_row.arguments import CLOCK_ENTRIES, Arguments
 from odeadjoint.compiler.per_row.compiled import BoundKernels
-from odeadjoint.core.host import Array, upload
+from odeadjoint.core.host import Array, numpy_dtype, upload
 from odeadjoint.core.switches.roles import Action, Role, Roles
 from odeadjoint.core.timeline import Segment
 from odeadjoint.sensitivity import memory
@@ -32,11 +32,12 @@ class FusedTape(Tape):
     most: Counters  # the largest of each counter, unless the problem is `no_wait`
     counts: Tensor  # of each row's recorded steps
 
-    def __init__(self, problem: Problem, kernels: BoundKernels, batched_plan: Plan) -> None:
+    def __init__(self, problem: Problem, kernels: BoundKernels, batched_plan: Plan, step_times: Tensor | None) -> None:
         super().__init__(problem)
         self._kernels, self._batched_plan = kernels, batched_plan
         self._holds = problem.forward.scheme.report_entries - len(StepReport._fields)
-        self.record_size = CLOCK_ENTRIES + problem.y0.numel() // kernels.rows + self._holds
+        residuals = kernels.stepper.sizes["residuals"] if kernels.stepper else 0
+        self.record_size = CLOCK_ENTRIES + problem.y0.numel() // kernels.rows + residuals + self._holds
         self.step_bytes = kernels.rows * self.record_size * problem.y0.element_size()
         self.records: Tensor | None = None
 
@@ -54,6 +55,7 @@ class FusedTape(Tape):
             stillness=STILL,
             first_row=0,
             row_count=kernels.rows,
+            step_times=step_times,
         )
 
     @property
@@ -86,6 +88,16 @@ class FusedTape(Tape):
             tape.segment_inputs += [SegmentInputs(bounds, problem.tolerances, None)] * len(reports)
         return tape
 
+    def step_times(self, pieces: Array) -> Tensor:
+        """The times that cut each step of the `batched` tape into so many `pieces`, laid out as in `Arguments`."""
+        y0, reports = self.problem.y0, np.stack(self.batched().reports, axis=1).astype(float)
+        high, low, size = (np.repeat(x, pieces, axis=0) for x in reports[:3])
+        low = low + size * np.concatenate([np.arange(1, n + 1) / n for n in pieces])[:, None]
+        nearest = (high + low).astype(numpy_dtype(y0.dtype))
+        times = np.stack([nearest, (high - nearest) + low], axis=2)
+        times = np.concatenate([times, np.full_like(times[:1], np.inf)])
+        return upload(times, y0).expand(-1, self._kernels.rows, 2).contiguous()
+
     def fitting_rows(self, steps: int) -> int:
         """For how many rows the records of so many steps fit in memory."""
         problem, row_bytes = self.problem, max(steps, 1) * self.record_size * self.problem.y0.element_size()
@@ -104,13 +116,15 @@ class FusedTape(Tape):
             records = self.problem.y0.new_empty(steps, size, self.record_size)
             arguments = self.arguments._replace(first_row=first, row_count=size, counts=self.counts, tape=records)
             self._kernels.launch("solve", arguments)
-            self.problem.field.usage.slopes += self.evaluations(self.most.attempts)
+            self.problem.field.usage.slopes += self.evaluations(self.most.attempts) + self.most.evaluations
             yield arguments
 
     def evaluations(self, steps: int, is_forward: bool = True) -> int:
         """The evaluations of a row that takes so many steps. Each stands for one on the whole batch."""
         tableau, chooses_first_step = self.problem.tableau, is_forward and not self.problem.forward.is_fixed
         stages = len(tableau.b) - (tableau._solution_stage is not None)
+        if stepper := self._kernels.stepper:  # whose forward pass counts for itself
+            stages = 0 if is_forward else stepper.vjp_count
         if self._holds:  # the first slope is not inherited, and margins are read within the step
             stages += (
                 len(NODES) - 1

@@ -111,5 +111,7 @@ class _Finish:
         recorded = state.steps.where(status == 0, 0.0)
         at_rest = recorded.sign().where(motion((rtol, atol), y0, state.y)[:, None] <= STILL, 0.0)
         rejected = state.attempts - state.steps
-        counters = Counters(status, state.steps, rejected, state.attempts, recorded, at_rest)
+        counters = Counters(
+            status, state.steps, rejected, state.attempts, recorded, at_rest, torch.zeros_like(recorded)
+        )
         return state.y, torch.stack(counters)[:, :, 0].long()

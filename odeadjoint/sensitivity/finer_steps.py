@@ -88,16 +88,20 @@ def retake(
     tape: Tape, level: Level, failed: Array, max_steps: int, keeps_steps: bool = True, plan: Plan | None = None
 ) -> Tape:
     """The solve of `tape` at another `level`, as far as it went. The `failed` rows stay at the start."""
-    problem, timeline = level.applied(tape.problem), tape.problem.timeline
-    if failed.any() or tape.crossing:
-        timeline = timeline.cut(np.where(failed, timeline.segments[0].start, timeline.end))
-    stepping = problem.forward._replace(observer=None, patience=None, max_steps=max_steps)
-    storage = _storage(tape, level) if keeps_steps else Storage("nothing")
-    plain: dict[str, Any] = {"event": None, "dense": False, "needs_dense_rates": False, "checks_solution": False}
-    problem = replace(problem, plan=plan or problem.plan, timeline=timeline, forward=stepping, own_storage=storage)
-    finer = problem.plan.forward(replace(problem, **plain))
+    problem = replace(level.applied(tape.problem), plan=plan or tape.problem.plan)
+    finer = solve_again(problem, failed, max_steps, _storage(tape, level) if keeps_steps else Storage("nothing"))
     finer.stand_in_for(tape)
     return finer
+
+
+def solve_again(problem: Problem, idle: Array, max_steps: int, storage: Storage) -> Tape:
+    """The steps of `problem` alone, without its event, dense output or observer. The `idle` rows stay at the start."""
+    timeline = problem.timeline
+    if idle.any() or problem.searched_event:
+        timeline = timeline.cut(np.where(idle, timeline.segments[0].start, timeline.end))
+    stepping = problem.forward._replace(observer=None, patience=None, max_steps=max_steps)
+    plain: dict[str, Any] = {"event": None, "dense": False, "needs_dense_rates": False, "checks_solution": False}
+    return problem.plan.forward(replace(problem, timeline=timeline, forward=stepping, own_storage=storage, **plain))
 
 
 def _storage(tape: Tape, level: Level) -> Storage:

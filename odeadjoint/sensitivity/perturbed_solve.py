@@ -4,25 +4,24 @@ Long L-stable steps damp every fast mode of a gradient, also one that should osc
 shows it. Step control can tell which modes need short steps, once a perturbation has excited them.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from odeadjoint.core.errors import Status
 from odeadjoint.core.host import Array, fixed_noise, upload
-from odeadjoint.sensitivity.batched_tape import BatchedTape
-from odeadjoint.sensitivity.memory import LONGEST_BLOCK
-from odeadjoint.solvers.engine import Burst
-from odeadjoint.solvers.hybrid_step import try_step
-from odeadjoint.solvers.loop import StepLoop
-from odeadjoint.solvers.segment import Forward
-from odeadjoint.solvers.tape import Record, StepReport
+from odeadjoint.sensitivity.finer_steps import solve_again
+from odeadjoint.sensitivity.interfaces import Storage
+from odeadjoint.sensitivity.tape import Tape
+from odeadjoint.solvers.tape import StepReport
 
 _PERTURBATION, _IN_TOLERANCES = 1e-2, (30.0, 1e4)
 _STILL = 0.1  # tolerances
 
 
-def perturbation(tape: BatchedTape, failed: Array) -> Tensor | None:
+def perturbation(tape: Tape, failed: Array) -> Tensor | None:
     """What to add to the entries of `y0` that end where they began, if there are any."""
     problem = tape.problem
     (rtol, atol), y0 = problem.tolerances, problem.y0
@@ -37,21 +36,14 @@ def perturbation(tape: BatchedTape, failed: Array) -> Tensor | None:
     return change.where(y0.abs() <= change, -y0.sign() * change)
 
 
-def perturbed_pieces(tape: BatchedTape, change: Tensor, most_steps: int) -> Array | None:
+def perturbed_pieces(tape: Tape, change: Tensor, most_steps: int) -> Array | None:
     """For each step, how many the solve takes in its place after that `change`. None if they are too many."""
-    problem, stepping = tape.problem, tape.problem.forward._replace(max_steps=most_steps)
-    loop = StepLoop(
-        problem.plan,
-        try_step(stepping.scheme, Forward(False), gives_stages=False),
-        stepping.limits(problem.timeline.span),
-    )
-    ends = np.stack([StepReport.of(report).end_high for report in tape.reports])
+    problem, is_idle = replace(tape.problem, y0=tape.problem.y0 + change), (change == 0).all(dim=1).numpy(force=True)
+    perturbed = solve_again(problem, is_idle, most_steps, Storage("states", checkpoints=2))
+    if (perturbed.outcomes.status == Status.MAX_STEPS).any():
+        return None
+    ends = np.stack([StepReport.of(report).end_high for report in tape.batched().reports])
     counts, rows = np.zeros(ends.shape, dtype=int), np.arange(ends.shape[1])
-    is_perturbed = (change != 0).any(dim=1).numpy(force=True)
-    for number, segment in enumerate(problem.timeline.segments):
-        end = np.where(is_perturbed, np.clip(problem.timeline.end, segment.start, segment.end), segment.start)
-        loop.start(segment._replace(end=end), loop.y if number else problem.y0 + change, problem.tolerances)
-        for block in loop.blocks(lambda: Burst(LONGEST_BLOCK, Record())):
-            for report in (StepReport.of(x) for x in block.reports):
-                counts[(ends < report.end_high).sum(axis=0).clip(max=len(ends) - 1), rows] += report.size > 0
-    return None if (loop.status == Status.MAX_STEPS).any() else counts.max(axis=1).clip(min=1)
+    for report in map(StepReport.of, perturbed.batched().reports):
+        counts[(ends < report.end_high).sum(axis=0).clip(max=len(ends) - 1), rows] += report.size > 0
+    return counts.max(axis=1).clip(min=1)

@@ -50,7 +50,7 @@ class StiffRefinement(Refinement):
         return other if self._in_phase else found
 
     def _refine(self, signs: Signs, estimate: Estimate) -> bool:
-        pieces = self._first_pieces() if self.tape is self._original else np.full(self.tape.step_count, 2)
+        pieces = self._first_pieces() if self.tape is self._original else np.full(self.tape.batched().step_count, 2)
         if pieces is None or pieces.sum() > self._room:
             return False
         with self._replaying():
@@ -58,8 +58,8 @@ class StiffRefinement(Refinement):
         return True
 
     def _first_pieces(self) -> Array | None:
-        tape = self.tape.batched()
-        pieces = np.ceil(tape.shares(self._failed) / revealing_share(self._problem)).astype(int).clip(min=2)
+        tape, shares = self.tape, self.tape.batched().shares(self._failed)
+        pieces = np.ceil(shares / revealing_share(self._problem)).astype(int).clip(min=2)
         if (change := perturbation(tape, self._failed)) is None:
             return pieces
         with self._replaying():

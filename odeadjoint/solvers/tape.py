@@ -42,6 +42,7 @@ class Counters(NamedTuple):
     recorded: Any  # the steps of a row that succeeded, or else zero
 
     at_rest: Any  # whether the row has not moved
+    evaluations: Any  # those that the number of attempts does not tell, as in Newton's iterations
 
 
 class Residuals(NamedTuple):

@@ -143,8 +143,8 @@ def _copy(x: Tensor) -> Tensor:
 def _counts(solution: Solution, device: torch.device) -> Tensor:
     """The status, steps, rejected steps and evaluations, of shape (4, rows), without waiting for the device."""
     if isinstance(stats := solution.stats, LazyStats):
-        attempts = stats._summary[Counters._fields.index("attempts")]
-        entries = [*stats._rows[:3], stats._forward[0] + stats._forward[1] * attempts]
+        most = Counters(*stats._summary[: len(Counters._fields)])
+        entries = [*stats._rows[:3], stats._forward[0] + stats._forward[1] * most.attempts + most.evaluations]
     else:
         entries = [solution.status, stats.steps, stats.rejected, stats.f_evals]
     rows = [x.long() if isinstance(x, Tensor) else torch.full((1,), int(x), device=device) for x in entries]

@@ -23,6 +23,7 @@ class Arguments(NamedTuple):
     first_row: int
     row_count: int
     tape: Tensor | None = None  # (steps, row_count, record). Steps beyond it are taken, but not recorded.
+    step_times: Tensor | None = None  # (count, rows, 2): rising local times, as sums of two floats, up to infinity
     # "solve" writes these, if they are given.
     values: Tensor | None = None
     final_state: Tensor | None = None
@@ -34,5 +35,6 @@ class Arguments(NamedTuple):
 
     # For a sweep.
     cotangent: Tensor | None = None
-
+    in_phase: int = 0  # whether a stiff method restores the phase
     y0_gradient: Tensor | None = None
+    cancellations: Tensor | None = None  # (rows,): how much a stiff method's linear solves magnify rounding

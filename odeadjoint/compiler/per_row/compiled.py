@@ -27,7 +27,7 @@ _MOST_SUMS = 2**24  # in all workers together
 _MOST_WIDE_SUMS = 512  # to add more at once, PyTorch takes twice their memory on a GPU
 _WRITTEN = {  # by each kernel
     "solve": ("tape", "values", "final_state", "counters", "last_steps", "last_levels"),
-    "sweep": ("y0_gradient", "own_totals", "sums"),
+    "sweep": ("y0_gradient", "cancellations", "own_totals", "sums"),
 }
 _STAGE_WORK = 64  # the solver's own operations for each evaluation
 _WORTH_SORTING = 256  # operations in an evaluation
@@ -52,6 +52,7 @@ class FusedField:
         self.epilogue = Epilogue(program, self.storage)
         self.sum_count = source.sum_count(self.storage)
         self.lanes, self.work = shape.lanes, program.work
+        self.step_work = _STAGE_WORK if program.stepper is None else program.stepper.work
         self._most_workers = max(1, min(target.most_workers(shape), _MOST_SUMS // self.sum_count))
         approve(text := source.kernel_source(program, self.storage, scheme, like.dtype, shape))
         self.kernels = target.load(text, shape)
@@ -105,7 +106,7 @@ class BoundKernels:
     def __init__(self, field: FusedField, constants: Sequence[Tensor]) -> None:
         program, like = field.program, field.like
         self._field, self._like, self.rows = field, like, program.geometry.rows
-        self.shares_steps = program.geometry.shares_steps
+        self.shares_steps, self.stepper = program.geometry.shares_steps, program.stepper
         results = program.prologue.run([*constants, *field.literals])
         self._kept = [x.detach() for x in results[program.source_count :]]
         sources = [x if x.dtype == like.dtype else _cast(x, like.dtype) for x in results[: program.source_count]]
@@ -123,7 +124,9 @@ class BoundKernels:
         capacity = 0 if arguments.tape is None else arguments.tape.shape[0]
         sizes = columns, segments, arguments.outputs.shape[0], capacity, arguments.rtol.numel() > 1
         binding = source.Binding(self.rows, workers, *sizes, *self._inputs, workspace, **results)
-        work = field.expected_steps * (field.work + _STAGE_WORK) * -(arguments.row_count // -(workers * field.lanes))
+        work = (
+            field.expected_steps * (field.work + field.step_work) * -(arguments.row_count // -(workers * field.lanes))
+        )
         if self._like.is_cpu or self._like.is_cuda:
             return field.kernels.launch(name, source.packed(arguments, binding), workers, together, work)
         with _on_the_host(_WRITTEN[name], arguments, binding) as copies:

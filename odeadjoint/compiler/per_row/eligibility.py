@@ -11,6 +11,7 @@ from odeadjoint.compiler.per_row.lowering.linearity import require_linear
 from odeadjoint.compiler.per_row.lowering.program import geometries, lower
 from odeadjoint.compiler.per_row.lowering.roles import Roles
 from odeadjoint.compiler.per_row.source import state_copies, trajectory_bytes
+from odeadjoint.compiler.per_row.stepper.program import lower_stepper
 from odeadjoint.compiler.per_row.storage import Storage
 from odeadjoint.compiler.tracing.field_trace import CannotCompile, FieldTrace
 from odeadjoint.compiler.tracing.program import Program
@@ -26,7 +27,7 @@ _MOST_WORK_IN_STEP = 2**25  # in that of all rows
 _MOST_ROWS_ON_A_GPU = 4096  # that share their steps. Each block adds up the norms of all.
 _FEW_ROWS, _MOST_WORK_IN_FEW_ROWS = 4, 2**17
 _MOST_WORK_OFF_THE_DEVICE = 2**23  # in all rows' evaluation, for a state on MPS that the CPU's kernels take over
-_USUAL_STEPS = 20
+_USUAL_STEPS, _USUAL_STIFF_STEPS = 20, 200  # the latter in explicit steps of the same cost
 
 
 class Job(NamedTuple):
@@ -56,7 +57,8 @@ def require_plain(job: Job, field: EagerField) -> None:
 
 def usual_evaluations(job: Job, field: EagerField) -> float:
     """A rough guess at those of one solve and its gradient."""
-    return (job.fixed_steps or _USUAL_STEPS) * len(job.scheme.tableau.b) * (3 if field.differentiable else 1)
+    steps = job.fixed_steps or (_USUAL_STIFF_STEPS if job.scheme.stepper.is_stiff else _USUAL_STEPS)
+    return steps * len(job.scheme.tableau.b) * (3 if field.differentiable else 1)
 
 
 def require_worthwhile(program: RowProgram, job: Job, device_type: str) -> None:
@@ -116,6 +118,8 @@ def _lowered(program: Program, layout: Layout, geometry: Geometry, scheme: Schem
     _require_narrow(layout, geometry, scheme)
     hint = _hint(layout, geometry)
     lowered = lower(program, layout, geometry)
+    if not scheme.stepper.is_plain_explicit:
+        lowered = lowered._replace(stepper=lower_stepper(scheme, lowered, layout.dtype, geometry.rows > layout.rows))
     storage = Storage(lowered)
     if (size := trajectory_bytes(lowered, storage, scheme, layout.dtype)) > _MOST_BYTES:
         raise CannotCompile(f"f is too large: a trajectory needs {size // 1024} KiB of {_MOST_BYTES // 1024}{hint}")

@@ -8,16 +8,20 @@ import torch
 
 from odeadjoint.compiler.per_row.instructions import (
     REDUCERS,
+    STATE_VJP,
+    Block,
     Instruction,
     Operand,
     RowProgram,
     Space,
+    needed_for,
     strided,
 )
 from odeadjoint.compiler.per_row.storage import Storage
 from odeadjoint.core.host import Array, numpy_dtype
 
 _INPUTS = "const real* own, real* scratch, const scalar* __restrict__ shared, Tables tables"
+_VJP_INPUTS = "const real* frame, const real* cotangent, real* state_vjp"
 
 
 def literal(number: float, dtype: torch.dtype) -> str:
@@ -38,19 +42,26 @@ class FieldSource:
 
     def __init__(self, program: RowProgram, storage: Storage, dtype: torch.dtype, team: int) -> None:
         self._program, self._storage, self._dtype, self._team = program, storage, dtype, team
+        self._statements = Statements(program.blocks, storage.places, dtype)
 
     def text(self) -> str:
         program = self._program
         functions = self._functions("evaluate", "vjp", program.forward, program.backward)
         of_map = self._functions("evaluate_map", "map_vjp", program.map_forward, program.map_backward)
-        return "\n".join([*self._place(), *self._products(), *functions, *of_map])
+        return "\n".join([*self._place(), *self._products(), *functions, *of_map, *self._state_vjp()])
+
+    def _state_vjp(self) -> Iterator[str]:
+        """Emit the vjp without the parameters' gradients, of which a lowered stepper makes Jacobians."""
+        if self._program.stepper:
+            yield f"FIELD void vjp_of_state({_VJP_INPUTS}, {_INPUTS}) {{"
+            yield from self._body(needed_for(self._program.backward, {STATE_VJP}))
+            yield "}"
 
     def _functions(self, name: str, vjp: str, forward: list[Instruction], backward: list[Instruction]) -> Iterator[str]:
-        inputs = "const real* frame, const real* cotangent"
         totals = "real* own_totals, real* shared_totals, Products& products, mask active"
         yield f"FIELD void {name}(real* frame, real* slope, {_INPUTS}) {{"
         yield from self._body(forward)
-        yield f"}}\nFIELD void {vjp}({inputs}, real* state_vjp, {_INPUTS}, {totals}) {{"
+        yield f"}}\nFIELD void {vjp}({_VJP_INPUTS}, {_INPUTS}, {totals}) {{"
         yield from self._body(backward)
         yield "}"
 
@@ -84,7 +95,7 @@ class FieldSource:
                 size, count = self._program.blocks[instruction.target].size, instruction.results
                 written = writers.setdefault(instruction.target, np.full(size, -1))
                 written[instruction.start : instruction.start + count] = np.arange(count) % self._team
-            yield f"  {self._statement(instruction)}"
+            yield f"  {self._statements.statement(instruction)}"
 
     def _needs_barrier(self, instruction: Instruction, writers: dict[int, Array]) -> bool:
         recent = [x for x in instruction.operands if x.block in writers]
@@ -97,28 +108,39 @@ class FieldSource:
                 return True
         return False
 
-    def _statement(self, instruction: Instruction) -> str:
-        kind, target, start, shape, operands, template, summed, reduction = instruction
+
+class Statements:
+    """Generator of the C++ statement for an instruction. `places` has the array and the offset of each block."""
+
+    def __init__(self, blocks: list[Block], places: dict[int, tuple[str, int]], dtype: torch.dtype) -> None:
+        self._blocks, self._places, self._dtype = blocks, places, dtype
+
+    def pointers(self, instruction: Instruction) -> list[str]:
+        return [f"&{self._entry(x.block, str(x.offset))}" for x in instruction.operands]
+
+    def statement(self, instruction: Instruction) -> str:
+        kind, target, start, shape, operands, template, summed, reduction, temporaries = instruction
         if kind != "loop":
-            pointers = ", ".join(f"&{self._entry(x.block, str(x.offset))}" for x in operands)
+            pointers = ", ".join(self.pointers(instruction))
             if kind == "outer":
                 return f"products.p{target}.add({pointers}, active);"
             return f"linear<{_listed(shape)}>(&{self._entry(target, '0')}, {pointers});"
         loads = "".join(f"const real x{n} = {self._load(instruction, x)}; " for n, x in enumerate(operands))
-        expression = template.format(*(f"x{n}" for n in range(len(operands))), T="number", f=_suffix(self._dtype))
-        value, entry = f"rounded(number({expression}))", self._entry(target, f"{start} + i")
+        names, options = [f"x{n}" for n in range(len(operands))], {"T": "number", "f": _suffix(self._dtype)}
+        loads += "".join(f"const real {name} = number({x.format(*names, **options)}); " for name, x in temporaries)
+        value, entry = f"rounded(number({template.format(*names, **options)}))", self._entry(target, f"{start} + i")
         if summed:
             terms = instruction.work // instruction.results
             first, update = (x.format(total="sum", term=value) for x in REDUCERS[reduction])
             body = f"real sum = {first}; EACH_TERM(j, {terms}) {{ {loads}sum = {update}; }} {entry} = sum;"
-        elif self._program.blocks[target].space == Space.WORK:
+        elif self._blocks[target].space == Space.WORK:
             body = f"{loads}{entry} = {value};"
         else:
             body = f"{loads}{entry} += active ? {value} : number(0);"
         return f"EACH(i, {instruction.results}) {{ {body} }}"
 
     def _load(self, instruction: Instruction, operand: Operand) -> str:
-        (space, _, number), shape = self._program.blocks[operand.block], instruction.shape
+        (space, _, number), shape = self._blocks[operand.block], instruction.shape
         if space == Space.LITERAL:
             return f"number({literal(number, self._dtype)})"
         if space == Space.ROW:
@@ -129,7 +151,7 @@ class FieldSource:
         return f"number({index if space == Space.COUNTER else self._entry(operand.block, index)})"
 
     def _entry(self, block: int, index: str) -> str:
-        array, offset = self._storage.places[block]
+        array, offset = self._places[block]
         return f"{array}[{offset} + {index}]"
 
 

@@ -18,6 +18,7 @@ class Space(enum.Enum):
     OWN = enum.auto()  # a row's part of a tensor that `f` reads
     SHARED = enum.auto()  # a tensor that all rows read
     LITERAL = enum.auto()
+    TABLE = enum.auto()  # a stepper's constants
     COUNTER = enum.auto()  # each entry is its own index
     ROW = enum.auto()  # the number of the row
     OWN_TOTAL = enum.auto()  # a gradient that is summed over a row's evaluations
@@ -60,9 +61,14 @@ class Instruction(NamedTuple):
     - "loop" evaluates `expression` over `shape`, and reduces the last `summed` dimensions by `reduction`.
     - "linear" has shape (n, k, m), and multiplies contiguous (n, k) values by shared (k, m) weights.
     - "outer" has shape (k, n, m), and multiplies the transpose of contiguous (k, n) values by (k, m) values.
+
+    A stepper has three more kinds:
+
+    - "call" is the C++ statement `expression`, with pointers to its operands. The first of those is its target.
+    - "repeat" opens a loop of at most `shape[0]` iterations, and "until" ends that once its operand is true.
     """
 
-    kind: Literal["loop", "linear", "outer"]
+    kind: Literal["loop", "linear", "outer", "call", "repeat", "until"]
     target: int
     start: int
     shape: tuple[int, ...]
@@ -70,6 +76,7 @@ class Instruction(NamedTuple):
     expression: str = ""  # with `{0}`, `{1}`, ... for the operands
     summed: int = 0
     reduction: str = "sum"  # a key of `REDUCERS`
+    temporaries: tuple[tuple[str, str], ...] = ()  # named expressions, which later ones may use
 
     @property
     def work(self) -> int:
@@ -114,6 +121,22 @@ class Geometry(NamedTuple):
         return sum(self.widths)
 
 
+class StepperProgram(NamedTuple):
+    """The methods of a `Stepper` for one row."""
+
+    blocks: list[Block]
+    functions: dict[str, list[Instruction]]  # by the method's name
+    ports: dict[int, str]  # the driver's array for each block that is an input or an output
+    tables: dict[int, tuple[float, ...]]  # the entries of each `TABLE` block
+    sizes: dict[str, int]  # of the arrays that hold its memory and residuals
+    vjp_count: int = 0  # in a backward step, apart from those that make Jacobians
+
+    @property
+    def work(self) -> int:
+        """Approximate number of operations in a step, beside those of `f`."""
+        return sum(x.work for x in self.functions["step"])
+
+
 class RowProgram(NamedTuple):
     """`f` and its vjp for one row. Work independent of state and time runs in PyTorch, around the kernels."""
 
@@ -131,11 +154,16 @@ class RowProgram(NamedTuple):
     prologue: Program  # from the trace's constants to the sources, followed by what the epilogue needs
     source_count: int
     epilogue: Program  # from the totals and the prologue's other results to the parameters' gradients
+    stepper: StepperProgram | None = None  # unless the driver's own explicit step serves
 
     @property
     def work(self) -> int:
         """Approximate number of multiplications in one evaluation of `f`."""
         return sum(x.work for x in self.forward)
+
+    @property
+    def reads_time(self) -> bool:
+        return any(x.block == TIME for instruction in self.forward for x in instruction.operands)
 
     @property
     def instructions(self) -> list[Instruction]:

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from odeadjoint.compiler.per_row.arguments import Arguments
 from odeadjoint.compiler.per_row.field_source import FieldSource, literal
-from odeadjoint.compiler.per_row.instructions import RowProgram
+from odeadjoint.compiler.per_row.instructions import RowProgram, StepperProgram
+from odeadjoint.compiler.per_row.stepper.source import StepperSource
 from odeadjoint.compiler.per_row.storage import Storage
 from odeadjoint.core.errors import Status
 from odeadjoint.core.switches.roles import TIE, Action, Arming, Role
@@ -85,14 +86,21 @@ def trajectory_bytes(program: RowProgram, storage: Storage, scheme: Scheme, dtyp
     stages, width, sizes = len(scheme.tableau.b), program.geometry.width, storage.sizes
     frames = stages if program.backward else 1
     once = sum(sizes[name] + 1 for name in ("own", "scratch", "own_totals", "shared_totals"))
-    return (
-        frames * sizes["frame"] + state_copies(scheme, frames) * width + (4 * stages + 17) * program.slots + once
-    ) * dtype.itemsize
+    once += state_copies(scheme, frames) * width + (4 * stages + 17) * program.slots
+    own = _stepper_sizes(program.stepper)
+    of_stepper = own["residuals"] + max(2 * own[f"{x}memory"] + own[f"{x}work"] for x in ("", "sweep_"))
+    return ((1 if program.stepper else frames) * sizes["frame"] + once + of_stepper) * dtype.itemsize
+
+
+def _stepper_sizes(stepper: StepperProgram | None) -> dict[str, int]:
+    return StepperSource(stepper or StepperProgram([], {}, {}, {}, {})).sizes
 
 
 def kernel_source(program: RowProgram, storage: Storage, scheme: Scheme, dtype: torch.dtype, shape: Shape) -> str:
-    driver = ["dense.h", "step.h", "control.h", "switches.h", "hybrid.h", "solve.h"]
-    driver += [shape.shared_steps] * program.geometry.shares_steps + ["sweep.h"] * bool(program.backward)
+    stepper = program.stepper
+    driver = ["control.h", "switches.h", "hybrid.h", "solve.h", *["lowered_step.h"] * bool(stepper)]
+    driver += [shape.shared_steps] * program.geometry.shares_steps
+    driver += ["sweep.h", *["lowered_sweep.h"] * bool(stepper)] * bool(program.backward)
     return "\n".join(
         [
             *_precision(dtype),
@@ -104,6 +112,8 @@ def kernel_source(program: RowProgram, storage: Storage, scheme: Scheme, dtype: 
             *_switching(scheme, dtype),
             *_roles(scheme),
             FieldSource(program, storage, dtype, shape.team).text(),
+            *map(_header, ["dense.h", "step.h"]),
+            *([_header("routines.h"), *StepperSource(stepper).lines(dtype, shape.team)] if stepper else []),
             *map(_header, driver),
         ]
     )
@@ -134,23 +144,33 @@ def _sizes(program: RowProgram, storage: Storage, stages: int, shape: Shape) -> 
     yield f"#define TEAM {shape.team}"
     yield f"#define FOR_LANES(pick) {', '.join(f'pick({lane})' for lane in range(shape.lanes))}"
     yield f"#define SHARES_STEPS {int(program.geometry.shares_steps)}"
+    yield f"#define LOWERED {int(program.stepper is not None)}"
     is_tiny = program.geometry.width * stages <= _MOST_TO_UNROLL and program.work * stages <= _MOST_FOR_A_THREAD
     yield f"#define IS_TINY {int(is_tiny)}"
     counts = {"LANES": shape.lanes, "THREADS": shape.threads, "WIDTH": program.geometry.width}
     counts |= {"SLOTS": program.slots, "SLOT_ROOM": max(program.slots, 1)}
     counts |= {"SUM_COUNT": sum_count(storage), "CHECK_EVERY": CHECK_EVERY, "COUNTERS": len(Counters._fields)}
     counts |= {x.name: x.value for x in Status}
-    for name in ("frame", "scratch", "own", "own_totals", "shared_totals"):
-        counts |= {name.upper(): max(storage.sizes[name], 1), f"{name.upper()}_USED": storage.sizes[name]}
+    sizes = {name: storage.sizes[name] for name in ("frame", "scratch", "own", "own_totals", "shared_totals")}
+    for name, size in (sizes | _stepper_sizes(program.stepper)).items():
+        counts |= {name.upper(): max(size, 1), f"{name.upper()}_USED": size}
     yield from (f"constexpr int {name} = {count};" for name, count in counts.items())
 
 
 def _method(scheme: Scheme, dtype: torch.dtype) -> Iterator[str]:
     tableau, rule = scheme.tableau, scheme.control or control.Control()
     stages, reused = len(tableau.b), tableau._solution_stage
-    estimates = tableau._estimates if scheme.control else [[0.0] * stages]
+    summed, coarse = (
+        (scheme.stepper.error_weights, tableau._estimates[1:]) if scheme.control else ([[0.0] * stages], ())
+    )
+    estimates = [*summed, *coarse]
+    yield f"#define IS_STIFF {int(scheme.stepper.is_stiff)}"
     counts = {"STAGES": stages, "REUSES_SLOPE": reused is not None, "SOLUTION_STAGE": -1 if reused is None else reused}
-    counts |= {"ADAPTIVE": scheme.control is not None, "ESTIMATE_COUNT": len(estimates)}
+    counts |= {
+        "ADAPTIVE": scheme.control is not None,
+        "SUMMED_ESTIMATES": len(summed),
+        "ESTIMATE_COUNT": 1 + len(coarse),
+    }
     counts |= {"ERROR_POWER": tableau._error_power, "DEGREE": len(tableau._control_points)}
     yield from (f"constexpr int {name} = {int(count)};" for name, count in counts.items())
     numbers = {"SAFETY": rule.safety, "LEAST_FACTOR": rule.least_factor, "MOST_FACTOR": rule.most_factor}
@@ -196,9 +216,10 @@ def cuda_shape(program: RowProgram, stages: int) -> Shape:
     work, of_map = (
         sum(x.work for x in part if x.expression != "{0}") for part in (program.forward, program.map_forward)
     )
-    if (work + 4 * program.geometry.width) * stages + of_map <= _MOST_FOR_A_THREAD:
+    width, matrix = program.geometry.width, _stepper_sizes(program.stepper)["memory"]
+    if (work + 4 * width + matrix * width // 2) * stages + of_map <= _MOST_FOR_A_THREAD:
         return Shape(*_CUDA_HEADERS, lanes=1, team=1, threads=64)
-    widest = max(x.results for x in (*program.forward, *program.map_forward))
+    widest = max(matrix // 4, *(x.results for x in (*program.forward, *program.map_forward)))
     team = min(_LARGEST_TEAM, -(widest // -_WARP) * _WARP)
     return Shape(*_CUDA_HEADERS, lanes=1, team=team, threads=team)
 

@@ -40,23 +40,44 @@ class Storage:
                 self.places[block] = array, self.sizes[array]
                 self.sizes[array] += size
         if reuses:
-            self.sizes["scratch"] = max(
-                self._reuse_scratch(program, x) for x in (program.forward, program.backward, of_map)
-            )
-
-    def _reuse_scratch(self, program: RowProgram, instructions: list[Instruction]) -> int:
-        """Give each scratch block of one function the first gap that it fits, and return the size of all."""
-        last_read = {x.block: index for index, instruction in enumerate(instructions) for x in instruction.operands}
-        live, total = dict[int, tuple[int, int]](), 0  # the start and the stop of each block
-        for index, instruction in enumerate(instructions):
-            live = {block: span for block, span in live.items() if last_read.get(block, index) >= index}
-            if (block := instruction.target) not in live and self.places[block][0] == "scratch":
-                start, size = 0, program.blocks[block].size
-                for taken, stop in sorted(live.values()):
-                    start = start if start + size <= taken else max(start, stop)
-                self.places[block], live[block] = ("scratch", start), (start, start + size)
-                total = max(total, start + size)
-        return total
+            scratch = {block: program.blocks[block].size for block in self.blocks_in("scratch")}
+            layouts = [packed(x, scratch) for x in (program.forward, program.backward, of_map)]
+            self.places |= {block: ("scratch", start) for starts, _ in layouts for block, start in starts.items()}
+            self.sizes["scratch"] = max(total for _, total in layouts)
 
     def blocks_in(self, array: str) -> list[int]:
         return [block for block, place in self.places.items() if place[0] == array]
+
+
+def packed(instructions: list[Instruction], sizes: dict[int, int]) -> tuple[dict[int, int], int]:
+    """Give each block of `sizes` the first gap that it fits while it lives. Return their starts and total size."""
+    starts, live, total, last_use = dict[int, int](), list[int](), 0, _last_uses(instructions)
+    for index, instruction in enumerate(instructions):
+        live = [block for block in live if last_use[block] >= index]
+        for block in _blocks_of(instruction):
+            if block in sizes and block not in starts:
+                start = 0
+                for other in sorted(live, key=starts.__getitem__):
+                    start = start if start + sizes[block] <= starts[other] else max(start, starts[other] + sizes[other])
+                starts[block], total = start, max(total, start + sizes[block])
+                live.append(block)
+    return starts, total
+
+
+def _last_uses(instructions: list[Instruction]) -> dict[int, int]:
+    """Return the last instruction that needs each block. A loop needs older blocks until its end."""
+    first, last, loops = dict[int, int](), dict[int, int](), list[int]()
+    for index, instruction in enumerate(instructions):
+        for block in _blocks_of(instruction):
+            first.setdefault(block, index)
+            last[block] = index
+        if instruction.kind == "repeat":
+            loops.append(index)
+        elif instruction.kind == "until":
+            opening = loops.pop()
+            last |= {block: index for block in last if first[block] < opening <= last[block]}
+    return last
+
+
+def _blocks_of(instruction: Instruction) -> list[int]:
+    return [instruction.target, *(x.block for x in instruction.operands)]

@@ -155,5 +155,10 @@ class Stepper(ABC):
         return ""
 
     def fused_fallback_reason(self) -> str:
-        """Why the fused engine cannot run this method. Its kernels hold only the explicit Runge-Kutta step."""
-        return "the kernels lack this method"
+        """Why the fused engine cannot run this method, if that is known before it is lowered."""
+        return ""
+
+    @property
+    def is_plain_explicit(self) -> bool:
+        """Whether the tableau says all, so that the fused engine can take its own explicit step."""
+        return False

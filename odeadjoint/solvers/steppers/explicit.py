@@ -89,5 +89,6 @@ class ExplicitRungeKutta(Stepper):
 
         return step_transpose(self.tableau, vjp_at, step)
 
-    def fused_fallback_reason(self) -> str:
-        return "" if type(self) is ExplicitRungeKutta else super().fused_fallback_reason()
+    @property
+    def is_plain_explicit(self) -> bool:
+        return type(self) is ExplicitRungeKutta

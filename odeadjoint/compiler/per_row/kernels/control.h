@@ -2,7 +2,12 @@
 
 constexpr scalar TINY = 1e-30f;
 
-struct SolveMemory : MarchMemory {
+// What only a lowered stepper uses.
+struct StepperMemory {
+  real memory[MEMORY], next_memory[MEMORY], residuals[RESIDUALS], work[WORK], longest[1], penalty[1];
+};
+
+struct SolveMemory : MarchMemory, StepperMemory {
   real rtol[WIDTH], atol[WIDTH];
   real pending[SLOT_ROOM], delays[SLOT_ROOM], depths[SLOT_ROOM];  // as in `Switching`
   real margins[NODE_COUNT][SLOT_ROOM], fractions[SLOT_ROOM], rates[SLOT_ROOM], noise[SLOT_ROOM];  // of one attempt
@@ -13,7 +18,7 @@ struct SolveMemory : MarchMemory {
 template <int COUNT> struct Norms { real at[COUNT]; };
 constexpr int MOST_NORMS = 3;
 
-struct Proposal { real size, last_error, earlier_error; };  // the errors are logarithms
+struct Proposal { real size, last_error, earlier_error, last_reach; };  // the errors are logarithms
 
 INLINE real root(real x, int degree) { return exp(log(x) / scalar(degree)); }
 
@@ -64,17 +69,22 @@ INLINE real fit(real start, real end, real size, real longest, real remaining, m
   return lands ? remaining : size;
 }
 
-// The squared norm of each error estimate, in units of the tolerances.
+// The squared norm of an error estimate, in units of the tolerances.
+INLINE real squared_estimate(SolveMemory& m, const scalar* weights, real dt) {
+  return squared_norm(m, [&](int i) {
+    // A slope that is not finite reaches the sum even through a weight of zero.
+    const real sum = weighted(m, weights, STAGES, i), poison = m.next[i] - m.next[i];
+    if (!ADAPTIVE) return sum + poison;
+    return dt / (m.atol[i] + m.rtol[i] * larger(fabs(m.y[i]), fabs(m.next[i]))) * sum + poison;
+  });
+}
+
+// The sum of the stepper's own estimates, or else its penalty, and then DOP853's coarse estimate.
 INLINE Norms<ESTIMATE_COUNT> squared_estimates(SolveMemory& m, real dt) {
-  Norms<ESTIMATE_COUNT> norms;
-  UNROLL for (int k = 0; k < ESTIMATE_COUNT; ++k) {
-    norms.at[k] = squared_norm(m, [&](int i) {
-      // A slope that is not finite reaches the sum even through a weight of zero.
-      const real sum = weighted(m, ESTIMATES[k], STAGES, i), poison = m.next[i] - m.next[i];
-      if (!ADAPTIVE) return sum + poison;
-      return dt / (m.atol[i] + m.rtol[i] * larger(fabs(m.y[i]), fabs(m.next[i]))) * sum + poison;
-    });
-  }
+  Norms<ESTIMATE_COUNT> norms = {squared_estimate(m, ESTIMATES[0], dt)};
+  UNROLL for (int k = 1; k < SUMMED_ESTIMATES; ++k) norms.at[0] += squared_estimate(m, ESTIMATES[k], dt);
+  if (LOWERED) norms.at[0] = m.penalty[0] > 0 ? m.penalty[0] : norms.at[0];
+  UNROLL for (int k = 1; k < ESTIMATE_COUNT; ++k) norms.at[k] = squared_estimate(m, ESTIMATES[SUMMED_ESTIMATES], dt);
   return norms;
 }
 
@@ -89,11 +99,16 @@ INLINE Proposal propose(Proposal memory, real size, real error, mask accepted) {
   const real log_error = log(larger(error, number(scalar(1e-20f))));
   const real filtered = GAINS[0] * log_error + GAINS[1] * memory.last_error + GAINS[2] * memory.earlier_error;
   // The history says nothing about a rejected step, which must simply shrink.
-  const real factor = SAFETY * exp((accepted ? filtered : log_error) / scalar(-2 * ERROR_POWER));
+  real factor = SAFETY * exp((accepted ? filtered : log_error) / scalar(-2 * ERROR_POWER)), reach = memory.last_reach;
+  if constexpr (IS_STIFF) {
+    reach = accepted ? size / root(larger(error, number(scalar(1e-4f))), 2 * ERROR_POWER) : reach;
+    factor *= accepted ? smaller(larger(reach / memory.last_reach, number(scalar(0.2f))), number(1)) : number(1);
+  }
   return {
     size * smaller(larger(factor, number(LEAST_FACTOR)), number(MOST_FACTOR)),
     accepted ? larger(log_error, number(-18)) : memory.last_error,
     accepted ? memory.last_error : memory.earlier_error,
+    reach,
   };
 }
 

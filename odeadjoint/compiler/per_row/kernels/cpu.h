@@ -6,6 +6,7 @@
 #define METHOD
 #define TABLE static const
 #define UNROLL _Pragma("GCC unroll 16")
+#define NO_UNROLLING "GCC unroll 1"
 #if IS_TINY
 #define EACH_STAGE UNROLL
 #define EACH_ENTRY(i) UNROLL EACH(i, WIDTH)

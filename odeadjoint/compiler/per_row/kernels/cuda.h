@@ -1,10 +1,15 @@
 // The target for NVIDIA GPUs. A team of TEAM threads follows one trajectory: a single thread, or a whole block.
 
 #define INLINE __device__ __forceinline__
+#if LOWERED && TEAM > 1  // whose many calls of f would take too long to compile
+#define FIELD __device__ __noinline__
+#else
 #define FIELD INLINE
+#endif
 #define METHOD INLINE
 #define TABLE __device__ const
 #define UNROLL _Pragma("unroll")
+#define NO_UNROLLING "unroll 1"
 
 #ifndef WAIT_FOR_OTHER_BLOCKS
 #define WAIT_FOR_OTHER_BLOCKS

@@ -5,6 +5,7 @@ struct Book {
   int status, steps, attempts;
   Inside outputs;  // those that are still to come
   scalar mark, pace;
+  int step_times_passed;
 };
 
 struct Motion {
@@ -22,6 +23,12 @@ struct Group {
   Motion now;
   Attempt tried;
 };
+
+#if LOWERED
+INLINE void take_lowered_step(SolveMemory& m, const Arguments& a, const Attempt& tried);
+INLINE void hold_levels_and_slope(SolveMemory& m, const Arguments& a, const Attempt& tried);
+INLINE real until_step_time(const Arguments& a, Group& group);
+#endif
 
 INLINE void hold(const SolveMemory& m, const Arguments& a, Index row, int lane, int first, int stop) {
   for (int output = first; output < stop; ++output) {
@@ -48,7 +55,11 @@ INLINE bool is_recorded(const Arguments& a, const Book& book, Index row) {
 INLINE void keep_step(
     const SolveMemory& m, const Arguments& a, Index row, int lane, Book& book, const Motion& now, Clock end, real size,
     int segment) {
-  if (is_recorded(a, book, row)) write_record(record_at(a.tape, a, book.steps, row), lane, m.y, now.clock, size, segment);
+  if (is_recorded(a, book, row)) {
+    scalar* const record = record_at(a.tape, a, book.steps, row);
+    write_record(record, lane, m.y, now.clock, size, segment);
+    EACH(i, RESIDUALS_USED) record[FIRST_RESIDUAL + i] = get(m.residuals[i], lane);
+  }
   ++book.steps;
   for (int& output = book.outputs.first; output < book.outputs.stop; ++output) {
     if (is_after(a, output, row, end, lane)) break;
@@ -82,6 +93,9 @@ INLINE Norms<3> enter_segment(SolveMemory& m, const Arguments& a, Group& group, 
   if constexpr (IS_HYBRID) give_levels(m, bounds);
   slope_at(m, a, bounds, bounds.start, m.frames[0], m.slopes[0]);
   if constexpr (HAS_MAP) EACH(k, SLOTS) m.levels[k] = m.slopes[0][WIDTH + SLOTS + k];
+#if LOWERED
+  stepper_init(m, a, bounds);
+#endif
   Norms<3> norms = {squared_norm(m, [&](int i) { return (m.y[i] - m.y[i]) + (m.slopes[0][i] - m.slopes[0][i]); })};
   if (!ADAPTIVE || segment > 0) return norms;
   norms.at[1] = squared_norm(m, [&](int i) { return m.y[i] / start_scale(m, i); });
@@ -139,9 +153,12 @@ template <class Batch> INLINE void open_segment(Batch& batch, const Arguments& a
     const real span = batch.motion().longest, rate = sqrt(norms.at[2]);
     const real guess = first_guess(sqrt(norms.at[1]), rate, span);
     const auto change = batch.sum([&](SolveMemory& m, Group& group) {
-      return Norms<1>{squared_change(m, a, group.now.bounds, guess)};
+      Norms<1 + LOWERED> found = {squared_change(m, a, group.now.bounds, guess)};
+      if (LOWERED) found.at[LOWERED] = 1 / m.longest[0];
+      return found;
     });
-    const real size = first_step(guess, rate, sqrt(change.at[0]), span);
+    real size = first_step(guess, rate, sqrt(change.at[0]), span);
+    if (LOWERED) size = smaller(size, scalar(SHARES_STEPS ? a.rows : 1) / change.at[LOWERED]);
     batch.each([&](SolveMemory&, Group& group) { group.now.proposal.size = size; });
   }
   batch.each([&](SolveMemory& m, Group& group) {
@@ -150,19 +167,30 @@ template <class Batch> INLINE void open_segment(Batch& batch, const Arguments& a
   });
 }
 
-INLINE Norms<ESTIMATE_COUNT> try_step(SolveMemory& m, const Arguments& a, Motion& now, Attempt& tried) {
+INLINE Norms<ESTIMATE_COUNT> try_step(SolveMemory& m, const Arguments& a, Group& group) {
+  auto& [rows, books, now, tried] = group;
   tried = Attempt{now.bounds, now.clock, smaller(now.proposal.size, now.longest), now.longest};
   tried.target = now.bounds.end, tried.is_last = number(0) == 0, tried.released = number(-1);
   if constexpr (IS_HYBRID) give_levels(m, now.bounds);
+  real longest = now.longest;
+#if LOWERED
+  if constexpr (SLOTS > 0) hold_levels_and_slope(m, a, tried);
+  if (a.step_times) longest = smaller(longest, until_step_time(a, group));
+#else
   if constexpr (SLOTS > 0) hold_levels(m, a, tried);
+#endif
   if constexpr (EVENT_SLOT >= 0) note_surfaces(m);
   if constexpr (IS_HYBRID) aim_at_time(m, tried);
   const real remaining = larger((tried.target - now.clock.high) - now.clock.low, number(0));
-  real size = fit(now.bounds.start, tried.target, now.proposal.size, now.longest, remaining, tried.lands);
+  real size = fit(now.bounds.start, tried.target, now.proposal.size, longest, remaining, tried.lands);
   if constexpr (LOCATES) size = aim_at_switch(m, now.switching, tried, size), tried.lands = tried.lands && !tried.is_cut;
   if constexpr (IS_HYBRID) tried.is_cut = tried.is_cut || size == 0;
   tried.size = now.running != 0 ? size : number(0);
+#if LOWERED
+  take_lowered_step(m, a, tried);
+#else
   take_step(m, a, now.bounds, now.clock, tried.size, REUSES_SLOPE || SLOTS);
+#endif
   return squared_estimates(m, tried.size * now.bounds.direction);
 }
 
@@ -187,6 +215,7 @@ INLINE void conclude_step(SolveMemory& m, const Arguments& a, Group& group, real
       !running || is_kept || is_short ? before.size : next.size,
       is_kept ? before.last_error : next.last_error,
       is_kept ? before.earlier_error : next.earlier_error,
+      is_kept ? before.last_reach : next.last_reach,
     };
     const real smallest = larger(fabs(now.clock.high) * (1e-4f * EPSILON), number(scalar(1e-32f)));
     stuck = !(now.proposal.size >= smallest || now.proposal.size > size);
@@ -221,6 +250,7 @@ INLINE void conclude_step(SolveMemory& m, const Arguments& a, Group& group, real
     m.y[i] = accepted ? m.next[i] : m.y[i], m.low[i] = accepted ? m.next_low[i] : m.low[i];
     if (REUSES_SLOPE) m.slopes[0][i] = accepted ? m.slopes[REUSES_SLOPE * SOLUTION_STAGE][i] : m.slopes[0][i];
   }
+  EACH(i, MEMORY_USED) m.memory[i] = accepted ? m.next_memory[i] : m.memory[i];
   if constexpr (HAS_MAP) apply_maps(m, a, group, segment);
 }
 
@@ -239,7 +269,7 @@ INLINE void report(
   const int status = book.status == SUCCESS && a.must_record && book.steps > a.capacity ? TAPE_FULL : book.status;
   const int recorded = status == SUCCESS ? book.steps : 0;
   const int counters[COUNTERS] = {
-    status, book.steps, book.attempts - book.steps, book.attempts, recorded, recorded && get(rests, lane)};
+    status, book.steps, book.attempts - book.steps, book.attempts, recorded, recorded && get(rests, lane), m.evaluations};
   UNROLL for (int e = 0; e < COUNTERS; ++e) a.counters[e * a.rows + row] = counters[e];
   a.last_steps[row] = get(now.clock.high, lane), a.last_steps[a.rows + row] = get(now.proposal.size, lane);
   a.last_steps[2 * a.rows + row] = get(now.switching.released, lane);
@@ -249,7 +279,7 @@ INLINE void start_group(SolveMemory& m, const Arguments& a, Group& group, Index 
   auto& [rows, books, now, tried] = group;
   rows = SHARES_STEPS ? rows_among(first, a.rows) : rows_from(a, first), now = Motion{};
   load_start(m, a, rows);
-  if (ADAPTIVE) load_tolerances(m, a, rows);
+  if (ADAPTIVE || LOWERED) load_tolerances(m, a, rows);
   for (int lane = 0; lane < LANES; ++lane) {
     const Index row = rows.row[lane];
     const scalar start = time_entry(a, a.segments, START, row);
@@ -268,7 +298,7 @@ template <class Batch> INLINE bool integrate(Batch& batch, const Arguments& a, i
     if (!any(batch.motion().running != 0)) open_segment(batch, a, segment);
     while (any(batch.motion().running != 0)) {
       if (batch.pauses()) return false;
-      const real error = squared_error(batch.sum([&](SolveMemory& m, Group& x) { return try_step(m, a, x.now, x.tried); }));
+      const real error = squared_error(batch.sum([&](SolveMemory& m, Group& group) { return try_step(m, a, group); }));
       batch.each([&](SolveMemory& m, Group& group) { conclude_step(m, a, group, error, segment); });
     }
   }

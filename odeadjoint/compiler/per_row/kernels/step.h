@@ -5,9 +5,10 @@
 typedef long long Index;
 
 enum { ORIGIN, DIRECTION, START, END, EARLIEST, LATEST, SEGMENT_ENTRIES };
-// A step's record: its clock, its first state, and the entries of `Holds` if switches are held.
+// A step's record: its clock, its first state, a lowered stepper's residuals, and the entries of `Holds` if switches are held.
 enum { HIGH, LOW, SIZE, SEGMENT, CLOCK_ENTRIES };
-enum { RELEASED = CLOCK_ENTRIES + WIDTH, DELAY, LEVELS, RECORD = SLOTS ? LEVELS + SLOTS : RELEASED };
+enum { FIRST_RESIDUAL = CLOCK_ENTRIES + WIDTH, RELEASED = FIRST_RESIDUAL + RESIDUALS_USED, DELAY };
+enum { LEVELS = DELAY + 1, RECORD = SLOTS ? LEVELS + SLOTS : RELEASED };
 constexpr int RESULT = WIDTH + 2 * SLOTS;  // a slope, followed by the margins and the levels of the switches
 
 struct Rows {
@@ -27,6 +28,7 @@ template <int FRAMES> struct Temporaries {
 
 template <int FRAMES, class Base = Temporaries<FRAMES>> struct StepMemory : Base {
   static constexpr int FRAME_COUNT = FRAMES;
+  int evaluations;  // by a lowered stepper
   real y[WIDTH], slopes[STAGES][RESULT], levels[SLOT_ROOM], own[OWN_USED + 1];  // then the row's number
 };
 
@@ -92,7 +94,8 @@ template <class Memory> INLINE void load_own(Memory& m, const Arguments& a, cons
 
 INLINE void load_start(MarchMemory& m, const Arguments& a, const Rows& rows) {
   load_own(m, a, rows), load_state(m.y, a.y0, a, rows);
-  EACH_ENTRY(i) m.low[i] = number(0);
+  EACH_ENTRY(i) m.low[i] = m.next_low[i] = number(0);
+  if (MEMBER == 0) m.evaluations = 0;
   EACH(k, SLOTS) m.levels[k] = number(0 * infinite());
 }
 

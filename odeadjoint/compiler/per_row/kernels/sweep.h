@@ -1,12 +1,16 @@
-// The discrete adjoint: the exact transpose of the recorded steps and of the dense output. Each step's stages are
-// recomputed. A lane whose row has fewer steps than the other lanes' rows idles, and is masked out of every total.
+// The discrete adjoint: the exact transpose of the recorded steps and of the dense output. An explicit step's stages
+// are recomputed. A lane whose row has fewer steps than the other lanes' rows idles, and is masked out of every total.
 
-struct SweepMemory : StepMemory<STAGES> {
+struct SweepMemory : StepMemory<LOWERED ? 1 : STAGES> {
   real after[WIDTH], carried[WIDTH];  // the cotangents of a step's final state and of its FSAL slope
   real change[WIDTH], after_low[WIDTH];  // a step's increment to `after`, and the rounding error of `after`
   real next_slope[SLOTS ? WIDTH : 1], margin_seeds[SLOT_ROOM];  // as in `CrossingSweep`
   real seeds[STAGES][RESULT], state_vjp[WIDTH], seed_size[WIDTH], vjp_size[WIDTH];
   real own_totals[OWN_TOTALS], shared_totals[SHARED_TOTALS];
+#if LOWERED
+  real memory[SWEEP_MEMORY], next_memory[SWEEP_MEMORY], residuals[RESIDUALS], work[SWEEP_WORK];
+  real before[WIDTH], first_seed[RESULT], cancellation[1];
+#endif
 };
 
 struct Step {
@@ -29,6 +33,9 @@ INLINE void read_step(SweepMemory& m, Step& step, const Arguments& a, const Rows
     put(step.clock.high, lane, record[HIGH]), put(step.clock.low, lane, record[LOW]);
     put(step.size, lane, record[SIZE]), put(step.segment, lane, record[SEGMENT]);
     EACH_ENTRY(i) put(m.y[i], lane, record[CLOCK_ENTRIES + i]);
+#if LOWERED
+    EACH(i, RESIDUALS_USED) put(m.residuals[i], lane, record[FIRST_RESIDUAL + i]);
+#endif
     if (SLOTS) put(step.released, lane, record[RELEASED]), put(step.delay, lane, record[DELAY]);
     EACH(k, SLOTS) put(m.levels[k], lane, record[LEVELS + k]);
   }
@@ -81,12 +88,18 @@ INLINE void add_crossing_term(SweepMemory& m, const Step& step) {
   }
 }
 
+// The vjp of an FSAL slope is taken in the previous step, which computed the slope, unless f may switch between.
+INLINE mask needs_first_vjp(const Step& step) {
+  const mask opens_segment = step.clock.high == step.bounds.start && step.clock.low == 0;
+  return REUSES_SLOPE && !SLOTS ? step.size > 0 && opens_segment : step.size > 0;
+}
+
+#if LOWERED
+INLINE void reverse_lowered_step(SweepMemory& m, Products& products, const Arguments& a, const Step& step);
+#else
 INLINE void reverse_step(SweepMemory& m, Products& products, const Arguments& a, const Step& step) {
   const real dt = step.size * step.bounds.direction;
-  const mask active = step.size > 0;
-  const mask opens_segment = step.clock.high == step.bounds.start && step.clock.low == 0;
-  // The vjp of an FSAL slope is taken in the previous step, which computed the slope, unless f may switch between.
-  const mask first_needs_vjp = REUSES_SLOPE && !SLOTS ? active && opens_segment : active;
+  const mask active = step.size > 0, first_needs_vjp = needs_first_vjp(step);
   EACH_ENTRY(i) {
     m.seed_size[i] = m.vjp_size[i] = number(0);
     EACH_STAGE for (int j = 0; j < STAGES; ++j) {
@@ -115,13 +128,19 @@ INLINE void reverse_step(SweepMemory& m, Products& products, const Arguments& a,
   }
 }
 
-// Add one step's contribution to `h_lambda`.
+#endif
+
+// Add one step's contribution to `h_lambda`. A stiff method sums instead how much it magnifies rounding.
 INLINE void measure(SweepMemory& m, const Step& step, HLambda& h_lambda) {
+#if IS_STIFF
+  h_lambda.powers += step.size > HOP ? m.cancellation[0] : number(0);
+#else
   const real seed_norm = total(m.seed_size), vjp_norm = step.size * total(m.vjp_size);
   const real ratio = seed_norm > 0 ? vjp_norm / seed_norm : number(0);
   real power = ratio;
   UNROLL for (int k = 1; k < ERROR_POWER; ++k) power *= ratio;
   h_lambda.powers += power, h_lambda.weight += seed_norm;
+#endif
 }
 
 INLINE scalar over_lanes(real x) {
@@ -186,7 +205,7 @@ INLINE bool undo_step(
   read_step(m, step, a, rows, counts, index);
   if constexpr (HAS_MAP) undo_map(m, products, a, step);
   if (HAS_MAP && !any(step.size > 0)) return false;
-  take_step(m, a, step.bounds, step.clock, step.size, 0);
+  if constexpr (!LOWERED) take_step(m, a, step.bounds, step.clock, step.size, 0);
   EACH_ENTRY(i) {
     m.change[i] = number(0);
     EACH_STAGE for (int j = 0; j < STAGES; ++j) m.seeds[j][i] = number(0);
@@ -194,8 +213,12 @@ INLINE bool undo_step(
   for (int lane = 0; lane < LANES; ++lane) {
     if (get(step.size > 0, lane)) seed(m, a, rows.row[lane], lane, step, left[lane], index == 0);
   }
+#if LOWERED
+  reverse_lowered_step(m, products, a, step);
+#else
   if constexpr (HAS_TERMS) add_crossing_term(m, step);
   reverse_step(m, products, a, step);
+#endif
   return true;
 }
 
@@ -216,6 +239,11 @@ INLINE void work(const Arguments& a, SweepMemory& m, Products& products, Index w
       EACH(k, 2 * SLOTS) EACH_STAGE for (int j = 0; j < STAGES; ++j) m.seeds[j][WIDTH + k] = number(0);
       barrier();
     }
+#if LOWERED
+    EACH(i, RESIDUALS) m.residuals[i] = number(0);
+    EACH(i, RESULT) m.first_seed[i] = number(0);
+    stepper_init_backward(m, a, products);
+#endif
     EACH(i, OWN_TOTALS) m.own_totals[i] = number(0);
     EACH(i, SHARED_TOTALS) m.shared_totals[i] = number(0);
     products.clear();
@@ -235,6 +263,7 @@ INLINE void work(const Arguments& a, SweepMemory& m, Products& products, Index w
     for (int lane = 0; lane < LANES && rows.exists[lane]; ++lane) {
       add_cotangents(m.after, a, rows.row[lane], lane, 0, left[lane].stop);
       EACH_ENTRY(i) a.y0_gradient[place(a.rows, rows.row[lane], i)] = get(m.after[i], lane);
+      if (IS_STIFF && MEMBER == 0) a.cancellations[rows.row[lane]] = get(h_lambda.powers, lane);
     }
     store_h_lambda(sums, is_first, h_lambda, steps);
     is_first = false;

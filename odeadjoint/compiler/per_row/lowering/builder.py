@@ -73,21 +73,21 @@ class Builder:
 
     def matmul(self, values: Array, weights: Array) -> Array:
         """Emit the matmul of (n, k) values by contiguous, shared (k, m) weights."""
-        operands = self._contiguous(values), self._contiguous(weights)
+        operands = self.contiguous(values), self.contiguous(weights)
         result = self.allocate((len(values), weights.shape[1]))
         self.instructions.append(Instruction("linear", block_of(result), 0, (len(values), *weights.shape), operands))
         return result
 
     def accumulate_outer(self, left: Array, right: Array) -> int:
         """Add the transpose of (k, n) values times (k, m) values to a new total."""
-        operands = self._contiguous(left), self._contiguous(right)
+        operands = self.contiguous(left), self.contiguous(right)
         total = block_of(self.allocate((left.shape[1], right.shape[1]), Space.OUTER_TOTAL))
         self.instructions.append(Instruction("outer", total, 0, (*left.shape, right.shape[1]), operands))
         return total
 
     def copy(self, places: Array, target: int) -> None:
         """Write the entries at `places` to a whole block."""
-        if whole := _as_strided(places):
+        if whole := as_strided(places):
             self.instructions.append(Instruction("loop", target, 0, places.shape, (whole,), "{0}"))
             return
         for start, count, operand in _runs(places.ravel().tolist()):
@@ -98,13 +98,14 @@ class Builder:
 
     def _strided(self, places: Array) -> Operand:
         places = places[tuple(slice(None) if stride else slice(1) for stride in places.strides)]
-        return _as_strided(places) or self._contiguous(places)
+        return as_strided(places) or self.contiguous(places)
 
-    def _contiguous(self, places: Array) -> Operand:
+    def contiguous(self, places: Array) -> Operand:
+        """Return the entries at `places` as consecutive ones, copying them if needed."""
         places = np.asarray(places)
         if self.space_of(places) == Space.LITERAL or (np.diff(places.ravel()) != 1).any():
             places = self._gathered(places)
-        operand = _as_strided(places)
+        operand = as_strided(places)
         assert operand is not None
         return operand
 
@@ -122,7 +123,7 @@ def block_of(places: Array) -> int:
     return int(places.flat[0]) // _BLOCK
 
 
-def _as_strided(places: Array) -> Operand | None:
+def as_strided(places: Array) -> Operand | None:
     """Return `places` as a strided view of one block, or None if no such view exists."""
     places = np.asarray(places)
     first = int(places.flat[0])

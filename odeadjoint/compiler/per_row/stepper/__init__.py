@@ -1,0 +1,1 @@
+"""Lowering a `Stepper`, written in Python, into functions of the per-row kernels."""
