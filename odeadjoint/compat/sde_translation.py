@@ -1,5 +1,6 @@
 """From the arguments of torchsde's functions to a `Request` whose clock counts steps."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -76,9 +77,8 @@ class Translation:
     def request(self) -> Request:
         """`f` is the user's object, so that its variables are watched. What is called is one whole step."""
         call, steps, adjoint = self._call, len(self._grid) - 1, self._adjoint()
-        stepping = Stepping(
-            Scheme(StochasticStepper(named_method("euler")), None, checks_finite=False), steps, longest_step=1.0
-        )
+        stepper = StochasticStepper(named_method("euler"), self._path_fits(steps))
+        stepping = Stepping(Scheme(stepper, None, checks_finite=False), steps, longest_step=1.0)
         path = self._path(adjoint)
         request = Request(
             f=call.sde,
@@ -96,7 +96,9 @@ class Translation:
             drive=path,
             is_plain_if_eager=not call.is_adjoint,  # as torchsde is, so that the functions may keep state or be random
         )
-        may_compile = request.engine != "eager" and has_graphs(call.y0.device) and not self._is_random
+        may_compile = (
+            request.engine != "eager" and (call.y0.is_cpu or has_graphs(call.y0.device)) and not self._is_random
+        )
         is_plain = not (call.is_adjoint or may_compile) and request.engine in ("auto", "eager")
         return replace(request, adjoint=OnePassAdjoint()) if is_plain else request
 
@@ -125,6 +127,12 @@ class Translation:
         parts = self.start if isinstance(self.start, Reversible) else [self.start]
         fitting = _CHECKPOINT_BYTES // max(1, sum(x.numel() for x in parts) * self._like.element_size())
         return CheckpointedAdjoint(checkpoints=max(DEFAULT_CHECKPOINTS, min(_MOST_CHECKPOINTS, fitting)))
+
+    def _path_fits(self, steps: int) -> bool:
+        """Whether all increments together are within the bound on checkpoints, the user's or the default."""
+        if self._call.checkpoints is not None:
+            return steps <= self._call.checkpoints
+        return steps * math.prod(self._noise_shape) * self._like.element_size() <= _CHECKPOINT_BYTES
 
     def _path(self, adjoint: CheckpointedAdjoint) -> Path:
         call, shape = self._call, self._noise_shape

@@ -52,6 +52,7 @@ class FusedKernels:
         self.field, self.activation_bytes, self.is_asynchronous = field, activation_bytes, is_asynchronous
         self.traced: tuple[Program, list[Tensor]] | None = trace.verified_program(other_time)  # unless it was resized
         self.parameters, self._check_size, self._operators = trace.parameters, check_size, trace.shapeless_signature()
+        self.has_second = trace.has_second
         around = [*field.program.prologue.ops, *field.program.epilogue.ops]
         is_plain = all(op.name != "as_strided" if op.is_view else needs_no_library(op.name) for op in around)
         self.can_be_recorded = is_plain and all(x.device == field.like.device for x in field.literals)
@@ -86,7 +87,10 @@ class _TracedPlan(HostLoops):
         if self._compiled.traced is None:
             return self._field
         (program, literals), constants = self._compiled.traced, [x.detach() for x in self._constants]
-        f = TracedField(program, [*constants, *literals], self._compiled.parameters, self._compiled.field.like.device)
+        like = self._compiled.field.like
+        f = TracedField(
+            program, [*constants, *literals], self._compiled.parameters, like.device, self._compiled.has_second
+        )
         f.usage = self._field.usage
         return f
 

@@ -55,6 +55,7 @@ class FusedTape(Tape):
             stillness=STILL,
             first_row=0,
             row_count=kernels.rows,
+            drive=problem.drive.whole() if problem.drive else None,
             step_times=step_times,
         )
 

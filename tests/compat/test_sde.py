@@ -106,15 +106,33 @@ def test_a_graph_takes_increments_from_blocks(graph, method, sde_type, noise):
     assert_like_torchsde(oa.sdeint_adjoint, Neural(sde_type, noise), CHANNELS[noise], graph.device, "graph", **options)
 
 
-def test_training_reaches_the_graph_engine_and_follows_each_new_path(graph):
-    sde, y0 = Neural("stratonovich").to(graph.device), torch.randn(BATCH, SIZE, device=graph.device)
+@pytest.mark.parametrize(("method", "sde_type", "options", "noise"), CASES, ids=str)
+@pytest.mark.slow
+def test_every_method_fuses(fused, method, sde_type, options, noise):
+    options = {"method": method, "options": options, "extra": True}
+    assert_like_torchsde(oa.sdeint, Neural(sde_type, noise), CHANNELS[noise], fused.device, "fused", **options)
+
+
+def test_the_kernels_take_increments_from_many_blocks(any_target):
+    options = {"method": "midpoint", "dt": 1 / 300}
+    assert_like_torchsde(oa.sdeint_adjoint, Neural("stratonovich"), SIZE, any_target.device, "fused", **options)
+
+
+def test_the_kernels_keep_to_a_bound_on_checkpoints():
+    options = {"method": "euler", "dt": 0.01, "options": {"engine": "fused"}, "adjoint_options": {"checkpoints": 12}}
+    with pytest.raises(ValueError, match="whole Brownian path"):
+        oa.sdeint_adjoint(Neural(), torch.ones(BATCH, SIZE), [0, 1], **options)
+
+
+def test_training_reaches_the_fused_engine_and_follows_each_new_path(auto):
+    sde, y0 = Neural("stratonovich").to(auto.device), torch.randn(BATCH, SIZE, device=auto.device)
     for entropy, method in enumerate(["midpoint"] * 4 + ["heun"]):
         bm = torchsde.BrownianInterval(0.0, 1.0, y0.shape, device=y0.device, entropy=entropy)
         found, expected = (results(f, sde, y0, [0, 0.3], bm, method, dt=0.1) for f in (oa.sdeint, torchsde.sdeint))
         assert_near(as_vector(found), as_vector(expected), 1e-5)
     from odeadjoint.plans.selection import _cache
 
-    assert len(_cache.fields["graph"]) == 1
+    assert len(_cache.fields["fused"]) >= 1
 
 
 class Geometric:
@@ -447,7 +465,6 @@ def changed(**attributes):
         ({"method": "milstien"}, "Did you mean 'milstein'"),
         ({"bm": motion(1)}, r"bm returned shape \(5, 1\)"),
         ({"names": {"drift": "missing"}}, "no such method"),
-        ({"options": {"engine": "fused"}}, "lack SDEs"),
     ],
 )
 def test_bad_input_is_named(given, message):
@@ -467,7 +484,7 @@ def test_unknown_keywords_only_warn_and_a_missing_torchsde_is_named(monkeypatch)
 def test_the_audit_measures_both_functions_on_one_path():
     state = np.random.get_state()[1].copy()
     report = oa.audit(Neural(), torch.ones(2, SIZE), [0, 1], target="cuda", method="milstein", dt=0.25)
-    assert not report.findings and report.engine == "graph" and "lack SDEs" in report.not_fused_reason
+    assert not report.findings and report.engine == "fused"
     assert [(x.adjoint, x.gradient_error < 1e-5) for x in report.adjoints] == [
         ("sdeint", True),
         ("sdeint_adjoint", True),

@@ -23,6 +23,7 @@ class Arguments(NamedTuple):
     first_row: int
     row_count: int
     tape: Tensor | None = None  # (steps, row_count, record). Steps beyond it are taken, but not recorded.
+    drive: Tensor | None = None  # all rows of a `Drive`
     step_times: Tensor | None = None  # (count, rows, 2): rising local times, as sums of two floats, up to infinity
     # "solve" writes these, if they are given.
     values: Tensor | None = None

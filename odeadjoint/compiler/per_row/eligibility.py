@@ -49,7 +49,7 @@ def require_plain(job: Job, field: EagerField) -> None:
     layout, rule = field.function.layout, job.scheme.control
     if job.fallback_reason:
         raise CannotCompile(job.fallback_reason)
-    if not job.scheme.checks_finite or (rule and rule != Control(*rule[:4])):
+    if not (job.scheme.checks_finite or job.scheme.stepper.is_driven) or (rule and rule != Control(*rule[:4])):
         raise CannotCompile("the kernels lack torchdiffeq's grids, norms, first_step and min_step")
     if any(leaf.dtype != layout.dtype for leaf in layout.leaves) or field.function.autocast:
         raise CannotCompile("the kernels need a state that is all float32 or all float64, and no autocast")
@@ -87,19 +87,21 @@ def plan(job: Job, trace: FieldTrace, field: EagerField, other_time: Tensor) -> 
             "the kernels locate switches and events only for a method whose last stage is the new state"
         )
     layout = field.function.layout
-    best, *others = geometries(layout, shares_steps=job.scheme.control is not None)
+    best, *others = geometries(
+        layout, shares_steps=job.scheme.control is not None, is_driven=job.scheme.stepper.is_driven
+    )
     program, literals = trace.verified_program(other_time)
     _require_narrow(layout, best, job.scheme)
-    program, further = expanded(program, [*trace.inputs, *trace.constants, *literals])
+    program, further = expanded(program, [*trace.inputs, *trace.constants, *literals], trace.has_second)
     literals = literals + further
     if field.custom_backward:
         require_linear(program, Roles(program, []).linear)
     try:
-        return _lowered(program, layout, best, job.scheme), literals
+        return _lowered(program, layout, best, job.scheme, trace.has_second), literals
     except CannotCompile:
         for geometry in others:
             with suppress(CannotCompile):
-                return _lowered(program, layout, geometry, job.scheme), literals
+                return _lowered(program, layout, geometry, job.scheme, trace.has_second), literals
         raise
 
 
@@ -114,10 +116,10 @@ def _require_narrow(layout: Layout, geometry: Geometry, scheme: Scheme) -> None:
         )
 
 
-def _lowered(program: Program, layout: Layout, geometry: Geometry, scheme: Scheme) -> RowProgram:
+def _lowered(program: Program, layout: Layout, geometry: Geometry, scheme: Scheme, has_second: bool) -> RowProgram:
     _require_narrow(layout, geometry, scheme)
     hint = _hint(layout, geometry)
-    lowered = lower(program, layout, geometry)
+    lowered = lower(program, layout, geometry, has_second)
     if not scheme.stepper.is_plain_explicit:
         lowered = lowered._replace(stepper=lower_stepper(scheme, lowered, layout.dtype, geometry.rows > layout.rows))
     storage = Storage(lowered)

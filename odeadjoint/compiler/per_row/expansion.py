@@ -11,6 +11,7 @@ from odeadjoint.compiler.per_row.decompositions import decomposition
 from odeadjoint.compiler.per_row.lowering.program import has_rule
 from odeadjoint.compiler.per_row.lowering.roles import Roles
 from odeadjoint.compiler.tracing.field_trace import CannotCompile, without_mutation
+from odeadjoint.compiler.tracing.parts import first_and_second
 from odeadjoint.compiler.tracing.program import Op, Program, Ref, flatten, substitute
 from odeadjoint.compiler.tracing.recorder import Recorder
 from odeadjoint.compiler.tracing.rewrites import normal_form, with_strides
@@ -19,12 +20,13 @@ from odeadjoint.core.torch_private import AtenOnly
 _MOST_ROUNDS = 8
 
 
-def expanded(program: Program, inputs: Sequence[Tensor]) -> tuple[Program, list[Tensor]]:
+def expanded(program: Program, inputs: Sequence[Tensor], has_second: bool) -> tuple[Program, list[Tensor]]:
     """Return the program in normal form with operators decomposed, and the literals that are now its last inputs."""
     device, literals = inputs[1].device, list[Tensor]()
     for _ in range(_MOST_ROUNDS):
         normal = normal_form(program, device)
-        roles = Roles(normal, [x for x in normal.outputs[:2] if x is not None])
+        functions = first_and_second(normal) if has_second else [normal]
+        roles = Roles(normal, [x for f in functions for x in f.outputs[:2] if x is not None])
         ruleless = {op.results: op for op in roles.varying_ops if not (has_rule(op) or roles.can_postpone(op))}
         if not ruleless:
             break

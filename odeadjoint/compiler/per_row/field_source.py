@@ -46,16 +46,22 @@ class FieldSource:
 
     def text(self) -> str:
         program = self._program
-        functions = self._functions("evaluate", "vjp", program.forward, program.backward)
-        of_map = self._functions("evaluate_map", "map_vjp", program.map_forward, program.map_backward)
-        return "\n".join([*self._place(), *self._products(), *functions, *of_map, *self._state_vjp()])
+        lines = [*self._place(), *self._products()]
+        lines += self._functions("evaluate", "vjp", program.forward, program.backward)
+        lines += self._functions("evaluate_map", "map_vjp", program.map_forward, program.map_backward)
+        if program.stepper:
+            lines += self._functions("evaluate_second", "second_vjp", program.second_forward, program.second_backward)
+            lines += [
+                *self._state_vjp("vjp", program.backward),
+                *self._state_vjp("second_vjp", program.second_backward),
+            ]
+        return "\n".join(lines)
 
-    def _state_vjp(self) -> Iterator[str]:
-        """Emit the vjp without the parameters' gradients, of which a lowered stepper makes Jacobians."""
-        if self._program.stepper:
-            yield f"FIELD void vjp_of_state({_VJP_INPUTS}, {_INPUTS}) {{"
-            yield from self._body(needed_for(self._program.backward, {STATE_VJP}))
-            yield "}"
+    def _state_vjp(self, vjp: str, backward: list[Instruction]) -> Iterator[str]:
+        """Emit a vjp without the parameters' gradients, of which a lowered stepper makes Jacobians."""
+        yield f"FIELD void {vjp}_of_state({_VJP_INPUTS}, {_INPUTS}) {{"
+        yield from self._body(needed_for(backward, {STATE_VJP}))
+        yield "}"
 
     def _functions(self, name: str, vjp: str, forward: list[Instruction], backward: list[Instruction]) -> Iterator[str]:
         totals = "real* own_totals, real* shared_totals, Products& products, mask active"

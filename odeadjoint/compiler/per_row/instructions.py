@@ -65,10 +65,11 @@ class Instruction(NamedTuple):
     A stepper has three more kinds:
 
     - "call" is the C++ statement `expression`, with pointers to its operands. The first of those is its target.
-    - "repeat" opens a loop of at most `shape[0]` iterations, and "until" ends that once its operand is true.
+    - "repeat" opens a loop of at most `shape[0]` iterations, which runs until its operand is true.
+    - "end" closes that loop.
     """
 
-    kind: Literal["loop", "linear", "outer", "call", "repeat", "until"]
+    kind: Literal["loop", "linear", "outer", "call", "repeat", "end"]
     target: int
     start: int
     shape: tuple[int, ...]
@@ -115,6 +116,7 @@ class Geometry(NamedTuple):
     rows: int
     widths: tuple[int, ...]
     shares_steps: bool = False  # whether one error norm over all rows chooses the steps
+    is_driven: bool = False  # whether the time is a row of a `Drive`: times that all share, then each one's increments
 
     @property
     def width(self) -> int:
@@ -147,6 +149,8 @@ class RowProgram(NamedTuple):
     backward: list[Instruction]  # from residuals and `COTANGENT` to `STATE_VJP` and totals. Empty without gradients.
     map_forward: list[Instruction]  # the same two for the map, if there is one. Its levels follow its state in `SLOPE`.
     map_backward: list[Instruction]
+    second_forward: list[Instruction]  # and for the field's second function, which has no readings
+    second_backward: list[Instruction]
     sources: dict[int, DataSource]  # by block
     numbers: list[float]  # are data rather than literals, so that other values need no new kernels
     tables: list[int]  # those of the prologue's results that the kernels index at run time
@@ -162,12 +166,9 @@ class RowProgram(NamedTuple):
         return sum(x.work for x in self.forward)
 
     @property
-    def reads_time(self) -> bool:
-        return any(x.block == TIME for instruction in self.forward for x in instruction.operands)
-
-    @property
     def instructions(self) -> list[Instruction]:
-        return [*self.forward, *self.backward, *self.map_forward, *self.map_backward]
+        others = self.map_forward, self.map_backward, self.second_forward, self.second_backward
+        return [*self.forward, *self.backward, *(x for function in others for x in function)]
 
     def for_rows(self, rows: int) -> "RowProgram":
         return self._replace(geometry=self.geometry._replace(rows=rows))
@@ -182,7 +183,7 @@ class RowProgram(NamedTuple):
         sources = [(block, x.tensor, x.offsets.tolist(), x.row_stride) for block, x in self.sources.items()]
         around = [(x.inputs, x.ops, x.outputs) for x in (self.prologue, self.epilogue)]
         shapes = [self.prologue.metas[ref].shape for ref in self.prologue.outputs if ref is not None]
-        return self.geometry[1:], *self[1:7], sources, self.numbers, self.tables, self.totals, around, shapes
+        return self.geometry[1:], *self[1:9], sources, self.numbers, self.tables, self.totals, around, shapes
 
 
 def strided(offset: int, shape: Sequence[int], strides: Sequence[int]) -> Array:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from odeadjoint.compiler.per_row.arguments import Arguments
 from odeadjoint.compiler.per_row.field_source import FieldSource, literal
-from odeadjoint.compiler.per_row.instructions import RowProgram, StepperProgram
+from odeadjoint.compiler.per_row.instructions import TIME, RowProgram, StepperProgram
 from odeadjoint.compiler.per_row.stepper.source import StepperSource
 from odeadjoint.compiler.per_row.storage import Storage
 from odeadjoint.core.errors import Status
@@ -20,6 +20,7 @@ from odeadjoint.solvers import control, crossings
 from odeadjoint.solvers.control import Scheme
 from odeadjoint.solvers.held_field import HOP
 from odeadjoint.solvers.loop import CHECK_EVERY
+from odeadjoint.solvers.steppers.stochastic.path import TIME_COLUMNS
 from odeadjoint.solvers.tape import Counters
 
 _LN2_REMAINDER = -2.1219444005469058e-4  # ln(2) - 355 / 512
@@ -148,6 +149,7 @@ def _sizes(program: RowProgram, storage: Storage, stages: int, shape: Shape) -> 
     is_tiny = program.geometry.width * stages <= _MOST_TO_UNROLL and program.work * stages <= _MOST_FOR_A_THREAD
     yield f"#define IS_TINY {int(is_tiny)}"
     counts = {"LANES": shape.lanes, "THREADS": shape.threads, "WIDTH": program.geometry.width}
+    counts |= {"DRIVE_ENTRIES": program.geometry.is_driven * program.blocks[TIME].size, "TIME_COLUMNS": TIME_COLUMNS}
     counts |= {"SLOTS": program.slots, "SLOT_ROOM": max(program.slots, 1)}
     counts |= {"SUM_COUNT": sum_count(storage), "CHECK_EVERY": CHECK_EVERY, "COUNTERS": len(Counters._fields)}
     counts |= {x.name: x.value for x in Status}
@@ -171,6 +173,7 @@ def _method(scheme: Scheme, dtype: torch.dtype) -> Iterator[str]:
         "SUMMED_ESTIMATES": len(summed),
         "ESTIMATE_COUNT": 1 + len(coarse),
     }
+    counts |= {"CHECKS_FINITE": scheme.checks_finite}
     counts |= {"ERROR_POWER": tableau._error_power, "DEGREE": len(tableau._control_points)}
     yield from (f"constexpr int {name} = {int(count)};" for name, count in counts.items())
     numbers = {"SAFETY": rule.safety, "LEAST_FACTOR": rule.least_factor, "MOST_FACTOR": rule.most_factor}
@@ -214,7 +217,8 @@ def _row(values: Sequence[float], dtype: torch.dtype) -> str:
 def cuda_shape(program: RowProgram, stages: int) -> Shape:
     """A thread for each trajectory while its numbers fit in registers, or else a block as wide as the widest layer."""
     work, of_map = (
-        sum(x.work for x in part if x.expression != "{0}") for part in (program.forward, program.map_forward)
+        sum(x.work for x in part if x.expression != "{0}")
+        for part in (program.forward + program.second_forward, program.map_forward)
     )
     width, matrix = program.geometry.width, _stepper_sizes(program.stepper)["memory"]
     if (work + 4 * width + matrix * width // 2) * stages + of_map <= _MOST_FOR_A_THREAD:

@@ -32,7 +32,8 @@ class Storage:
         self.sizes = dict.fromkeys([*_ARRAYS.values(), "frame", "scratch"], 0)
         instructions, of_map = program.instructions, [*program.map_forward, *program.map_backward]
         used = {block for x in instructions for block in (x.target, *(operand.block for operand in x.operands))}
-        residuals = {x.target for x in program.forward} & {y.block for x in program.backward for y in x.operands}
+        forward, backward = [program.forward, program.second_forward], [program.backward, program.second_backward]
+        residuals = {x.target for f in forward for x in f} & {y.block for f in backward for x in f for y in x.operands}
         for block in (STATE, TIME, *sorted(used - {STATE, TIME, *self.places})):
             space, size, _ = program.blocks[block]
             if space not in (Space.LITERAL, Space.COUNTER, Space.ROW):
@@ -41,7 +42,7 @@ class Storage:
                 self.sizes[array] += size
         if reuses:
             scratch = {block: program.blocks[block].size for block in self.blocks_in("scratch")}
-            layouts = [packed(x, scratch) for x in (program.forward, program.backward, of_map)]
+            layouts = [packed(x, scratch) for x in (*forward, *backward, of_map)]
             self.places |= {block: ("scratch", start) for starts, _ in layouts for block, start in starts.items()}
             self.sizes["scratch"] = max(total for _, total in layouts)
 
@@ -73,7 +74,7 @@ def _last_uses(instructions: list[Instruction]) -> dict[int, int]:
             last[block] = index
         if instruction.kind == "repeat":
             loops.append(index)
-        elif instruction.kind == "until":
+        elif instruction.kind == "end":
             opening = loops.pop()
             last |= {block: index for block in last if first[block] < opening <= last[block]}
     return last

@@ -112,6 +112,7 @@ class Stepper(ABC):
 
     # A stiff method takes Jacobians by autograd, and cannot be run backward in time.
     is_stiff: ClassVar[bool] = False
+    is_driven: ClassVar[bool] = False  # whether the clock counts steps, and `f` gets a row of a `Drive` for the time
     advice_on_short_steps: ClassVar[str] = ""
     fixed_step_failure: ClassVar[str] = ""  # a cause to report in place of a blow-up, with `{}` for the time
     fixed_step_error: ClassVar[type[SolveError]] = StepSizeUnderflow  # raised with it if a fixed step has a penalty

@@ -90,7 +90,7 @@ INLINE Norms<ESTIMATE_COUNT> squared_estimates(SolveMemory& m, real dt) {
 
 // The squared error of a step, or WILD if the step is not finite.
 INLINE real squared_error(Norms<ESTIMATE_COUNT> estimates) {
-  real error = estimates.at[0];
+  real error = CHECKS_FINITE ? estimates.at[0] : number(0);
   if (ESTIMATE_COUNT > 1) error *= error / (error + 0.01f * estimates.at[ESTIMATE_COUNT - 1] + TINY);
   return error < WILD ? error : number(WILD);
 }

@@ -9,7 +9,7 @@ INLINE void evaluate_state(SweepMemory& m, const Arguments& a, const Step& step,
 // Add to `after` the vjp of the last evaluation.
 INLINE void pull_into_after(SweepMemory& m, Products& products, const Arguments& a, const real* seed, mask active) {
   barrier();
-  pull_back(m, products, a, seed, m.state_vjp, active);
+  pull_back<FIRST>(m, products, a, seed, m.state_vjp, active);
   barrier();
   EACH_ENTRY(i) m.after[i] += active ? m.state_vjp[i] : number(0);
 }

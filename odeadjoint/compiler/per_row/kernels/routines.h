@@ -1,28 +1,39 @@
 // What a lowered stepper calls. A barrier precedes and follows each call.
 
-#define REPEAT(most) _Pragma(NO_UNROLLING) for (int iteration = 0; iteration < (most); ++iteration)
+#define REPEAT(most, done) \
+  _Pragma(NO_UNROLLING) for (int iteration = 0; iteration < (most) && any(*(done) == 0); ++iteration)
 
-// Evaluate f, and leave in the frame the residuals that the next three routines need.
-template <class Memory> INLINE void linearize(Memory& m, const Arguments& a, const real* t, const real* y, real* slope) {
+enum Function { FIRST, SECOND };  // of the field
+
+// Evaluate, and leave in the frame the residuals that the next three routines need.
+template <Function F, class Memory>
+INLINE void linearize(Memory& m, const Arguments& a, const real* t, const real* y, real* slope) {
   EACH_ENTRY(i) m.frames[0][i] = y[i];
-  if (MEMBER == 0) ++m.evaluations;
-  evaluate_at(m, a, *t, m.frames[0], slope);
+  if (MEMBER == 0 && F == FIRST) ++m.evaluations;
+  set_time(m, a, *t, m.frames[0]);
+  if constexpr (F == FIRST) evaluate(m.frames[0], slope, m.own, m.scratch, a.shared, tables_of(a));
+  else evaluate_second(m.frames[0], slope, m.own, m.scratch, a.shared, tables_of(a));
 }
 
-template <class Memory>
+#define VJP_ARGUMENTS m.frames[0], seed, pulled, m.own, m.scratch, a.shared, tables_of(a)
+
+template <Function F, class Memory>
 INLINE void pull_back(Memory& m, Products& products, const Arguments& a, const real* seed, real* pulled, mask active) {
-  vjp(m.frames[0], seed, pulled, m.own, m.scratch, a.shared, tables_of(a), m.own_totals, m.shared_totals, products, active);
+  if constexpr (F == FIRST) vjp(VJP_ARGUMENTS, m.own_totals, m.shared_totals, products, active);
+  else second_vjp(VJP_ARGUMENTS, m.own_totals, m.shared_totals, products, active);
 }
 
-template <class Memory> INLINE void pull_back_state(Memory& m, const Arguments& a, const real* seed, real* pulled) {
-  vjp_of_state(m.frames[0], seed, pulled, m.own, m.scratch, a.shared, tables_of(a));
+template <Function F, class Memory>
+INLINE void pull_back_state(Memory& m, const Arguments& a, const real* seed, real* pulled) {
+  if constexpr (F == FIRST) vjp_of_state(VJP_ARGUMENTS);
+  else second_vjp_of_state(VJP_ARGUMENTS);
 }
 
-template <class Memory> INLINE void jacobian(Memory& m, const Arguments& a, real* matrix, real* seed) {
+template <Function F, class Memory> INLINE void jacobian(Memory& m, const Arguments& a, real* matrix, real* seed) {
   EACH_STAGE for (int row = 0; row < WIDTH; ++row) {
     EACH(i, RESULT) seed[i] = number(int(i == row));
     barrier();
-    pull_back_state(m, a, seed, matrix + row * WIDTH);
+    pull_back_state<F>(m, a, seed, matrix + row * WIDTH);
     barrier();
   }
 }

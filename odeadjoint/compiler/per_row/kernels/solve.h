@@ -140,8 +140,9 @@ INLINE void start_rows(SolveMemory& m, const Arguments& a, Group& group, real po
     bool runs = group.rows.exists[lane] || (SHARES_STEPS && LANES == 1);
     runs = runs && book.status == SUCCESS && get(has_work, lane);
     if (runs) put(now.clock.high, lane, get(now.bounds.start, lane)), put(now.clock.low, lane, 0);
-    if (runs && (get(poison != 0, lane) || book.attempts >= a.max_steps)) {
-      book.status = get(poison != 0, lane) ? NOT_FINITE : MAX_STEPS, runs = false;
+    const bool is_lost = CHECKS_FINITE && get(poison != 0, lane);
+    if (runs && (is_lost || book.attempts >= a.max_steps)) {
+      book.status = is_lost ? NOT_FINITE : MAX_STEPS, runs = false;
     }
     put(now.running, lane, runs);
   }

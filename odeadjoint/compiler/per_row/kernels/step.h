@@ -108,11 +108,26 @@ INLINE real total(const real* terms) {
   return sum;
 }
 
+// Complete a frame that has its state. If the clock counts steps, f gets the row's part of that step's drive.
+template <class Memory> INLINE void set_time(Memory& m, const Arguments& a, real t, real* frame) {
+  if constexpr (DRIVE_ENTRIES > 0) {
+    barrier();
+    constexpr int OWN_ENTRIES = DRIVE_ENTRIES - TIME_COLUMNS;
+    EACH_LANE {
+      const Index step = Index(get(t, lane) + 0.5f), before = Index(get(m.own[OWN_USED], lane)) * OWN_ENTRIES;
+      const scalar* const row = a.drive + step * (TIME_COLUMNS + a.rows * OWN_ENTRIES);
+      EACH(k, DRIVE_ENTRIES) put(frame[WIDTH + k], lane, row[k < TIME_COLUMNS ? k : before + k]);
+    }
+  } else {
+    if (MEMBER == 0) frame[WIDTH] = t;
+    EACH(k, SLOTS) frame[WIDTH + 1 + k] = m.levels[k];
+  }
+  barrier();
+}
+
 template <class Memory>
 INLINE void evaluate_at(Memory& m, const Arguments& a, real t, real* frame, real* slope) {
-  if (MEMBER == 0) frame[WIDTH] = t;
-  EACH(k, SLOTS) frame[WIDTH + 1 + k] = m.levels[k];
-  barrier();
+  set_time(m, a, t, frame);
   evaluate(frame, slope, m.own, m.scratch, a.shared, tables_of(a));
   barrier();
 }
@@ -121,9 +136,7 @@ INLINE void evaluate_at(Memory& m, const Arguments& a, real t, real* frame, real
 template <class Memory> INLINE void map_at(Memory& m, const Arguments& a, real t, real* result) {
   real* const frame = m.frames[0];
   EACH_ENTRY(i) frame[i] = m.y[i];
-  if (MEMBER == 0) frame[WIDTH] = t;
-  EACH(k, SLOTS) frame[WIDTH + 1 + k] = m.levels[k];
-  barrier();
+  set_time(m, a, t, frame);
   evaluate_map(frame, result, m.own, m.scratch, a.shared, tables_of(a));
   barrier();
 }

@@ -11,7 +11,7 @@ from odeadjoint.compiler.tracing.program import Op, Program, Ref, needed_for, ne
 
 
 class Function(NamedTuple):
-    """The flow or the map, lowered."""
+    """The flow, the map or the second function, lowered."""
 
     forward: list[Instruction]
     backward: list[Instruction]
@@ -21,15 +21,20 @@ class Function(NamedTuple):
     varying: set[Ref]
 
 
+def slot_count(program: Program, geometry: Geometry) -> int:
+    return 0 if geometry.is_driven else program.metas[program.inputs[0]].shape[1] - 1
+
+
 def assembled(
-    functions: list[Function],
+    named: dict[str, Function],
     program: Program,
     geometry: Geometry,
     builder: Builder,
     constants: Constants,
     constant_ops: list[Op],
 ) -> RowProgram:
-    """Return the program for the flow and any map. `program` is the flow's."""
+    """Return the program for the "flow" and any "map" or "second" function. `program` is the flow's."""
+    functions, absent = list(named.values()), Function([], [], {}, [], [], set())
     used = {y.block for f in functions for x in (*f.forward, *f.backward) for y in x.operands}
     sources = {block: x for block, x in constants.sources.items() if block in used}
     tensors = [Ref(x.tensor) for x in sources.values() if x.tensor != NUMBERS]
@@ -39,15 +44,17 @@ def assembled(
         (ref, f) for f in functions for ref in (*(x for op in f.postponed for x in op.operands()), *f.gradients)
     ]
     kept = list(dict.fromkeys(ref for ref, f in operands if ref is not None and ref not in f.varying))
-    flow, *maps = functions
+    flow, of_map, second = (named.get(name, absent) for name in ("flow", "map", "second"))
     return RowProgram(
         geometry=geometry,
-        slots=program.metas[program.inputs[0]].shape[1] - 1,
+        slots=slot_count(program, geometry),
         blocks=builder.blocks,
         forward=flow.forward,
         backward=flow.backward,
-        map_forward=[x for f in maps for x in f.forward],
-        map_backward=[x for f in maps for x in f.backward],
+        map_forward=of_map.forward,
+        map_backward=of_map.backward,
+        second_forward=second.forward,
+        second_backward=second.backward,
         sources={block: x._replace(tensor=places[x.tensor]) for block, x in sources.items()},
         numbers=constants.numbers,
         tables=[places[ref] for ref in constants.tables],
@@ -63,9 +70,10 @@ def _epilogue(functions: list[Function], kept: list[Ref], program: Program) -> P
     ops, gradients = [op for f in functions for op in f.postponed], list[Ref | None]()
     for terms in zip(*(f.gradients for f in functions), strict=True):
         first, *others = [ref for ref in terms if ref is not None] or [None]
-        if first is not None and others:
+        for other in others:
+            assert first is not None
             total = new_ref(program.metas, program.metas[first])
-            ops.append(Op(torch.ops.aten.add.Tensor, (first, *others), {}, (total,)))
+            ops.append(Op(torch.ops.aten.add.Tensor, (first, other), {}, (total,)))
             first = total
         gradients.append(first)
     return Program([*(ref for f in functions for ref in f.totals), *kept], ops, gradients, program.metas)

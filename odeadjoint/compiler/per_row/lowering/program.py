@@ -11,16 +11,17 @@ from odeadjoint.compiler.operators import is_elementwise
 from odeadjoint.compiler.per_row import instructions
 from odeadjoint.compiler.per_row.instructions import SLOPE, STATE_VJP, Geometry, RowProgram, Space, Total
 from odeadjoint.compiler.per_row.lowering import arithmetic, indexing, movement
-from odeadjoint.compiler.per_row.lowering.assembly import Function, assembled
+from odeadjoint.compiler.per_row.lowering.assembly import Function, assembled, slot_count
 from odeadjoint.compiler.per_row.lowering.builder import Builder, MixesRows, Unsupported, Value, block_of
 from odeadjoint.compiler.per_row.lowering.call import RuleCall, Tensors
 from odeadjoint.compiler.per_row.lowering.constants import Constants
 from odeadjoint.compiler.per_row.lowering.roles import Roles
 from odeadjoint.compiler.tracing.field_trace import CannotCompile
-from odeadjoint.compiler.tracing.parts import flow_and_map, has_map, joined_parts
+from odeadjoint.compiler.tracing.parts import first_and_second, flow_and_map, has_map, joined_parts
 from odeadjoint.compiler.tracing.program import Op, Program, Ref, is_contiguous
 from odeadjoint.core.host import Array
 from odeadjoint.core.layout import Layout
+from odeadjoint.solvers.steppers.stochastic.path import TIME_COLUMNS
 
 _RULES = movement.RULES | arithmetic.RULES | indexing.RULES
 _EXACT = (torch.bool, torch.int32, torch.int64)  # dtypes that the kernels hold in floats
@@ -31,19 +32,24 @@ def has_rule(op: Op) -> bool:
     return op.name in _RULES or is_elementwise(op.name, op.arguments)
 
 
-def geometries(layout: Layout, shares_steps: bool) -> list[Geometry]:
+def geometries(layout: Layout, shares_steps: bool, is_driven: bool) -> list[Geometry]:
     """Return the ways to split the state into trajectories, best first. `shares_steps`: steps are adaptive."""
-    whole = Geometry(layout.rows, (sum(leaf.width for leaf in layout.leaves),))
+    whole = Geometry(layout.rows, (sum(leaf.width for leaf in layout.leaves),), is_driven=is_driven)
     batches = {leaf.shape[0] if leaf.shape else 1 for leaf in layout.leaves}
     if layout.per_sample or len(batches) > 1 or (rows := batches.pop()) <= 1:
         return [whole]
-    return [Geometry(rows, tuple(leaf.width // rows for leaf in layout.leaves), shares_steps), whole]
+    return [Geometry(rows, tuple(leaf.width // rows for leaf in layout.leaves), shares_steps, is_driven), whole]
 
 
-def lower(program: Program, layout: Layout, geometry: Geometry) -> RowProgram:
+def lower(program: Program, layout: Layout, geometry: Geometry, has_second: bool) -> RowProgram:
     """Lower a program in normal form. `CannotCompile` names an operator that has no rule or mixes rows."""
-    parts = flow_and_map(program, layout.device) if has_map(program) else [program]
-    if geometry.rows == layout.rows and len(parts) == 1:  # a map may look up a table that has the rows
+    first, *second = first_and_second(program) if has_second else [program]
+    if second and slot_count(first, geometry) and geometry.rows != layout.rows:
+        raise CannotCompile("the kernels lack switches that a batch shares, beside a mass matrix or a Split")
+    parts = dict(zip(("flow", "map"), flow_and_map(first, layout.device) if has_map(first) else [first], strict=False))
+    if second:
+        parts["second"] = second[0]._replace(metas=parts["flow"].metas)
+    if geometry.rows == layout.rows and "map" not in parts:  # a map may look up a table that has the rows
         return _lowered(parts, layout, geometry, may_guess=False)
     try:
         return _lowered(parts, layout, geometry, may_guess=geometry.rows > 1)
@@ -53,17 +59,21 @@ def lower(program: Program, layout: Layout, geometry: Geometry) -> RowProgram:
         raise
 
 
-def _lowered(parts: list[Program], layout: Layout, geometry: Geometry, may_guess: bool) -> RowProgram:
-    """One attempt. The flow and the map, if there is one, share their inputs and their constants."""
-    builder, metas = Builder(), parts[0].metas
-    slots = metas[parts[0].inputs[0]].shape[1] - 1
-    widths = 1 + slots, *(geometry.width + x for x in (0, 2 * slots, 2 * slots, 0))
+def _lowered(parts: dict[str, Program], layout: Layout, geometry: Geometry, may_guess: bool) -> RowProgram:
+    """One attempt. The parts share their inputs and their constants."""
+    builder, flow = Builder(), parts["flow"]
+    slots, times = slot_count(flow, geometry), flow.metas[flow.inputs[0]].shape[1]
+    times = TIME_COLUMNS + (times - TIME_COLUMNS) // geometry.rows if geometry.is_driven else times
+    widths = times, *(geometry.width + x for x in (0, 2 * slots, 2 * slots, 0))
     time, state, _, seed, _ = (builder.allocate((1, width)) for width in widths)
-    lowerings = [_Lowering(part, layout, geometry, may_guess) for part in parts]
-    constant_ops = list({op.results: op for x in lowerings for op in x.roles.constant_ops}.values())
-    constants = Constants(constant_ops, metas, builder, geometry.rows)
-    functions = [x.run(Tensors(metas, geometry.rows, builder, constants, {}), time, state, seed) for x in lowerings]
-    return assembled(functions, parts[0], geometry, builder, constants, constant_ops)
+    lowerings = {name: _Lowering(part, layout, geometry, may_guess) for name, part in parts.items()}
+    constant_ops = list({op.results: op for x in lowerings.values() for op in x.roles.constant_ops}.values())
+    constants = Constants(constant_ops, flow.metas, builder, geometry.rows)
+    functions = {
+        name: x.run(Tensors(flow.metas, geometry.rows, builder, constants, {}), time, state, seed)
+        for name, x in lowerings.items()
+    }
+    return assembled(functions, flow, geometry, builder, constants, constant_ops)
 
 
 class _Lowering:
@@ -112,6 +122,9 @@ class _Lowering:
         values[t] = Value(time, 0 if self._axis == 0 else None)
         for own, shared in self._splits_of(t) if has_map(self._program) else ():
             values[own], values[shared] = values[t], Value(time, None)  # a row's own levels say which jump it takes
+        for times, increments in self._splits_of(t) if self._geometry.is_driven else ():
+            values[times] = Value(time[:, :TIME_COLUMNS], None)
+            values[increments] = Value(time[:, TIME_COLUMNS:], self._axis)
         self._bind_matrix(y, state)
         if not self._shares_readings:
             return self._bind_matrix(cotangent, seed)

@@ -1,15 +1,24 @@
 """The vector field that a stepper sees while it is staged. Each method emits a call of a routine in routines.h."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from odeadjoint.compiler.per_row.instructions import RowProgram
+from odeadjoint.compiler.per_row.instructions import TIME, RowProgram
 from odeadjoint.compiler.per_row.lowering.builder import block_of
 from odeadjoint.compiler.per_row.stepper.staging import Stager
 from odeadjoint.core.host import Array
 
 Point = tuple[Tensor, Tensor]  # a time and a state
+
+
+class _Evaluation(NamedTuple):
+    function: str
+    t: Tensor
+    y: Tensor
+    result: Array
 
 
 class StagedField:
@@ -19,10 +28,12 @@ class StagedField:
     the caller can check that the stepper has added each of them to its totals, and unchanged.
     """
 
-    def __init__(self, stager: Stager, program: RowProgram) -> None:
+    def __init__(self, stager: Stager, program: RowProgram, is_second: bool = False) -> None:
         self._stager, self._width, self._readings = stager, program.geometry.width, 2 * program.slots
-        self.may_read_time, self.gradient_count = program.reads_time, 0
-        self._latest: tuple[Point, Array, int] | None = None  # the last evaluation, its result, and the stager's region
+        self._function, forward = ("SECOND", program.second_forward) if is_second else ("FIRST", program.forward)
+        self.may_read_time = any(x.block == TIME for instruction in forward for x in instruction.operands)
+        if program.second_forward and not is_second:
+            self.second = StagedField(stager, program, is_second=True)
 
     def __call__(self, t: Tensor, y: Tensor) -> Tensor:
         return self.linearize(t, y)[0]
@@ -33,18 +44,17 @@ class StagedField:
     def vjp(self, activations: Point, cotangent: Tensor, parameters: bool) -> tuple[Tensor, list[Tensor]]:
         stager, pulled = self._stager, self._stager.builder.allocate(cotangent.shape)
         seed = np.concatenate([stager.places(cotangent), stager.builder.filled((1, self._readings), 0.0)], axis=1)
-        statement = "pull_back(m, products, a, {1}, {0}, active);" if parameters else "pull_back_state(m, a, {1}, {0});"
-        stager.call(statement, pulled, seed, self._evaluated(*activations))
-        if parameters:  # which counts even if nothing reads the result
-            stager.effects.add(block_of(pulled))
-        self.gradient_count += parameters
-        return stager.tensor(pulled), [torch.ones((), device="cpu")] * parameters
+        if not parameters:
+            self._call("pull_back_state", "m, a, {1}, {0}", pulled, seed, self._evaluated(*activations))
+            return stager.tensor(pulled), []
+        self._call("pull_back", "m, products, a, {1}, {0}, active", pulled, seed, self._evaluated(*activations))
+        stager.effects.add(block_of(pulled))
+        return stager.tensor(pulled), [torch.ones((), device="cpu")]
 
     def jacobian(self, activations: Point, like: Tensor) -> Tensor:
-        matrix, seed = map(
-            self._stager.builder.allocate, [(1, self._width, self._width), [self._width + self._readings]]
-        )
-        self._stager.call("jacobian(m, a, {0}, {1});", matrix, seed, self._evaluated(*activations))
+        width, allocate = self._width, self._stager.builder.allocate
+        matrix, seed = allocate([1, width, width]), allocate([width + self._readings])
+        self._call("jacobian", "m, a, {0}, {1}", matrix, seed, self._evaluated(*activations))
         return self._stager.tensor(matrix)
 
     def skips(self, finished: Tensor) -> bool:
@@ -52,10 +62,12 @@ class StagedField:
 
     def _evaluated(self, t: Tensor, y: Tensor) -> Array:
         """Return the result of an evaluation whose residuals are in the frame. A call that needs them reads it."""
-        stager, latest = self._stager, self._latest
-        if latest and latest[0][0] is t and latest[0][1] is y and latest[2] == stager.region:
-            return latest[1]
-        result = stager.builder.allocate((1, self._width + self._readings))
-        stager.call("linearize(m, a, {1}, {2}, {0});", result, stager.places(t), stager.places(y))
-        self._latest = (t, y), result, stager.region
-        return result
+        stager, latest = self._stager, self._stager.frame
+        if not (latest and latest.function == self._function and latest.t is t and latest.y is y):
+            result = stager.builder.allocate((1, self._width + self._readings))
+            self._call("linearize", "m, a, {1}, {2}, {0}", result, stager.places(t), stager.places(y))
+            stager.frame = _Evaluation(self._function, t, y, result)
+        return stager.frame.result
+
+    def _call(self, routine: str, arguments: str, result: Array, *operands: Array) -> None:
+        self._stager.call(f"{routine}<{self._function}>({arguments});", result, *operands)

@@ -39,7 +39,6 @@ class _Staging:
         self._functions: dict[str, list[Instruction]] = {}
         self._sizes: dict[str, int] = {}
         self._residuals: Any = None
-        self._vjp_count = 0
 
     def init(self) -> Any:
         with self._function("init") as field:
@@ -110,8 +109,7 @@ class _Staging:
                 self._stager.output(array, x)
             self._store("sweep_memory", "m.next_memory", step.memory)
             self._store_signs(step)
-            self._vjp_count = field.gradient_count
-            if float(step.totals[0]) != field.gradient_count:
+            if float(step.totals[0]) != len(self._stager.effects):
                 raise CannotCompile("the method changes the gradients of f's parameters before it adds them up")
 
     def _store_signs(self, step: BackwardStep) -> None:
@@ -127,12 +125,13 @@ class _Staging:
         stager = self._stager
         tables = {block_of(places): values for values, places in stager.literals.arrays.items()}
         return StepperProgram(
-            stager.builder.blocks, self._functions, stager.ports, tables, self._sizes, self._vjp_count
+            stager.builder.blocks, self._functions, stager.ports, tables, self._sizes, len(stager.effects)
         )
 
     @contextmanager
     def _function(self, name: str) -> Iterator[StagedField]:
         stager, first = self._stager, len(self._stager.builder.instructions)
+        stager.frame = None
         primitives: dict[Any, Callable[..., Any]] = {repeat: stager.repeat, matrices.inverse: stager.inverse}
         with torch.no_grad(), replaced(primitives), stager:
             yield StagedField(stager, self._program)

@@ -46,11 +46,7 @@ class StepperSource:
 def _statement(statements: Statements, instruction: Instruction) -> str:
     if instruction.kind == "loop":
         return statements.statement(instruction)
-    if instruction.kind == "repeat":
-        return f"REPEAT({instruction.shape[0]}) {{"
     pointers = statements.pointers(instruction)
-    return (
-        f"if (!any(*{pointers[0]} == 0)) break; }}"
-        if instruction.kind == "until"
-        else instruction.expression.format(*pointers)
-    )
+    if instruction.kind == "repeat":
+        return f"REPEAT({instruction.shape[0]}, {pointers[0]}) {{"
+    return "}" if instruction.kind == "end" else instruction.expression.format(*pointers)

@@ -52,8 +52,8 @@ class Stager(DispatchMode):
         super().__init__()
         self.builder, self.dtype = Builder(), dtype
         self.ports: dict[int, str] = {}  # the driver's array for each block that is an input or an output
-        self.effects: set[int] = set()  # the results of calls that do more than compute them
-        self.region = 0  # changes wherever control flow joins
+        self.effects: set[int] = set()  # the results of the calls that also add to the parameters' gradients
+        self.frame: Any = None  # the evaluation whose residuals the kernel's frame holds, if that is certain
         self._examples: list[Tensor] = []
         self._refs: dict[int, Ref] = {}
         self.literals = _Literals(self.builder, self._examples)
@@ -142,10 +142,11 @@ class Stager(DispatchMode):
         """The staged form of `primitives.repeat`. The carry has blocks of its own, which each iteration overwrites."""
         variables, emit = [self.copied(x) for x in carry], self.builder.instructions.append
         current = type(carry)(*(self.tensor(places, x.dtype) for places, x in zip(variables, carry, strict=True)))
-        emit(Instruction("repeat", block_of(variables[0]), 0, (most,), ()))
-        self.region += 1
+        done = self.builder.contiguous(variables[0])
+        emit(Instruction("repeat", done.block, 0, (most,), (done,)))
+        self.frame = None
         for new, places in zip([self.copied(x) for x in body(current)], variables, strict=True):
             self.builder.copy(new, block_of(places))
-        emit(Instruction("until", block_of(variables[0]), 0, (), (self.builder.contiguous(variables[0]),)))
-        self.region += 1
+        emit(Instruction("end", done.block, 0, (), ()))
+        self.frame = None
         return current

@@ -11,7 +11,7 @@ from odeadjoint.core.errors import FieldChanged
 from odeadjoint.core.host import Array, upload
 from odeadjoint.solvers.steppers.stochastic.steppers import Interval
 
-_TIMES = 4  # columns before the increment. The last is padding, which keeps that aligned.
+TIME_COLUMNS = 4  # columns before the increment. The last is padding, which keeps that aligned.
 _LONGEST_BLOCK, _BLOCK_BYTES = 64, 2**23
 _SAMPLE = 4  # columns by which to know a block again
 
@@ -39,6 +39,7 @@ class Path:
         self.block_length = max(1, min(_LONGEST_BLOCK, fitting, room // 2))
         self._samples: dict[int, Tensor] = {}
         self._held: dict[int, Tensor] = {}  # the most recently used come last
+        self._whole: Tensor | None = None
         self._most_held = max(2, -(-room // self.block_length))
 
     def block(self, number: int) -> Tensor:
@@ -48,13 +49,21 @@ class Path:
             del self._held[next(iter(self._held))]
         return block
 
+    def whole(self) -> Tensor:
+        """From here on, every block is held as a part of it."""
+        if self._whole is None:
+            blocks = [self.block(number) for number in range(-((len(self._grid) - 1) // -self.block_length))]
+            self._whole = torch.cat([*blocks, blocks[-1][-1:]])
+            self._held, self._most_held = dict(enumerate(self._whole[:-1].split(self.block_length))), len(blocks)
+        return self._whole
+
     def _draw(self, number: int) -> Tensor:
         """A short last block is padded, so that an engine sees one shape."""
         edges, shown = (x[number * self.block_length :][: self.block_length + 1] for x in (self._grid, self._shown))
         times = np.stack([shown[:-1], shown[1:], np.diff(edges), 0 * edges[1:]], axis=1)
         increments = [self._increment(*pair) for pair in pairwise(edges.tolist())]
         rows = torch.cat([upload(times, self._like), torch.stack(increments).flatten(1).to(self._like)], dim=1)
-        self._require_same(number, rows[:, _TIMES:][:, -_SAMPLE:].detach().clone())
+        self._require_same(number, rows[:, TIME_COLUMNS:][:, -_SAMPLE:].detach().clone())
         return (
             torch.cat([rows, rows[-1:].expand(self.block_length - len(rows), -1)])
             if len(rows) < self.block_length
@@ -72,4 +81,5 @@ class Path:
 
 def read_row(row: Tensor, shape: tuple[int, int], dtype: torch.dtype) -> Interval:
     """From a block's row, of shape (1, width). The increment gets the state's `dtype`."""
-    return Interval(row[0, 0], row[0, 1], row[0, 2], row[0, _TIMES:].view(shape).to(dtype))
+    times, increments = row.split([TIME_COLUMNS, row.shape[1] - TIME_COLUMNS], dim=1)
+    return Interval(times[0, 0], times[0, 1], times[0, 2], increments.view(shape).to(dtype))

@@ -1,5 +1,6 @@
 """The stepper of every SDE method, for which `f` is the change of the state over a whole step."""
 
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
@@ -17,9 +18,16 @@ class Drive(Protocol):
     def block(self, number: int) -> Tensor:
         """A tensor of shape (block_length, width), with the same values each time."""
 
+    def whole(self) -> Tensor:
+        """All blocks in one tensor, and at least one row more than there are steps."""
 
+
+@dataclass(frozen=True)
 class StochasticStepper(Stepper):
     """The clock counts steps, and `f` gets the step's row of a `Drive` in place of the time. The tableau is Euler's."""
+
+    fits_at_once: bool  # whether the whole drive may be held in memory
+    is_driven = True
 
     def step(self, step: Step) -> TrialStep:
         block = step.inputs.data
@@ -32,4 +40,10 @@ class StochasticStepper(Stepper):
         return after._replace(y=of_y + after.y + step.vjp(0, torch.addcmul(of_change, step.dt, after.y)))
 
     def fused_fallback_reason(self) -> str:
-        return "the kernels lack SDEs"
+        return (
+            "" if self.fits_at_once else "the kernels need the whole Brownian path, and it exceeds the bound on memory"
+        )
+
+    @property
+    def is_plain_explicit(self) -> bool:
+        return True
