@@ -118,7 +118,7 @@ class Diagnosis:
         if self.status[row] == Status.NOT_FINITE:
             return errors.NotFinite, self._non_finite_cause(row, y0, at, now)
         if self._fixed_step_failure:
-            return errors.StepSizeUnderflow, self._fixed_step_failure.format(at)
+            return self._stepper.fixed_step_error, self._fixed_step_failure.format(at)
         if now > 1e3 * start:
             return errors.StepSizeUnderflow, (
                 f"the step fell to {size:.0e} at {at} while |y| grew to {now:.0e}. "
@@ -146,7 +146,7 @@ class Diagnosis:
                 f"{self._field.guard.name_of(infinite[0])}, which is infinite" if infinite else "its domain and range"
             )
             return f"f(t, y){place} is not finite at {at}, where |y| is {size:.1e}. Check {suspect}."
-        if self._fixed_step_failure:
+        if self._fixed_step_failure and self._stepper.is_stiff:
             return self._fixed_step_failure.format(at)
         remedy = "Reduce dt, or omit it" if self._fixed_steps else "Shorten the interval, or clamp the input of f"
         return f"the step from {at} is not finite: y, of size {size:.1e}, blows up or leaves f's domain. {remedy}."

@@ -20,7 +20,7 @@ from odeadjoint.solvers.steppers.explicit import add_weighted
 from odeadjoint.solvers.steppers.implicit import linear, matrices
 from odeadjoint.solvers.steppers.implicit.kvaerno import Kvaerno5
 from odeadjoint.solvers.steppers.implicit.overshoot import Extrapolated
-from odeadjoint.solvers.steppers.implicit.stages import Stages, solve_stages
+from odeadjoint.solvers.steppers.implicit.stages import StageEquations, Stages, solve_stages
 
 Solver = Callable[[Tensor], Tensor]
 
@@ -42,40 +42,59 @@ class ImplicitReplay:
         with self._frame.outside(), torch.no_grad():
             found, solvers = self._solve(inputs, Clock(high, low), size)
             dt = size * inputs.bounds.direction
-        dt, values = lift(dt), [y]
-        moves, slopes = dt != 0, [self._frame.f(lift(found.times[0][0]), y)]
-        scaled = dt * tableau.diagonal
+        dt, (y, slope) = lift(dt), self._start(lift(found.times[0][0]), y)
+        moves, scaled, values, slopes = dt != 0, dt * tableau.diagonal, [y], [slope]
         for stage, solver in enumerate(solvers, start=1):
             explicit, value = add_weighted(y, dt, tableau.a[stage], slopes), lift(found.values[stage])
             f, times = Extrapolated(self._frame.f, tableau.c[stage]), [lift(t) for t in found.times[stage]]
-            for _ in range(RIGHT_DERIVATIVES):
-                value = value + solver(_derivative_of(torch.addcmul(explicit - value, scaled, f(times, value))))
+            value = with_derivatives(value, partial(self._residual, f, times, explicit, scaled), solver)
             values.append(value)
-            slopes.append(lift(found.trial.slopes[stage]) + _derivative_of(value - explicit) / scaled.where(moves, 1.0))
+            slopes.append(lift(found.trial.slopes[stage]) + derivative_of(value - explicit) / scaled.where(moves, 1.0))
         return values[tableau.solution_stage], torch.stack([y, *slopes], dim=1)
 
     def _solve(self, inputs: SegmentInputs, clock: Clock, size: Tensor) -> tuple[Stages, list[Solver]]:
         field, tableau = self._field, self._tableau
-        found = solve_stages(
-            tableau, Step(field, Forward(False), inputs, tableau.c, clock, self._plain, size, self._is_fixed)
-        )
+        found = self._stages(Step(field, Forward(False), inputs, tableau.c, clock, self._plain, size, self._is_fixed))
         if found.trial.penalty is not None and found.trial.penalty.any():
             raise SolveError("Newton's iteration failed when a step was retaken for its gradient. Tighten rtol.")
         self._plain, scaled = found.trial.y, size * inputs.bounds.direction * tableau.diagonal
         stages = zip(tableau.c, found.times, found.values, strict=True)
         return found, [self._solver(Extrapolated(field, c), t, y, scaled) for c, t, y in list(stages)[1:]]
 
+    def _stages(self, step: Step) -> Stages:
+        return solve_stages(self._tableau, StageEquations(step))
+
+    def _start(self, t: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """The state from which the stages start, and its slope."""
+        return y, self._frame.f(t, y)
+
+    def _residual(self, f: Extrapolated, times: list[Tensor], explicit: Tensor, scaled: Tensor, y: Tensor) -> Tensor:
+        return torch.addcmul(explicit - y, scaled, f(times, y))
+
     def _solver(self, f: Extrapolated, times: list[Tensor], y: Tensor, scaled: Tensor) -> Solver:
-        activations = f.linearize(times, y)[1]
-        if not linear.is_dense(y):
-            forward = linear.KrylovSystem(linear.jacobian_product(f, times, y), y, scaled)
-            backward = linear.KrylovSystem(partial(linear.state_vjp, f, activations), y, scaled)
-            return lambda rhs: _KrylovSolve.apply(rhs, forward, backward)
-        inverse = matrices.inverse(linear.stage_matrix(f.jacobian(activations, y), scaled)).transpose(0, 1)
-        return lambda rhs: (self._frame.lift(inverse) * rhs).sum(dim=2).transpose(0, 1)
+        return stage_solver(self._frame, f, times, y, scaled)
 
 
-def _derivative_of(x: Tensor) -> Tensor:
+def stage_solver(frame: Frame, f: Any, times: Any, y: Tensor, scaled: Tensor) -> Solver:
+    """Return the differentiable solve with `I - scaled * J`, for the Jacobian of the plain field `f` at `y`."""
+    activations = f.linearize(times, y)[1]
+    if not linear.is_dense(y):
+        forward = linear.KrylovSystem(linear.jacobian_product(f, times, y), y, scaled)
+        backward = linear.KrylovSystem(partial(linear.state_vjp, f, activations), y, scaled)
+        return lambda rhs: _KrylovSolve.apply(rhs, forward, backward)
+    inverse = matrices.inverse(linear.stage_matrix(f.jacobian(activations, y), scaled)).transpose(0, 1)
+    return lambda rhs: (frame.lift(inverse) * rhs).sum(dim=2).transpose(0, 1)
+
+
+def with_derivatives(root: Tensor, residual: Callable[[Tensor], Tensor], solver: Solver) -> Tensor:
+    """Return the plain `root` of `residual` with its autograd history. `solver` gives Newton's exact correction."""
+    for _ in range(RIGHT_DERIVATIVES):
+        root = root + solver(derivative_of(residual(root)))
+    return root
+
+
+def derivative_of(x: Tensor) -> Tensor:
+    """Return zeros with the derivatives of `x`."""
     return x - x.detach()
 
 

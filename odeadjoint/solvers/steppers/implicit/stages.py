@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from odeadjoint.core.vector_field import StiffField
 from odeadjoint.solvers.segment import Forward
 from odeadjoint.solvers.steppers.base import Step, TrialStep
 from odeadjoint.solvers.steppers.explicit import add_weighted
@@ -29,28 +28,58 @@ class Stages(NamedTuple):
     values: list[Tensor]
 
 
-def solve_stages(tableau: Kvaerno5, step: Step) -> Stages:
+class StageEquations:
+    """The equations `change = explicit + scaled * f(t, y + change)` of the stages of one `step`."""
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
+
+    def start(self, t: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Return the first slope, and a Jacobian if one is at hand."""
+        step = self.step
+        return step.field(t, step.y) if step.first_slope is None else step.first_slope, step.memory
+
+    def residual(self, f: Extrapolated, t: list[Tensor], explicit: Tensor, scaled: Tensor, change: Tensor) -> Tensor:
+        return torch.addcmul(explicit - change, scaled, f(t, self.step.y + change))
+
+    def corrector(
+        self, t: Tensor, y: Tensor, scaled: Tensor, jacobian: Tensor | None
+    ) -> tuple[linear.Corrector, Tensor | None]:
+        """Return Newton's corrector and its Jacobian, which is taken at `y` unless one is given."""
+        field = self.step.field
+        if not linear.is_dense(y):
+            return linear.krylov_corrector(field, t, y, scaled), None
+        if jacobian is None:
+            jacobian = linear.newton_jacobian(field, field.linearize(t, y)[1], y)
+        return self.dense_corrector(jacobian, scaled), jacobian
+
+    def dense_corrector(self, jacobian: Tensor, scaled: Tensor) -> linear.Corrector:
+        return linear.dense_corrector(jacobian, scaled)
+
+
+def solve_stages(tableau: Kvaerno5, equations: StageEquations) -> Stages:
     """Solve for each stage by Newton's method.
 
     All stages share one Jacobian and its inverse, until the FSAL stage takes a new one, which the next step inherits.
     So an old Jacobian that makes corrections look small shows in the error estimate.
     """
+    step = equations.step
     assert isinstance(step.system, Forward)  # no continuous adjoint takes implicit steps
     field, y, dt, zero, last = step.field, step.y, step.dt, torch.zeros_like(step.y), tableau.solution_stage
     times = stage_times(field, step.inputs.bounds, step.clock, step.size, tableau.c)
     idle, scaled, is_replay = step.size == 0, dt * tableau.diagonal, step.first_slope is None
     iterations = _ITERATIONS_IF_FIXED if step.is_fixed else _ITERATIONS_TO_REPLAY if is_replay else _ITERATIONS
-    slope = field(times[0][0], y) if step.first_slope is None else step.first_slope
-    correct, jacobian = _corrector(field, times[0][0], y, scaled, step.memory)
+    slope, jacobian = equations.start(times[0][0])
+    correct, jacobian = equations.corrector(times[0][0], y, scaled, jacobian)
     changes, slopes, penalty = [zero], [slope], torch.zeros_like(step.size)
     for stage in range(1, len(tableau.b)):
         f, t = Extrapolated(field, tableau.c[stage]), times[stage]
         explicit = add_weighted(zero, dt, tableau.a[stage], slopes)
         guess = add_weighted(zero, torch.ones_like(dt), tableau.predictors[stage], changes)
         if stage == last:
-            correct, jacobian = _corrector(field, t[0], y + guess, scaled, None)
+            correct, jacobian = equations.corrector(t[0], y + guess, scaled, None)
         newton = Newton(correct, step.inputs.tolerances, iterations + (stage == 1), field.skips)
-        root = newton.solve(partial(_residual, f, t, y, explicit, scaled), y, guess, idle)
+        root = newton.solve(partial(equations.residual, f, t, explicit, scaled), y, guess, idle)
         penalty, idle = penalty + root.penalty, idle | (root.penalty > 0)
         changes.append(root.value)
         # `f` itself would multiply what Newton's iteration has left by the stiffness.
@@ -69,17 +98,3 @@ def _damps_growth(y: Tensor, slope: Tensor, jacobian: Tensor, dt: Tensor) -> Ten
     own_rates = (jacobian * matrices.identity(jacobian)).sum(dim=2)
     grows = (dt * own_rates > _MOST_GROWTH) & (y != 0) & (dt * slope * y.sign() > _MOST_GROWTH * y.abs())
     return grows.any(dim=1, keepdim=True)
-
-
-def _residual(f: Extrapolated, t: list[Tensor], y: Tensor, explicit: Tensor, scaled: Tensor, change: Tensor) -> Tensor:
-    return torch.addcmul(explicit - change, scaled, f(t, y + change))
-
-
-def _corrector(
-    field: StiffField, t: Tensor, y: Tensor, scaled: Tensor, jacobian: Tensor | None
-) -> tuple[linear.Corrector, Tensor | None]:
-    if not linear.is_dense(y):
-        return linear.krylov_corrector(field, t, y, scaled), None
-    if jacobian is None:
-        jacobian = linear.newton_jacobian(field, field.linearize(t, y)[1], y)
-    return linear.dense_corrector(jacobian, scaled), jacobian

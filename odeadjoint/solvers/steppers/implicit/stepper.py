@@ -16,12 +16,14 @@ from odeadjoint.solvers.steppers.explicit import step_transpose
 from odeadjoint.solvers.steppers.implicit import linear, matrices
 from odeadjoint.solvers.steppers.implicit.kvaerno import Kvaerno5
 from odeadjoint.solvers.steppers.implicit.overshoot import Extrapolated
-from odeadjoint.solvers.steppers.implicit.phase import Phase, restore
+from odeadjoint.solvers.steppers.implicit.phase import Heading, Phase, restore
 from odeadjoint.solvers.steppers.implicit.replay import ImplicitReplay
-from odeadjoint.solvers.steppers.implicit.stages import solve_stages
+from odeadjoint.solvers.steppers.implicit.stages import StageEquations, solve_stages
 from odeadjoint.solvers.tableau import Row
 
 _FIRST_H_LAMBDA = 10.0
+
+Vjp = Callable[[Tensor], tuple[Tensor, Sequence[Tensor | None]]]  # gives the cotangent of the state, and gradients
 
 
 class ImplicitRungeKutta(Stepper):
@@ -42,34 +44,51 @@ class ImplicitRungeKutta(Stepper):
         return linear.newton_jacobian(field, activations, y) if linear.is_dense(y) else None, _FIRST_H_LAMBDA / rate
 
     def step(self, step: Step) -> TrialStep:
-        return solve_stages(self.tableau, step).trial
+        return solve_stages(self.tableau, StageEquations(step)).trial
 
     def init_backward(self, y: Tensor, in_phase: bool) -> Phase | None:
         return Phase(y.new_zeros(len(y), 1), y.new_zeros(len(y), 1, dtype=torch.bool)) if in_phase else None
 
     def step_vjp(self, step: BackwardStep) -> Cotangents:
-        tableau, after = self.tableau, step.after
-        refinements = 1 if linear.is_dense(after.y) else 0  # a Krylov solve refines itself
+        tableau = self.tableau
 
         def vjp_at(stage: int, of_slope: Tensor, of_value: Tensor | None) -> Tensor:
             f, scaled = Extrapolated(step.field, tableau.c[stage]), step.dt * tableau.diagonal
             system = linear.transposed_system(f, step.activations[stage], scaled, of_slope)
-            vjp = partial(f.vjp, step.activations[stage], parameters=True)
-            result, parts = _stage_transpose(vjp, system.solve, scaled, of_slope, of_value, refinements)
-            is_measured = step.measures_rounding and stage == tableau.solution_stage
-            if is_measured and isinstance(system, linear.TransposedDenseSystem):
-                step.cancellation = system.cancellation()
-            for gradients in parts:
-                accumulate(step.totals, gradients)
-            return result
+            return self.pull_back_stage(step, stage, system, of_slope, of_value)
 
+        self.restore_phase(step, step.residuals)
+        return step_transpose(tableau, vjp_at, step)
+
+    def pull_back_stage(
+        self,
+        step: BackwardStep,
+        stage: int,
+        system: linear.TransposedDenseSystem | linear.KrylovSystem,
+        of_slope: Tensor,
+        of_value: Tensor | None,
+        mass_vjp: Vjp | None = None,
+    ) -> Tensor:
+        """Return the cotangent of a stage's explicit part, and add to the parameters' gradients."""
+        f, scaled = Extrapolated(step.field, self.tableau.c[stage]), step.dt * self.tableau.diagonal
+        vjp = partial(f.vjp, step.activations[stage], parameters=True)
+        refinements = 1 if linear.is_dense(of_slope) else 0  # a Krylov solve refines itself
+        result, parts = stage_transpose(vjp, system.solve, scaled, of_slope, of_value, refinements, mass_vjp)
+        is_measured = step.measures_rounding and stage == self.tableau.solution_stage
+        if is_measured and isinstance(system, linear.TransposedDenseSystem):
+            step.cancellation = system.cancellation()
+        for gradients in parts:
+            accumulate(step.totals, gradients)
+        return result
+
+    def restore_phase(self, step: BackwardStep, end: Heading) -> None:
+        """Correct the cotangents after `step`, if the sweep keeps the phase."""
         if step.memory:
-            (at_end,) = step.activations[tableau.solution_stage].parts
+            after, (at_end,) = step.after, step.activations[self.tableau.solution_stage].parts
             adjoint = after.y + step.field.vjp(at_end, after.slope, False)[0]
             seed = torch.zeros_like(adjoint) if step.output_seeds is None else step.output_seeds[:, 0]
-            change, step.memory = restore(step.memory, step.residuals, adjoint, step.dt, seed)
+            change, step.memory = restore(step.memory, end, adjoint, step.dt, seed)
             step.after = after._replace(y=after.y + change)
-        return step_transpose(tableau, vjp_at, step)
 
     @property
     def error_weights(self) -> Sequence[Row]:
@@ -85,29 +104,32 @@ class ImplicitRungeKutta(Stepper):
         most = matrices.SMALLEST_FOR_A_LIBRARY - 1
         return "" if width <= most else f"an implicit method has over {most} numbers in a row of the state"
 
-    def fused_fallback_reason(self) -> str:
-        return "the kernels lack implicit methods"
 
-
-def _stage_transpose(
-    vjp: Callable[[Tensor], tuple[Tensor, Sequence[Tensor | None]]],
+def stage_transpose(
+    vjp: Vjp,
     solve: Callable[[Tensor], Tensor],
     scaled: Tensor,
     of_slope: Tensor,
     of_value: Tensor | None,
     refinements: int,
+    mass_vjp: Vjp | None = None,
 ) -> tuple[Tensor, list[Sequence[Tensor | None]]]:
     """Return the cotangent of a stage's explicit part, and parts of the parameters' gradients.
 
     `scaled` is the signed step size times the diagonal. A fast rate's gradient is a small difference between entries
     of the multiplier, which float32 may not hold. So each refinement of that is pulled back on its own.
+    `mass_vjp` is that of the stage's slope times the mass matrix, if there is one.
     """
     residual = of_slope if of_value is None else torch.addcmul(of_slope, scaled, of_value)
     total, parts = -of_slope, []
     for _ in range(1 + refinements):
         multiplier = solve(residual)
         pulled, grads = vjp(multiplier)
-        residual, total = torch.addcmul(residual - multiplier, scaled, pulled), total + multiplier
         parts.append(grads)
+        if mass_vjp:
+            opposite, grads = mass_vjp(-multiplier)
+            multiplier = -opposite
+            parts.append(grads)
+        residual, total = torch.addcmul(residual - multiplier, scaled, pulled), total + multiplier
     # This equals the product with the Jacobian plus `of_value`, in which a stiff component would cancel.
     return (total / scaled).where(scaled != 0, 0.0 if of_value is None else of_value), parts
