@@ -32,7 +32,8 @@ def solve_if_repeated(request: Request, inputs: AutogradInputs) -> Solution | Ea
 def note_solve(request: Request, inputs: AutogradInputs, result: ForwardResult) -> None:
     """Learn from an ordinary solve. The second to pass the same guard, or a plan's first, prepares the short way."""
     guard, tape, plan = result.guard, result.tape, result.tape.problem.plan
-    if guard is None or not (plan.is_asynchronous or plan.name == "fused") or (key := _key(request, inputs)) is None:
+    is_short = plan.name == "fused" or (plan.is_asynchronous and not tape.problem.is_stiff)
+    if guard is None or not is_short or (key := _key(request, inputs)) is None:
         return
     table = request.trusted.repeated if request.trusted else repeated_solves()[plan.name]
     # A long solve gains nothing by it.
@@ -89,7 +90,7 @@ def _key(request: Request, inputs: AutogradInputs) -> Hashable | None:
         return None
     if request.dense or request.progress or adjoint.is_continuous or adjoint.uses_autograd:
         return None
-    if request.fallback_reason or request.note or stepping.scheme.stepper.is_stiff or request.times_need_gradients:
+    if request.fallback_reason or request.note or request.has_second or request.times_need_gradients:
         return None
     if request.trusted:
         return ()

@@ -33,6 +33,7 @@ from odeadjoint.sensitivity.function import AdjointFunction, Derivative
 from odeadjoint.sensitivity.interfaces import Verdict
 from odeadjoint.sensitivity.readout import SweptReadout
 from odeadjoint.sensitivity.schedule import schedule_of
+from odeadjoint.sensitivity.stiff_refinement import with_rounding
 from odeadjoint.solvers.tape import Counters
 
 
@@ -199,10 +200,9 @@ class _Backward:
     def _needs_finer_steps(self, numbers: list[list[float]]) -> bool:
         """Whether an estimate is due, or an earlier one has asked for them."""
         tape, field = self._launched.launch.tape, self._field
-        signs, schedule = (
-            as_signs(tape, numbers, self.most.steps, self.most.at_rest),
-            schedule_of(tape.problem, field.function.site),
-        )
+        signs = as_signs(tape, numbers, self.most.steps, self.most.at_rest)
+        signs = with_rounding(signs, numbers[0][0], self._y0.dtype) if tape.problem.is_stiff else signs
+        schedule = schedule_of(tape.problem, field.function.site)
         if schedule.level:
             self._launcher.pause(has_tape=True)
         if "_ordinary" in vars(self) or schedule.level or schedule.is_due(signs, field.parameters):

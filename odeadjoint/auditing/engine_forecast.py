@@ -109,7 +109,8 @@ class _Trial:
     def row_program(self) -> RowProgram:
         selection.require_compiling_allowed("fused", self._fallback_reason, self._size)
         eligibility.require_plain(self._job, self._field)
-        return eligibility.plan(self._job.holding(self._trace), self._trace, self._field, self._times[1].clone())[0]
+        job, other_time = self._job.holding(self._trace), self._times[1].clone()
+        return eligibility.plan(job, self._trace, self._field, other_time, self._target)[0]
 
     @functools.cached_property
     def _trace(self) -> FieldTrace:

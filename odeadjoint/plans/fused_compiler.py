@@ -41,7 +41,7 @@ class FusedCompiler:
         if budget:
             budget.spend_on_lowering()
         job = self._job.holding(trace)
-        program, literals = eligibility.plan(job, trace, self._field, other_time)
+        program, literals = eligibility.plan(job, trace, self._field, other_time, other_time.device.type)
         suits = partial(eligibility.require_worthwhile, job=job, device_type=other_time.device.type)
         check = suits if self._is_optional else None
         if check:

@@ -37,10 +37,8 @@ class StiffRefinement(Refinement):
         return (found, Estimate(math.inf, 0)) if self._rounding > _MOST_ROUNDING else super()._check(found, signs)
 
     def _signs(self, found: Gradients) -> Signs:
-        """The sweep has summed each step's cancellation in place of `h_lambda`."""
         assert found.h_lambda is not None
-        rounding = float(found.h_lambda[0]) * torch.finfo(found.h_lambda.dtype).eps
-        return super()._signs(found)._replace(pace=rounding / _MOST_ROUNDING * USUAL_PACE)
+        return with_rounding(super()._signs(found), float(found.h_lambda[0]), found.h_lambda.dtype)
 
     def _check_phase(self, found: Gradients) -> Gradients:
         """The gradient with its phase restored after each fast transition, if that matters."""
@@ -79,6 +77,11 @@ class StiffRefinement(Refinement):
         self.verdict = Verdict(note, math.inf)
         warn_accuracy(f"{note}. Solve in a wider dtype.")
         return False
+
+
+def with_rounding(signs: Signs, cancellation: float, dtype: torch.dtype) -> Signs:
+    """The `signs` of a stiff method, whose sweep has summed each step's `cancellation` in place of `h_lambda`."""
+    return signs._replace(pace=cancellation * torch.finfo(dtype).eps / _MOST_ROUNDING * USUAL_PACE)
 
 
 def refinement_for(tape: Tape) -> type[Refinement]:

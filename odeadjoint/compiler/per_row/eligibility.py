@@ -1,6 +1,7 @@
 """Whether a solve can be fused, and whether that pays. Nothing here needs a compiler or a GPU."""
 
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -18,8 +19,10 @@ from odeadjoint.compiler.tracing.program import Program
 from odeadjoint.core.field import EagerField
 from odeadjoint.core.layout import Layout
 from odeadjoint.solvers.control import Control, Scheme
+from odeadjoint.solvers.steppers.implicit.linear import LARGEST_DENSE
 
 _MOST_BYTES = 48 * 2**10  # the shared memory that every NVIDIA GPU gives a block
+_MOST_STEPPER_BYTES_ON_A_CPU = 256 * 2**10  # beside those, for each lane. They should fit in a core's cache.
 _MOST_INSTRUCTIONS = 2000  # more take too long to compile
 _MOST_WEIGHTS = 2**17
 _LITTLE_WORK, _MOST_WORK_ON_A_GPU = 512, 24_000  # operations in one row's evaluation
@@ -80,7 +83,9 @@ def require_worthwhile(program: RowProgram, job: Job, device_type: str) -> None:
         )
 
 
-def plan(job: Job, trace: FieldTrace, field: EagerField, other_time: Tensor) -> tuple[RowProgram, list[Tensor]]:
+def plan(
+    job: Job, trace: FieldTrace, field: EagerField, other_time: Tensor, device_type: str
+) -> tuple[RowProgram, list[Tensor]]:
     """The program of one trajectory, and the literals that are its prologue's last inputs."""
     if job.scheme.locates and not job.scheme.is_fsal:
         raise CannotCompile(
@@ -96,12 +101,13 @@ def plan(job: Job, trace: FieldTrace, field: EagerField, other_time: Tensor) -> 
     literals = literals + further
     if field.custom_backward:
         require_linear(program, Roles(program, []).linear)
+    lowered = partial(_lowered, program, layout, job.scheme, trace.has_second, device_type)
     try:
-        return _lowered(program, layout, best, job.scheme, trace.has_second), literals
+        return lowered(best), literals
     except CannotCompile:
         for geometry in others:
             with suppress(CannotCompile):
-                return _lowered(program, layout, geometry, job.scheme, trace.has_second), literals
+                return lowered(geometry), literals
         raise
 
 
@@ -116,15 +122,24 @@ def _require_narrow(layout: Layout, geometry: Geometry, scheme: Scheme) -> None:
         )
 
 
-def _lowered(program: Program, layout: Layout, geometry: Geometry, scheme: Scheme, has_second: bool) -> RowProgram:
+def _lowered(
+    program: Program, layout: Layout, scheme: Scheme, has_second: bool, device_type: str, geometry: Geometry
+) -> RowProgram:
     _require_narrow(layout, geometry, scheme)
     hint = _hint(layout, geometry)
+    if scheme.stepper.is_stiff and geometry.width > LARGEST_DENSE:
+        raise CannotCompile(
+            f"the kernels need a dense Jacobian, and one trajectory has {geometry.width:,} numbers{hint}"
+        )
     lowered = lower(program, layout, geometry, has_second)
     if not scheme.stepper.is_plain_explicit:
         lowered = lowered._replace(stepper=lower_stepper(scheme, lowered, layout.dtype, geometry.rows > layout.rows))
     storage = Storage(lowered)
-    if (size := trajectory_bytes(lowered, storage, scheme, layout.dtype)) > _MOST_BYTES:
-        raise CannotCompile(f"f is too large: a trajectory needs {size // 1024} KiB of {_MOST_BYTES // 1024}{hint}")
+    size = trajectory_bytes(lowered, storage, scheme, layout.dtype)
+    room = _MOST_BYTES + _MOST_STEPPER_BYTES_ON_A_CPU * (lowered.stepper is not None and device_type != "cuda")
+    if size > room:
+        subject = "f with its Jacobian" if scheme.stepper.is_stiff else "f"
+        raise CannotCompile(f"{subject} is too large: a trajectory needs {size // 1024} KiB of {room // 1024}{hint}")
     if (count := len(lowered.instructions)) > _MOST_INSTRUCTIONS:
         raise CannotCompile(
             f"f is too long: with its derivative it has {count:,} of at most {_MOST_INSTRUCTIONS:,} loops"

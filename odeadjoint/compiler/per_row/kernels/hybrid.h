@@ -55,14 +55,17 @@ INLINE void aim_at_time(SolveMemory& m, Attempt& tried) {
 }
 
 // Go on to the next piece of each signal whose knot has been reached. The others find their piece anew.
-INLINE void pass_knots(SolveMemory& m, const Attempt& tried, real now, mask has_moved) {
-  mask waits = {};
+// Returns whether there was one, if the method is stiff.
+INLINE mask pass_knots(SolveMemory& m, const Attempt& tried, real now, mask has_moved) {
+  mask waits = {}, found = {};
   if constexpr (LOCATES) waits = any_slot(m, [&](int k) { return m.pending[k] > 0; });
+  const auto is_reached = [&](int k) { return knot_of(m, tried.bounds, k) <= now && !waits; };
+  if constexpr (IS_STIFF) found = any_slot(m, is_reached);
   EACH(k, SLOTS) {
     if (role_of(k) != ROLE_KNOT) continue;
-    const mask is_reached = knot_of(m, tried.bounds, k) <= now && !waits;
-    m.levels[k] = is_reached ? m.levels[k] + tried.bounds.direction : has_moved ? not_a_number() : m.levels[k];
+    m.levels[k] = is_reached(k) ? m.levels[k] + tried.bounds.direction : has_moved ? not_a_number() : m.levels[k];
   }
+  return found;
 }
 
 // Call for the map if a zero counts. `noise` then tells which entries have crossed without counting.

@@ -12,8 +12,10 @@ INLINE void take_lowered_step(SolveMemory& m, const Arguments& a, const Attempt&
 }
 
 // `hold_levels`, but a stiff method keeps the slope that it has inherited, unless f may have jumped.
-INLINE void hold_levels_and_slope(SolveMemory& m, const Arguments& a, const Attempt& tried) {
-  const mask is_fresh = any_slot(m, [&](int k) { return role_of(k) == ROLE_KNOT ? mask{} : m.levels[k] != m.levels[k]; });
+INLINE void hold_levels_and_slope(SolveMemory& m, const Arguments& a, const Attempt& tried, mask is_at_knot) {
+  const auto is_free = [&](int k) { return role_of(k) == ROLE_KNOT ? mask{} : m.levels[k] != m.levels[k]; };
+  const mask is_fresh = any_slot(m, is_free) || is_at_knot;
+  if constexpr (IS_HYBRID) give_levels(m, tried.bounds);
   EACH_ENTRY(i) m.terms[i] = m.slopes[0][i];
   hold_levels(m, a, tried);
   if (IS_STIFF) EACH_ENTRY(i) m.slopes[0][i] = is_fresh ? m.slopes[0][i] : m.terms[i];

@@ -14,6 +14,7 @@ struct Motion {
   Proposal proposal;
   Switching switching;
   real span, longest, running;
+  mask is_at_knot;
 };
 
 // The rows in one worker's lanes.
@@ -26,7 +27,7 @@ struct Group {
 
 #if LOWERED
 INLINE void take_lowered_step(SolveMemory& m, const Arguments& a, const Attempt& tried);
-INLINE void hold_levels_and_slope(SolveMemory& m, const Arguments& a, const Attempt& tried);
+INLINE void hold_levels_and_slope(SolveMemory& m, const Arguments& a, const Attempt& tried, mask is_at_knot);
 INLINE real until_step_time(const Arguments& a, Group& group);
 #endif
 
@@ -172,12 +173,12 @@ INLINE Norms<ESTIMATE_COUNT> try_step(SolveMemory& m, const Arguments& a, Group&
   auto& [rows, books, now, tried] = group;
   tried = Attempt{now.bounds, now.clock, smaller(now.proposal.size, now.longest), now.longest};
   tried.target = now.bounds.end, tried.is_last = number(0) == 0, tried.released = number(-1);
-  if constexpr (IS_HYBRID) give_levels(m, now.bounds);
   real longest = now.longest;
 #if LOWERED
-  if constexpr (SLOTS > 0) hold_levels_and_slope(m, a, tried);
+  if constexpr (SLOTS > 0) hold_levels_and_slope(m, a, tried, now.is_at_knot);
   if (a.step_times) longest = smaller(longest, until_step_time(a, group));
 #else
+  if constexpr (IS_HYBRID) give_levels(m, now.bounds);
   if constexpr (SLOTS > 0) hold_levels(m, a, tried);
 #endif
   if constexpr (EVENT_SLOT >= 0) note_surfaces(m);
@@ -245,7 +246,7 @@ INLINE void conclude_step(SolveMemory& m, const Arguments& a, Group& group, real
   }
   now.clock = end;
   if constexpr (LOCATES) release(m, tried);
-  if constexpr (KNOT_SLOT >= 0) pass_knots(m, tried, end.high, accepted && size > 0);
+  if constexpr (KNOT_SLOT >= 0) now.is_at_knot = pass_knots(m, tried, end.high, accepted && size > 0);
   if constexpr (EVENT_SLOT >= 0) after_events(m, tried, end.high);
   EACH_ENTRY(i) {
     m.y[i] = accepted ? m.next[i] : m.y[i], m.low[i] = accepted ? m.next_low[i] : m.low[i];
