@@ -117,6 +117,15 @@ class Request:
     def trusting(self, trusted: Trusted) -> "Request":
         return self._with(trusted=trusted)
 
+    def for_layout(self, layout: Layout) -> "Request":
+        """The request with its method fitted to the state."""
+        scheme = self.forward.scheme
+        if (stepper := scheme.stepper.for_layout(layout)) is scheme.stepper:
+            return self
+        if self.has_sensitivities:
+            raise NotImplementedError("jacobian does not support this method. Use torch.func.jacfwd of solve.")
+        return self._with(forward=self.forward._replace(scheme=scheme._replace(stepper=stepper)))
+
     def _with(self, **changes: Any) -> "Request":
         """`dataclasses.replace`, in a tenth of the time."""
         copy = object.__new__(Request)
@@ -164,6 +173,8 @@ def with_suitable_adjoint(request: Request) -> Request:
     """A stiff problem cannot be solved backward, and its large rates magnify a continuous adjoint's errors."""
     if request.jumps or (request.event and request.event.reset):
         return without_continuous_adjoint(request, "the state jumps")
+    if cause := request.forward.scheme.stepper.why_no_continuous_adjoint:
+        return without_continuous_adjoint(request, cause)
     if not (request.forward.scheme.stepper.is_stiff or request.backward.scheme.stepper.is_stiff):
         return request
     if request.adjoint.is_one_pass:
@@ -184,6 +195,7 @@ def build_problem(
     request: Request, field: EagerField, timeline: Timeline, inputs: AutogradInputs
 ) -> tuple[Problem, Selection]:
     """The problem, and how its plan was chosen."""
+    request = request.for_layout(inputs.layout)
     y0, event, detached = inputs.y0, inputs.event, inputs.y0.detach()
     make = partial(make_tolerances, function=field.function, like=y0, span=timeline.columns.span)
     inner_dtype, (tolerances, rtol) = field.function.inner_dtype, make(request.rtol, request.atol)
@@ -226,6 +238,8 @@ def choose_plan(request: Request, field: EagerField, timeline: Timeline, y0: Ten
     if request.trusted:
         return Selection(request.trusted.plan(field), request.trusted.guard.reason, request.trusted.guard)
     field.watch.times = times = probe_times(timeline, request.drive, y0)
+    request = request.for_layout(field.function.layout)
+    request.forward.scheme.stepper.check_field(partial(_plain_field, request, field), times, y0)
     if request.adjoint.is_one_pass:
         return Selection(AutogradPlan(field), "plain autograd follows the steps")
     spec = make_spec(request, timeline, y0.shape[1], field.collecting, field.watch.options.hybrid is not None)
@@ -234,6 +248,12 @@ def choose_plan(request: Request, field: EagerField, timeline: Timeline, y0: Ten
         # Its second run starts from here: after whatever the first call of `f` set up, such as lazy layers.
         field.guard.closure.refresh()
     return selection
+
+
+def _plain_field(request: Request, field: EagerField) -> EagerField:
+    """Another field for the same `f`, which holds no switches and leaves no mark on `field`."""
+    with torch.set_grad_enabled(field.collecting):
+        return EagerField(request.f, request.args, field.function.layout, field.state_requires_grad, request.adapt)
 
 
 def make_spec(request: Request, timeline: Timeline, width: int, needs_gradient: bool, is_hybrid: bool) -> Spec:

@@ -52,7 +52,8 @@ def solve(
             end in NaN. Its outputs there are NaN.
         args: Further arguments of `f`.
         method: "tsit5", "dopri5", "dopri8", "bosh3" or "heun", and "kvaerno5" for a stiff problem.
-            With `dt`, also "euler", "midpoint" or "rk4". Or a `Tableau`.
+            With `dt`, also "euler", "midpoint" or "rk4", and the symplectic "verlet" or "yoshida4" for a
+            state `(q, p)`. Or a `Tableau`.
         adjoint: "checkpoint", "interpolate", "backsolve" or "direct", or one of the first three
             as an object with options.
         rtol, atol: Numbers, tensors, or one for each tensor of `y0`. The defaults follow the dtype.

@@ -37,7 +37,7 @@ def exported_solve(request: Request) -> Solution:
 
 def _record(request: Request) -> Solution:
     layout, static = layouts(request.y0, request.per_sample)
-    leaves = layout.split(request.y0, "y0")
+    request, leaves = request.for_layout(static), layout.split(request.y0, "y0")
     y0 = layout.flatten([x.detach() for x in leaves])
     _warn_of_onnx_constants(y0)
     field = ExportedField(request, layout, y0)
