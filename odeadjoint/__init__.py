@@ -10,6 +10,8 @@ from odeadjoint.api.layers import NeuralODE, ODEFunction
 from odeadjoint.api.prepare import PreparedSolve, prepare
 from odeadjoint.api.solution import Solution, Stats
 from odeadjoint.api.solve import solve
+from odeadjoint.api.steady.call import SteadyState, steady_state
+from odeadjoint.api.steady.failures import NoSteadyState
 from odeadjoint.auditing.problem_audit import audit
 from odeadjoint.auditing.report import AdjointResult, Finding, Report
 from odeadjoint.compat.odeint import odeint, odeint_adjoint, odeint_dense, odeint_event
@@ -54,6 +56,7 @@ __all__ = [
     "Jumps",
     "MaxStepsExceeded",
     "NeuralODE",
+    "NoSteadyState",
     "NotFinite",
     "ODEFunction",
     "PerformanceWarning",
@@ -65,6 +68,7 @@ __all__ = [
     "SolveError",
     "Stats",
     "Status",
+    "SteadyState",
     "StepSizeUnderflow",
     "StiffProblem",
     "Tableau",
@@ -81,6 +85,7 @@ __all__ = [
     "sdeint_adjoint",
     "set_default_engine",
     "solve",
+    "steady_state",
 ]
 
 # A pickle names a class or function by its `__module__`, and only this one will never move.
