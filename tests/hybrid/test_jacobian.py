@@ -34,7 +34,7 @@ def times(t):
         {"per_sample": True},
         {"method": "rk4", "dt": 0.05},
         {"adjoint": "backsolve", "atol": [1e-6, 1e-7]},
-        pytest.param({"method": "kvaerno5"}, marks=pytest.mark.unfused),
+        {"method": "kvaerno5"},
     ],
     ids=lambda x: "-".join(x) or "default",
 )

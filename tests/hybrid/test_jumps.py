@@ -72,7 +72,7 @@ def test_outputs_at_late_jumps_are_the_states_after_them(rig):
         {"method": "rk4", "dt": 0.05},
         {"method": "dopri8"},
         {"stops": [0.6, 1.0]},
-        pytest.param({"method": "kvaerno5"}, marks=pytest.mark.unfused),
+        {"method": "kvaerno5"},
     ],
     ids=lambda x: "-".join(map(str, x.values())),
 )

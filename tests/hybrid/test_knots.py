@@ -42,7 +42,7 @@ def test_a_narrow_pulse_is_not_stepped_over(rig, lag, options):
     [
         {"method": "rk4", "dt": 0.5},
         {"adjoint": "backsolve"},
-        pytest.param({"method": "kvaerno5"}, marks=pytest.mark.unfused),
+        {"method": "kvaerno5"},
     ],
     ids=lambda x: "-".join(map(str, x.values())),
 )

@@ -39,7 +39,7 @@ def test_a_bouncing_ball_with_every_adjoint(rig, adjoint):
         {"dt": 0.1},
         {"stops": [0.5, 2.0]},
         pytest.param({"method": "rk4", "dt": 0.1}, marks=pytest.mark.unfused),
-        pytest.param({"method": "kvaerno5"}, marks=pytest.mark.unfused),
+        {"method": "kvaerno5"},
     ],
     ids=lambda x: "-".join(map(str, x.values())),
 )

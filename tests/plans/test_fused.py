@@ -114,7 +114,7 @@ def assert_same_steps(rig, dtype, **options):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize(
-    "method", [name for name in methods._METHODS if name not in (methods.STIFF_METHOD, "verlet", "yoshida4")]
+    "method", [name for name in methods._METHODS if name not in ("verlet", "yoshida4", "kencarp4")]
 )
 def test_every_method_takes_the_steps_of_the_eager_engine(any_target, method, dtype):
     is_adaptive = bool(methods.named_method(method)._estimates)

@@ -7,19 +7,13 @@ import pytest
 import torch
 from scipy.integrate import solve_ivp
 from support.helpers import Network, as_vector, assert_near, loss_of, reference_solve, to_numpy
-from support.stiff_problems import PROBLEMS, decay_with_a_numpy_backward
+from support.stiff_problems import D5, PROBLEMS, decay_with_a_numpy_backward, relaxation, tracking
 
 import odeadjoint as oa
 from odeadjoint.solvers.steppers.implicit import matrices
 
 STIFF = {"method": "kvaerno5"}
 ROBERTSON = PROBLEMS["robertson"]
-D5 = [0.71582707, 9.1855348e-6, 0.28416375]
-
-
-def tracking(rate, amplitude=1.0, speed=1.0):
-    """Prothero and Robinson's problem, whose solution from `amplitude` is `amplitude * cos(speed * t)` at any rate."""
-    return lambda t, y: -rate * (y - amplitude * torch.cos(speed * t)) - amplitude * speed * torch.sin(speed * t)
 
 
 @pytest.mark.parametrize(
@@ -43,7 +37,6 @@ def test_classic_problems_agree_with_radau_in_values_gradients_and_steps(eager, 
     assert solution.stats.steps + solution.stats.rejected <= 3 * problem.radau_steps(rtol, atol)
 
 
-@pytest.mark.unfused
 @pytest.mark.slow
 def test_each_row_of_an_ensemble_has_its_own_steps_and_jacobian(rig):
     rates = rig.leaf(np.array(ROBERTSON.rates) * np.array([[1.0], [1e-3], [1.0]]))
@@ -71,7 +64,7 @@ def test_the_order_is_five_and_f_is_never_called_beyond_the_end():
 
     y0 = torch.tensor([1.0, 0.5], dtype=torch.float64)
     exact = solve_ivp(lambda t, y: [y[1] * np.cos(3 * t), t - y[0] ** 2], (0, 1), y0, "DOP853", rtol=1e-13, atol=1e-14)
-    found = [oa.solve(f, y0, [0, 1], dt=1 / n, rtol=1e-13, **STIFF).ys[-1].numpy() for n in (8, 16, 32)]
+    found = [oa.solve(f, y0, [0, 1], dt=1 / n, rtol=1e-13, engine="eager", **STIFF).ys[-1].numpy() for n in (8, 16, 32)]
     errors = [np.linalg.norm(y - exact.y[:, -1]) for y in found]
     assert math.log2(errors[0] / errors[2]) / 2 > 4.7
 
@@ -194,11 +187,6 @@ def test_the_gradient_of_the_start_time_is_loud_where_it_cancels():
         ys[1, 1].backward()
 
 
-def relaxation(y, stiffness, pull, library):
-    x, v = y[..., 0], y[..., 1]
-    return library.stack([v, stiffness * ((1 - x * x) * v - pull * x)], -1)
-
-
 @pytest.mark.parametrize(("adjoint", "starts"), [("direct", [2.0]), ("checkpoint", [2.0, 1.999])])
 @pytest.mark.slow
 def test_a_fast_transition_under_plain_autograd_and_in_rows_that_share_steps(adjoint, starts):
@@ -214,7 +202,6 @@ def test_a_fast_transition_under_plain_autograd_and_in_rows_that_share_steps(adj
     assert_near(pulls.grad, [(ends[1] - ends[0]) / 0.002, 0][: len(starts)], 3e-2)
 
 
-@pytest.mark.unfused
 def test_a_seed_below_atol_grows(rig):
     y0 = rig.tensor([1.0, 1e-9])
     ys = rig.solve(lambda t, y: torch.stack([-0.1 * y[0], 50 * y[1] * (1 - y[1])]), y0, [0, 10], **STIFF).ys
@@ -368,8 +355,8 @@ def test_engines_that_cannot_run_it_say_why(graph):
 
     with pytest.raises(ValueError, match="over 16 numbers"):
         graph.solve(f, graph.tensor([1.0] * 17), [0, 1], **STIFF)
-    with pytest.raises(ValueError, match="lack implicit methods"):
-        oa.solve(f, graph.tensor([[1.0]]), [0, 1], per_sample=True, engine="fused", **STIFF)
+    with pytest.raises(ValueError, match="dense Jacobian"):
+        oa.solve(f, graph.tensor([[1.0] * 257]), [0, 1], per_sample=True, engine="fused", **STIFF)
 
 
 @pytest.mark.parametrize("size", [1, 2, 5, 16, 17])
@@ -383,4 +370,4 @@ def test_small_matrices_are_inverted_whatever_their_pivots(eager, size):
 def test_the_audit_has_an_implicit_reference():
     amplitude = torch.tensor(2.0, requires_grad=True)
     report = oa.audit(tracking(1e6, amplitude), torch.tensor([2.0]), [0, 0.1], target="cuda", rtol=1e-3, **STIFF)
-    assert report.engine == "graph" and all(x.gradient_error < 1e-3 for x in report.adjoints)
+    assert report.engine == "fused" and all(x.gradient_error < 1e-3 for x in report.adjoints)

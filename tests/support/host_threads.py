@@ -92,6 +92,7 @@ PRELUDE = f"""
 #define __device__
 #define __global__
 #define __forceinline__ inline
+#define __noinline__
 #define __launch_bounds__(...)
 #define __shared__ __attribute__((section("team"))) static
 extern "C" {{

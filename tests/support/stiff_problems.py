@@ -75,6 +75,17 @@ PROBLEMS = {
     "hires": Problem(hires, (1.0, 0, 0, 0, 0, 0, 0, 0.0057), (1.71, 8.32, 280.0), (0, 1, 10, 100, 321.8122)),
     "van_der_pol": Problem(van_der_pol, (2.0, 0.0), (1000.0,), (0, 500, 1000, 1500, 2000)),
 }
+D5 = [0.71582707, 9.1855348e-6, 0.28416375]  # Robertson's state at t = 40
+
+
+def tracking(rate, amplitude=1.0, speed=1.0):
+    """Prothero and Robinson's problem, whose solution from `amplitude` is `amplitude * cos(speed * t)` at any rate."""
+    return lambda t, y: -rate * (y - amplitude * torch.cos(speed * t)) - amplitude * speed * torch.sin(speed * t)
+
+
+def relaxation(y, stiffness, pull, library):
+    x, v = y[..., 0], y[..., 1]
+    return library.stack([v, stiffness * ((1 - x * x) * v - pull * x)], -1)
 
 
 def decay_with_a_numpy_backward(wrap=lambda backward: backward):
