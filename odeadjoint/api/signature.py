@@ -6,9 +6,14 @@ from typing import Any
 
 from torch import nn
 
+from odeadjoint.core.split import Split
 
-def blame_signature(f: Callable[..., Any], args: tuple[Any, ...], error: TypeError) -> None:
+
+def blame_signature(f: Callable[..., Any], args: tuple[Any, ...], error: TypeError, name: str = "f") -> None:
     """Raise a clearer error than this one if `f` is at fault. Reading a signature is too slow for every solve."""
+    if isinstance(f, Split):
+        blame_signature(f.stiff, args, error, "stiff")
+        blame_signature(f.nonstiff, args, error, "nonstiff")
     if not _is_refused(f, 2 + len(args), error):
         return
     call, advice = "f(t, y)", "If it is a network of the state alone, pass `lambda t, y: net(y)`."
@@ -16,7 +21,7 @@ def blame_signature(f: Callable[..., Any], args: tuple[Any, ...], error: TypeErr
         call, advice = f"f(t, y, *args) with {len(args)} in args", "It must take t, y and each of args."
     elif _is_refused(f, 1, error) and not inspect.isbuiltin(f):
         advice = "It must take t and y. Pass any further arguments as args, or close over them."
-    raise TypeError(f"f is called as {call}, which this {type(f).__name__} does not accept. {advice}") from error
+    raise TypeError(f"{name} is called as {call}, which this {type(f).__name__} does not accept. {advice}") from error
 
 
 def _is_refused(f: Callable[..., Any], count: int, error: TypeError) -> bool:

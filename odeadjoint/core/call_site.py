@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from odeadjoint.core.closure import names_used
+from odeadjoint.core.split import Split
 
 _serials: dict[int, object] = {}
 
@@ -18,6 +19,8 @@ def site_of(f: Callable[..., Any]) -> Hashable:
 
     The key is the same for a lambda or a wrapper that is made anew for each batch, around new data.
     """
+    if type(f) is Split:
+        return site_of(f.stiff), site_of(f.nonstiff)
     if isinstance(f, functools.partial):
         return site_of(f.func), *_networks([*f.args, *f.keywords.values()])
     if (code := getattr(f, "__code__", None)) is None:

@@ -439,6 +439,7 @@ class SecondField:
     """The second function of an `EagerField`, as a `StiffField` with the same parameters."""
 
     may_read_time = True
+    constant_jacobian = None  # only a trace can show that there is one
 
     def __init__(self, field: EagerField) -> None:
         self._field = field

@@ -13,7 +13,7 @@ from odeadjoint.compiler.batched.cpu_executable import CpuExecutable
 from odeadjoint.compiler.targets import cxx
 from odeadjoint.compiler.targets.target import Graphs
 from odeadjoint.compiler.tracing.field_trace import CannotCompile, FieldTrace
-from odeadjoint.compiler.tracing.traced_field import TracedField
+from odeadjoint.compiler.tracing.traced_field import TracedField, TracedProgram
 from odeadjoint.core.field import EagerField
 from odeadjoint.core.interrupts import allow_interrupt
 from odeadjoint.plans.budget import BUILDING_SECONDS, Budget
@@ -57,15 +57,10 @@ class CpuBatchedField(OneShape):
     can_be_recorded = False
 
     def __init__(self, trace: FieldTrace, other_time: Tensor) -> None:
-        (self._program, self._literals), self._parameters = trace.verified_program(other_time), trace.parameters
-        self._has_second = trace.has_second
+        self.program = TracedProgram(trace, *trace.verified_program(other_time))
         self._bodies: LRU[_CompiledBody | str] = LRU(_MOST_BODIES)
-        self._lock, example = threading.RLock(), self.field(trace.constants)
+        self._lock, example = threading.RLock(), self.program.field(self.program.constants(trace.constants))
         self.differentiable, self.activation_bytes = example.differentiable, example.activation_bytes
-
-    def field(self, constants: list[Tensor]) -> TracedField:
-        inputs = [*constants, *self._literals]
-        return TracedField(self._program, inputs, self._parameters, torch.device("cpu"), self._has_second)
 
     def body(self, body: Body, constants: list[Tensor], arguments: list[PackedTree]) -> _CompiledBody | str:
         """The compiled `body`, or why there is none."""
@@ -73,7 +68,7 @@ class CpuBatchedField(OneShape):
         with self._lock:
             if (compiled := self._bodies.get(key)) is None:
                 try:
-                    compiled = _CompiledBody(body, self.field, constants, arguments)
+                    compiled = _CompiledBody(body, self.program.field, constants, arguments)
                 except CannotCompile as refusal:
                     compiled = str(refusal)
                 self._bodies.put(key, compiled)
@@ -92,7 +87,7 @@ class CpuBatchedPlan(HostLoops):
         self, compiled: CpuBatchedField, constants: list[Tensor], field: EagerField, check: Callable[[], None] | None
     ) -> None:
         self._compiled, self._field, self._check = compiled, field, check
-        self._constants = [x.detach().clone() for x in PackedTree.of(constants).laid_out()]
+        self._constants = compiled.program.constants([x.detach().clone() for x in PackedTree.of(constants).laid_out()])
         self.differentiable, self.activation_bytes = compiled.differentiable, compiled.activation_bytes
 
     def bind(self, body: Body) -> Body:
@@ -102,7 +97,7 @@ class CpuBatchedPlan(HostLoops):
         allow_interrupt()
         arguments = [PackedTree.of(x) for x in args]
         if isinstance(compiled := self._compiled.body(body, self._constants, arguments), str):
-            self.fallback_reason, field = compiled, self._compiled.field(self._constants)
+            self.fallback_reason, field = compiled, self._compiled.program.field(self._constants)
             field.usage = self._field.usage
             return body(field, *args)
         self._field.usage.add(compiled.usage)

@@ -9,7 +9,7 @@ from torch import Tensor
 from odeadjoint.compiler.targets.target import Graphs
 from odeadjoint.compiler.tracing.field_trace import FieldTrace
 from odeadjoint.compiler.tracing.program import Program
-from odeadjoint.compiler.tracing.traced_field import TracedField
+from odeadjoint.compiler.tracing.traced_field import TracedProgram
 from odeadjoint.core.capture import is_capturing, keep_if_capturing
 from odeadjoint.plans.captured import CapturedBody
 from odeadjoint.plans.device_loop import DeviceLoop
@@ -31,10 +31,10 @@ class GraphCache:
     """Bodies and loops by the layout of their arguments. Use it only under the lock of `graphs`."""
 
     def __init__(self, trace: FieldTrace, program: Program, literals: list[Tensor], graphs: Graphs) -> None:
-        self.graphs, self.schema = graphs, PackedTree.of(trace.constants).schema
+        self._program = TracedProgram(trace, program, literals)
+        self.graphs, self.schema = graphs, PackedTree.of(self._program.constants(trace.constants)).schema
         self._constants = StaticBuffer(self.schema, graphs.device)
-        constants = [*self._constants.tensors, *literals]
-        self.field = TracedField(program, constants, trace.parameters, graphs.device, trace.has_second)
+        self.field = self._program.field(self._constants.tensors)
         self.step_counts: LRU[int] = LRU(4096)
         self.packed: LRU[PackedTree] = LRU(16)
         self._entries: LRU[Any] = LRU(_MAX_GRAPHS)
@@ -44,7 +44,7 @@ class GraphCache:
     def snapshot(self, constants: list[Tensor]) -> PackedTree:
         """Load the tensors that `f` reads, and return a copy, which a later write to them cannot reach."""
         self._loaded = None
-        self._constants.load(PackedTree(self.schema, constants))
+        self._constants.load(PackedTree(self.schema, self._program.constants(constants)))
         copy = PackedTree(self.schema, self._constants.buffer.clone())
         self._loaded = copy.serial
         return copy

@@ -139,6 +139,10 @@ class HeldField:
 class _HeldSecond(HeldField):
     """The second function of a field at the same levels. It gives no readings."""
 
+    @property
+    def constant_jacobian(self) -> Tensor | None:
+        return self._field.constant_jacobian
+
     def __call__(self, t: Tensor, y: Tensor) -> Tensor:
         return self._field(torch.cat([t, self.levels], dim=1), y)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from odeadjoint.compiler.batched.cpu_codegen import PRELUDE, LoopSource, generate_loops, suits_a_cpu
 from odeadjoint.compiler.batched.executable import allocate, as_planned, view_of
+from odeadjoint.compiler.batched.inverse import with_lazy_inverses
 from odeadjoint.compiler.batched.schedule import Kernel, Schedule
 from odeadjoint.compiler.targets.cpu import build_loops, run_in_threads, words
 from odeadjoint.compiler.tracing.program import Op, Program, Ref, flatten, substitute
@@ -26,6 +27,7 @@ class CpuExecutable:
     """A function from the program's inputs, laid out as in its trace, to new tensors. Threads may share it."""
 
     def __init__(self, program: Program) -> None:
+        program = with_lazy_inverses(program)
         self._program, self._schedule = program, Schedule(program, suits_a_cpu)
         schedule, tasks = self._schedule, self._schedule.tasks
         sources = {i: generate_loops(task, schedule) for i, task in enumerate(tasks) if isinstance(task, Kernel)}

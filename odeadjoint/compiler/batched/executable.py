@@ -10,6 +10,7 @@ from torch import Tensor
 from odeadjoint.compiler.batched.access import resolve_views
 from odeadjoint.compiler.batched.codegen import ALIGNMENT, generate
 from odeadjoint.compiler.batched.formulas import formula_for
+from odeadjoint.compiler.batched.inverse import InverseKernel, generate_inverse, lazy_inverse, with_lazy_inverses
 from odeadjoint.compiler.batched.matmul import THREADS, Matmul
 from odeadjoint.compiler.batched.schedule import Kernel, LibraryCall, Schedule
 from odeadjoint.compiler.batched.split_k import with_split_products
@@ -22,7 +23,7 @@ class Executable:
 
     def __init__(self, program: Program, inputs: Sequence[Tensor], targets: Sequence[Tensor], graphs: Graphs) -> None:
         self._device = graphs.device
-        program, self._targets = _aim_outputs(with_split_products(program), targets)
+        program, self._targets = _aim_outputs(with_lazy_inverses(with_split_products(program)), targets)
         self._schedule = schedule = Schedule(program)
         self._fixed = dict(zip(program.inputs, inputs, strict=True))
         self._fixed.update({ref: x for ref, x in self._targets.items() if ref in schedule.formulas})
@@ -31,7 +32,12 @@ class Executable:
         self._sources = {
             i: generate(task, schedule) for i, task in enumerate(schedule.tasks) if isinstance(task, Kernel)
         }
-        texts = list(dict.fromkeys(source.text for source in self._sources.values()))
+        self._inverses = {
+            i: generate_inverse(task.op, schedule.accesses, schedule.metas)
+            for i, task in enumerate(schedule.tasks)
+            if isinstance(task, LibraryCall) and task.op.operator is lazy_inverse
+        }
+        texts = list(dict.fromkeys(x.text for group in (self._sources, self._inverses) for x in group.values()))
         self._launches = dict(zip(texts, graphs.compile(texts), strict=True))
         # A task set aside may still be running when later ones start, so what it reads lives until the join.
         self._last_read: dict[Ref, int] = {}
@@ -52,6 +58,8 @@ class Executable:
                 streams.join()
             if isinstance(task, Kernel):
                 self._run_kernel(index, task, values)
+            elif index in self._inverses:
+                self._run_inverse(self._inverses[index], values)
             else:
                 with streams.aside() if task.aside else nullcontext():
                     self._run_call(task.op, values)
@@ -61,6 +69,10 @@ class Executable:
         values.update({ref: allocate(self._schedule, ref, self._device) for ref in kernel.writes if ref not in values})
         source = self._sources[index]
         self._launches[source.text](source.blocks, THREADS, [values[x] for x in source.arguments])
+
+    def _run_inverse(self, kernel: InverseKernel, values: dict[Ref, Tensor]) -> None:
+        values[kernel.arguments[0]] = allocate(self._schedule, kernel.arguments[0], self._device)
+        self._launches[kernel.text](kernel.blocks, kernel.threads, [values[x] for x in kernel.arguments])
 
     def _run_call(self, op: Op, values: dict[Ref, Tensor]) -> None:
         for ref, result in op.call(partial(view_of, self._schedule, values)):

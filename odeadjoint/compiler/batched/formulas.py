@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from odeadjoint.compiler.batched.access import Access
+from odeadjoint.compiler.batched.inverse import lazy_inverse
 from odeadjoint.compiler.batched.matmul import Matmul, is_small, split_k_matmul
 from odeadjoint.compiler.operators import CONCATS, SLICE_SCATTERS, positional, template
 from odeadjoint.compiler.tracing.program import Meta, Op, Ref, is_contiguous, is_dense
@@ -128,7 +129,7 @@ def formula_for(op: Op, accesses: dict[Ref, Access], metas: list[Meta]) -> Formu
     if len(op.results) != 1 or (ref := op.results[0]) is None or not is_dense(metas[ref].shape, metas[ref].stride):
         return None
     refs = [ref, *op.operands()]
-    if not all(is_plain(metas[x], accesses[x]) for x in refs):
+    if op.operator is lazy_inverse or not all(is_plain(metas[x], accesses[x]) for x in refs):
         return None
     if op.operator in (torch.ops.aten.mm.default, split_k_matmul):
         return _matmul(op, accesses[ref], accesses, metas[ref].dtype.itemsize)

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from odeadjoint.compiler.tracing.field_trace import FieldTrace
 from odeadjoint.compiler.tracing.parts import first_and_second, flow_and_map, has_map
 from odeadjoint.compiler.tracing.program import Program, Ref, needed_for
-from odeadjoint.core.host import unit_vectors
+from odeadjoint.compiler.tracing.state_jacobian import StateJacobian
 from odeadjoint.core.vector_field import Usage
 
 
@@ -21,6 +23,8 @@ class _OfMap(NamedTuple):
 
 class TracedField:
     """Runs a `FieldTrace` program. A call that asks for the map gets nothing else."""
+
+    constant_jacobian: Tensor | None = None
 
     def __init__(
         self,
@@ -66,7 +70,10 @@ class TracedField:
         return self._flow.vjp(activations, cotangent)
 
     def jacobian(self, activations: list[Tensor], like: Tensor) -> Tensor:
-        return torch.stack([self.vjp(activations, unit.clone(), False)[0] for unit in unit_vectors(like)], dim=1)
+        if self.constant_jacobian is not None:
+            return self.constant_jacobian
+        self.usage.vjps += like.shape[1]
+        return self._flow.jacobian([*activations, *self._flow.constants], like)
 
     def jvp(self, activations: list[Tensor], like: Tensor) -> None:
         """A trace has no second derivative."""
@@ -82,11 +89,42 @@ class _TracedSecond(TracedField):
         return [program]
 
 
+class TracedProgram:
+    """A verified trace, as the graph engines share it between solves.
+
+    If the Jacobian of the second function depends on neither the time nor the state, it is taken once in each solve,
+    and then counts as one more of the tensors that `f` reads.
+    """
+
+    def __init__(self, trace: FieldTrace, program: Program, literals: list[Tensor]) -> None:
+        self._program, self._literals, self._count = program, literals, len(trace.constants)
+        self._parameters, self._has_second = trace.parameters, trace.has_second
+        self._like = torch.empty_like(trace.inputs[1])
+        second = _Part(first_and_second(program)[1], ()) if trace.has_second else None
+        self._linear = second if second and second.is_linear else None
+
+    def constants(self, read: list[Tensor]) -> list[Tensor]:
+        """Return the tensors that `f` has `read`, and those that follow from them alone."""
+        if self._linear is None:
+            return read
+        laid_out = [x.detach().resolve_conj().resolve_neg() for x in read]
+        activations = [self._like.new_zeros(x.shape, dtype=x.dtype) for x in self._linear.activations]
+        return [*read, self._linear.jacobian([*activations, *laid_out, *self._literals], self._like)]
+
+    def field(self, constants: Sequence[Tensor]) -> TracedField:
+        """Return the field that runs on these `constants`."""
+        inputs = [*constants[: self._count], *self._literals]
+        field = TracedField(self._program, inputs, self._parameters, self._like.device, self._has_second)
+        if self._linear:
+            field.second.constant_jacobian = constants[-1]
+        return field
+
+
 class _Part:
     """Cuts a program into a forward half, a backward half and the activations between them."""
 
     def __init__(self, program: Program, constants: Sequence[Tensor]) -> None:
-        self._constants = constants
+        self.constants = constants
         t, y, cotangent, *fixed = program.inputs
         slope, *gradients = program.outputs
         (self._time_rows, self._time_width), self._slope_width = (
@@ -105,20 +143,31 @@ class _Part:
         backward = needed_for(program.ops, gradients, given=worth_keeping)
         used: set[Ref | None] = {*gradients, *(ref for op in backward for ref in op.operands())}
         kept = [ref for ref in worth_keeping if ref in used]
-        self.activation_bytes = sum(math.prod(program.metas[x].shape) * program.metas[x].dtype.itemsize for x in kept)
+        self.activations = [program.metas[x] for x in kept]
+        self.activation_bytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in self.activations)
         self._forward = program._replace(inputs=[t, y, *fixed], ops=forward, outputs=[slope, *kept])
         self._backward = program._replace(inputs=[cotangent, *kept, *fixed], ops=backward, outputs=gradients)
+
+    @cached_property
+    def jacobian(self) -> StateJacobian:
+        return StateJacobian(self._backward)
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the Jacobian depends on constants alone."""
+        activations = self._backward.inputs[1 : 1 + len(self.activations)]
+        return bool(self._backward.outputs) and not self.jacobian.depends_on(activations)
 
     def run(self, t: Tensor, y: Tensor) -> tuple[Tensor, list[Tensor]]:
         """A caller that gives no levels for the switches gets their natural values, and no readings."""
         if is_narrow := t.shape[1] < self._time_width:
             t = torch.cat([t, t.new_full((len(t), self._time_width - 1), torch.nan)], dim=1)
         t = torch.cat([t, t[:1]]) if len(t) < self._time_rows else t
-        slope, *activations = self._forward.run([t, y.contiguous(), *self._constants])
+        slope, *activations = self._forward.run([t, y.contiguous(), *self.constants])
         return slope[:, : y.shape[1]] if is_narrow else slope, activations
 
     def vjp(self, activations: list[Tensor], cotangent: Tensor) -> tuple[Tensor, list[Tensor | None]]:
         if missing := self._slope_width - cotangent.shape[1]:
             cotangent = torch.cat([cotangent, cotangent.new_zeros(len(cotangent), missing)], dim=1)
-        pulled, *grads = self._backward.run([cotangent.contiguous(), *activations, *self._constants])
+        pulled, *grads = self._backward.run([cotangent.contiguous(), *activations, *self.constants])
         return pulled, grads
