@@ -146,7 +146,8 @@ class TryStep:
         stepper, fsal, is_fixed = self.scheme.stepper, self.scheme.tableau._solution_stage, self.scheme.control is None
         size, inherited = aim.size * (state.status == RUNNING), (state.slope if fsal else None, state.memory)
         step = Step(field, self.system, inputs, stepper.tableau.c, state.clock, state.y, size, is_fixed, *inherited)
-        y, slopes, _, _, penalty = trial = stepper.step(step)
+        trial = stepper.step(step)
+        y, slopes, penalty = trial.y, trial.slopes, trial.penalty
         if len(slopes) != len(nodes := stepper.tableau.c):
             raise ValueError(
                 f"{type(stepper).__name__}.step gave {len(slopes)} slopes, but its tableau has the nodes {nodes}"
@@ -159,7 +160,7 @@ class TryStep:
         self, state: State, aim: Aim, step: Step, trial: TrialStep, error: Tensor, is_late: Tensor | None = None
     ) -> tuple[State, StepReport, Record]:
         """Accept or reject the step. One that `is_late` for a switch is rejected whatever its error."""
-        (y, slopes, residuals, memory, _), size, fsal = trial, step.size, self.scheme.tableau._solution_stage
+        (y, slopes, residuals, memory), size, fsal = trial[:4], step.size, self.scheme.tableau._solution_stage
         running = state.status == RUNNING
         is_accurate = (error <= 1.0) & running
         accepted = is_accurate if is_late is None else is_accurate & ~is_late
