@@ -62,6 +62,7 @@ class FusedKernels:
 
     def differs_only_in_rows(self, other: Any) -> bool:
         is_alike = isinstance(other, FusedKernels) and self._operators == other._operators
+        is_alike = is_alike and self.field.lanes == other.field.lanes
         is_alike = is_alike and self.field.program.geometry.rows != other.field.program.geometry.rows
         is_alike = is_alike and self.field.program.differs_only_in_rows(other.field.program)
         return is_alike and all(map(torch.equal, self.field.literals, other.field.literals))

@@ -11,6 +11,8 @@ from support.helpers import Network, as_vector, assert_near, loss_of, reference_
 from support.stiff_problems import D5, PROBLEMS, relaxation, tracking
 
 import odeadjoint as oa
+from odeadjoint.auditing.engine_forecast import forecast_engine
+from odeadjoint.auditing.problem import AuditedProblem
 from odeadjoint.plans.batched import BatchedPlan
 from odeadjoint.solvers import methods
 from odeadjoint.solvers.steppers.explicit import ExplicitRungeKutta
@@ -48,18 +50,36 @@ def wide_system(width):
     return basis @ np.diag(-np.logspace(-1, 4, width)) @ np.linalg.inv(basis)
 
 
-@pytest.mark.parametrize("width", [2, 32])
-@pytest.mark.slow
-def test_a_dense_system_that_reads_the_time(any_target, only_kernels, width):
+def assert_solves_dense_system(rig, width):
     """Time runs at the speed `2 t`, so the solution at one is that of the matrix exponential."""
     given, starts = wide_system(width), np.cos(np.arange(2 * width)).reshape(2, width)
-    matrix, y0 = any_target.leaf(given, torch.float64), any_target.leaf(starts, torch.float64)
+    matrix, y0 = rig.leaf(given, torch.float64), rig.leaf(starts, torch.float64)
     options = {"per_sample": True, "rtol": 1e-8, "atol": 1e-10}
-    ys = any_target.solve(lambda t, y: 2 * t[:, None] * y @ matrix.T, y0, [0, 1], **options, **STIFF).ys
+    ys = rig.solve(lambda t, y: 2 * t[:, None] * y @ matrix.T, y0, [0, 1], **options, **STIFF).ys
     ys[1].sum().backward()
     assert_near(ys[1], starts @ expm(given).T, 1e-6)
     assert_near(y0.grad, [expm(given).sum(axis=0)] * 2, 1e-6)
     assert_near(matrix.grad, expm_frechet(given.T, np.outer(np.ones(width), starts.sum(axis=0)))[1], 1e-6)
+
+
+@pytest.mark.parametrize("width", [2, 7], ids=["a thread", "a block"])
+@pytest.mark.slow
+def test_a_dense_system_that_reads_the_time(any_target, only_kernels, width):
+    assert_solves_dense_system(any_target, width)
+
+
+@pytest.mark.slow
+def test_32_numbers_in_double_precision_fit(fused, only_kernels):
+    assert_solves_dense_system(fused, 32)
+
+
+def test_32_numbers_fit_on_a_gpu_when_each_is_indexed_on_its_own():
+    def chain(t, y, k):
+        return torch.stack([t * y[:, i - 2] - k[i] * y[:, i] * y[:, i - 1] for i in range(32)], dim=1)
+
+    y0, k = torch.ones(2, 32).double(), torch.ones(32).double().requires_grad_()
+    problem = AuditedProblem(chain, y0, [0, 1], (k,), {"per_sample": True, **STIFF})
+    assert forecast_engine(None, problem, "cuda", downloads=False).engine == "fused"
 
 
 @pytest.mark.parametrize("options", [{}, {"per_sample": True}], ids=["shared steps", "per sample"])

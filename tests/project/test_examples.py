@@ -60,6 +60,25 @@ def test_the_example_finds_the_least_squares_rates(mode, tmp_path):
     assert number_after("neural ODE fit", output) < np.sqrt(np.mean(errors_to_beat**2))
 
 
+@pytest.mark.slow
+def test_the_best_of_many_starts_is_the_maximum_likelihood_fit(tmp_path):
+    (output, saved), model = run_and_load("stat5", tmp_path), definitions_of("stat5")
+    counts, minutes = saved["counts"].numpy(), model["MINUTES"]
+
+    def residuals(log_rates):
+        rates = np.exp(log_rates)
+        field = lambda t, y: model["reactions"](y, rates, np.exp(-rates[0] * t))  # noqa: E731
+        states = solve_ivp(field, (0, minutes[-1]), model["START"], "LSODA", minutes, rtol=1e-10, atol=1e-10).y.T
+        means = model["COUNTS_PER_UNIT"] * states + model["BACKGROUND"]
+        return (np.sign(counts - means) * np.sqrt(2 * (rel_entr(counts, means) + means - counts))).ravel()
+
+    best = least_squares(residuals, np.log(list(model["RATES"].values())), diff_step=1e-5, max_nfev=40)
+    found, determined = saved["log_rates"].numpy(), [0, 1, 3, 4]
+    assert number_after("Its deviance is", output) == pytest.approx(np.sum(residuals(found) ** 2), abs=0.05)
+    assert np.sum(residuals(found) ** 2) < 2 * best.cost + 0.5
+    assert found[determined] == pytest.approx(best.x[determined], abs=0.01)
+
+
 def fit_closed_form(subject):
     dose, hours, concentrations = subject[["Dose", "Time", "conc"]].to_numpy().T
 

@@ -91,13 +91,16 @@ class FieldSource:
         yield "  }\n};"
 
     def _body(self, instructions: list[Instruction]) -> Iterator[str]:
-        """Emit the instructions, with a barrier wherever a thread reads another thread's result."""
+        """Emit the instructions, with a barrier wherever a thread reads another's result or reuses memory."""
         writers: dict[int, Array] = {}  # the thread that wrote each entry since the last barrier, or -1
+        used: set[int] = set()  # the blocks that were read or written since then
         for instruction in instructions:
             if self._team > 1:
-                if self._needs_barrier(instruction, writers):
-                    writers.clear()
+                reuses = any(self._storage.overlap(instruction.target, x) for x in used)
+                if reuses or self._needs_barrier(instruction, writers):
+                    writers, used = {}, set()
                     yield "  barrier();"
+                used.update([instruction.target, *(x.block for x in instruction.operands)])
                 size, count = self._program.blocks[instruction.target].size, instruction.results
                 written = writers.setdefault(instruction.target, np.full(size, -1))
                 written[instruction.start : instruction.start + count] = np.arange(count) % self._team

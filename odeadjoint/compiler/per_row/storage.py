@@ -24,10 +24,12 @@ class Storage:
     """Memory plan: the array and offset of each block. A stage's frame holds only the residuals that the vjp reads.
 
     A map's vjp runs right after the map, so its residuals can stay in scratch memory.
-    If it `reuses` scratch memory, a block takes the place of dead ones. Threads that share the memory could not.
+    If it `reuses` scratch memory, a block takes the place of dead ones. That costs a team of threads more barriers, so
+    there it is left to a lowered stepper, which needs the room.
     """
 
     def __init__(self, program: RowProgram, reuses: bool = False) -> None:
+        self._blocks = program.blocks
         self.places = {SLOPE: ("slope", 0), COTANGENT: ("cotangent", 0), STATE_VJP: ("state_vjp", 0)}
         self.sizes = dict.fromkeys([*_ARRAYS.values(), "frame", "scratch"], 0)
         instructions, of_map = program.instructions, [*program.map_forward, *program.map_backward]
@@ -40,11 +42,18 @@ class Storage:
                 array = _ARRAYS.get(space, "frame" if block in (STATE, TIME, *residuals) else "scratch")
                 self.places[block] = array, self.sizes[array]
                 self.sizes[array] += size
-        if reuses:
+        if reuses or program.stepper:
             scratch = {block: program.blocks[block].size for block in self.blocks_in("scratch")}
             layouts = [packed(x, scratch) for x in (*forward, *backward, of_map)]
             self.places |= {block: ("scratch", start) for starts, _ in layouts for block, start in starts.items()}
             self.sizes["scratch"] = max(total for _, total in layouts)
+
+    def overlap(self, first: int, second: int) -> bool:
+        """Return whether two different blocks share memory."""
+        if first == second or any(self.places.get(x, ("", 0))[0] != "scratch" for x in (first, second)):
+            return False
+        (low, size), (high, _) = sorted((self.places[x][1], self._blocks[x].size) for x in (first, second))
+        return high < low + size
 
     def blocks_in(self, array: str) -> list[int]:
         return [block for block, place in self.places.items() if place[0] == array]

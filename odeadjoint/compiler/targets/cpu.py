@@ -29,6 +29,7 @@ _PER_ROW_FLAGS = ["-O2", "-ffp-contract=fast", "-fno-tree-vectorize"]
 _LOOP_FLAGS = ["-O2", "-ffp-contract=off", "-ftree-vectorize", "-fno-trapping-math"]
 # Bytes in a vector, and the flags for it. `-march=native` would make binaries that another machine cannot share.
 _VECTORS = {"AVX512": (64, ["-mavx512f", "-mavx512dq", "-mfma"]), "AVX2": (32, ["-mavx2", "-mfma"])}
+_NARROWEST_VECTOR = 16
 _LARGEST_WORKSPACE = 2**30  # bytes
 _NEXT, _TICKETS, _ARRIVALS, _THREADS, _CALLS, _TEAM_SIZE, _QUEUE_WORDS = 0, 1, 2, 3, 4, 8, 9  # in `Queue` of cpu.h
 _WORK_PER_THREAD = 2**14  # about 0.1 ms. Waking a thread that has gone to sleep can take longer.
@@ -40,10 +41,13 @@ class CpuTarget:
 
     def __init__(self, compiler: cxx.Command, dtype: torch.dtype) -> None:
         size, flags = _vectors()
-        self._lanes, self._compiler, self._flags = size // dtype.itemsize, compiler, (*_FLAGS, *_PER_ROW_FLAGS, *flags)
+        self._lanes, self._fewest_lanes = size // dtype.itemsize, _NARROWEST_VECTOR // dtype.itemsize
+        self._compiler, self._flags = compiler, (*_FLAGS, *_PER_ROW_FLAGS, *flags)
 
     def shape(self, program: RowProgram, stages: int) -> Shape:
-        return Shape(("cpu.h", "cpu_math.h"), "cpu_shared_steps.h", self._lanes, team=1, threads=1)
+        """A single trajectory gets the narrowest vector, whose arithmetic is quicker and whose arrays are smaller."""
+        lanes = self._fewest_lanes if program.geometry.rows == 1 else self._lanes
+        return Shape(("cpu.h", "cpu_math.h"), "cpu_shared_steps.h", lanes, team=1, threads=1)
 
     def most_workers(self, shape: Shape) -> int:
         return _MOST_WORKERS
@@ -53,7 +57,7 @@ class CpuTarget:
 
 
 def _vectors() -> tuple[int, list[str]]:
-    return _VECTORS.get(torch.backends.cpu.get_cpu_capability(), (16, []))
+    return _VECTORS.get(torch.backends.cpu.get_cpu_capability(), (_NARROWEST_VECTOR, []))
 
 
 def build_loops(source: str, entry: str) -> ctypes.CDLL:

@@ -56,7 +56,7 @@ template <int N> FIELD void invert(real* matrix, real* spare) {
       pivot = is_larger ? column[r] : pivot, chosen = is_larger ? number(r) : chosen;
     }
     if (MEMBER == 0) pivots[k] = chosen;
-    EACH_STAGE for (int r = k + 1; r < N; ++r) {
+    if (any(chosen != number(k))) EACH_STAGE for (int r = k + 1; r < N; ++r) {
       if (any(chosen == number(r))) EACH(j, N) exchange(matrix[k * N + j], matrix[r * N + j], chosen == number(r));
     }
     const real scale = 1 / pivot;
@@ -69,7 +69,7 @@ template <int N> FIELD void invert(real* matrix, real* spare) {
   }
   // Exchanged rows of the matrix are exchanged columns of its inverse.
   EACH_STAGE for (int k = N - 2; k >= 0; --k) {
-    EACH_STAGE for (int j = k + 1; j < N; ++j) {
+    if (any(pivots[k] != number(k))) EACH_STAGE for (int j = k + 1; j < N; ++j) {
       if (any(pivots[k] == number(j))) EACH(r, N) exchange(matrix[r * N + k], matrix[r * N + j], pivots[k] == number(j));
     }
   }

@@ -23,6 +23,8 @@ def elementwise(call: RuleCall) -> Value:
     axis = call.row_axis([call.broadcast(ref) for ref in refs], call.shape)
     expression, names = positional(formula)
     operands = [operand(call, name, axis) for name in names]
+    if call.name == "add" and (places := _sparse_sum(call, operands, axis)) is not None:
+        return Value(places, axis)
     if call.result.dtype == torch.bool:
         expression = f"number({expression}) != 0"
     elif not call.result.dtype.is_floating_point:
@@ -30,6 +32,23 @@ def elementwise(call: RuleCall) -> Value:
             raise Unsupported("on integers")
         expression = f"exact(trunc(number({expression})))"
     return Value(call.builder.compute(expression, operands, call.tensors.local_shape(call.shape, axis)), axis)
+
+
+def _sparse_sum(call: RuleCall, operands: list[Array], axis: int | None) -> Array | None:
+    """Return the places of a sum in which at most one entry has two terms that are not known zeros, or else None.
+
+    The derivative of `y[i]` is zero but for one entry, so without this each would cost a loop over all of `y`.
+    """
+    shape, zero = call.tensors.local_shape(call.shape, axis), call.builder.filled((), 0.0)
+    if not call.result.dtype.is_floating_point or call["alpha"] != 1 or math.prod(shape) < 2:
+        return None
+    left, _, right = (np.broadcast_to(x, shape) for x in operands)
+    places, has_both = np.where(left == zero, right, left), (left != zero) & (right != zero)
+    if has_both.sum() > 1:
+        return None
+    if has_both.any():
+        places[has_both] = call.builder.compute("{0} + {1}", [left[has_both], right[has_both]], [1])
+    return places
 
 
 def operand(call: RuleCall, name: str, axis: int | None) -> Array:
