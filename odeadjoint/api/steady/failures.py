@@ -19,12 +19,12 @@ class Failure(enum.IntEnum):
     GROWTH = enum.auto()
     OSCILLATION = enum.auto()
     MAX_STEPS = enum.auto()
-    STIFF = enum.auto()
     SLIDING = enum.auto()
     SINGULAR = enum.auto()
     UNSTABLE = enum.auto()
 
 
+IF_EXPLICIT = f' If the problem is stiff, use method="{STIFF_METHOD}".'
 MESSAGES = {
     Failure.START: "y0 or f(t, y0) is not finite.",
     Failure.BLOW_UP: "no equilibrium was reached: the solution blows up or leaves the domain of f.",
@@ -35,10 +35,7 @@ MESSAGES = {
     ),
     Failure.MAX_STEPS: (
         "no equilibrium was reached within max_steps: the solution still moves after t={t:.3g}. It may oscillate for "
-        "ever. If it settles slowly, raise max_steps."
-    ),
-    Failure.STIFF: (
-        f'no equilibrium was reached within max_steps, because the problem is stiff. Use method="{STIFF_METHOD}".'
+        "ever. If it settles slowly, raise max_steps.{if_explicit}"
     ),
     Failure.SLIDING: "no equilibrium was reached: after t={t:.3g}, the state slides along a switch of f. Smooth it.",
     Failure.SINGULAR: (

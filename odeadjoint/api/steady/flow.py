@@ -22,7 +22,7 @@ _SETTLED = 1e-3  # of its size, by which a state still moves while it creeps tow
 _FAILURES = {
     Status.SUCCESS: Failure.NONE,
     Status.MAX_STEPS: Failure.MAX_STEPS,
-    Status.STIFF: Failure.STIFF,
+    Status.STIFF: Failure.MAX_STEPS,
     Status.SLIDING: Failure.SLIDING,
 }
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from odeadjoint.api.request import Request
 from odeadjoint.api.steady.conservation import Laws, find_laws, scattered
-from odeadjoint.api.steady.failures import MESSAGES, Failure, NoSteadyState
+from odeadjoint.api.steady.failures import IF_EXPLICIT, MESSAGES, Failure, NoSteadyState
 from odeadjoint.api.steady.flow import Flow
 from odeadjoint.api.steady.linearization import HostField, Point, finite, in_rows, times, to_host
 from odeadjoint.api.steady.newton import System, find_root
@@ -109,8 +109,9 @@ class Search:
         if not (self._request.throw and self._failures.any()):
             return
         row, flow = int(np.flatnonzero(self._failures)[0]), self.flow
+        advice = "" if self._request.forward.scheme.stepper.is_stiff else IF_EXPLICIT
         message = MESSAGES[Failure(self._failures[row])].format(
-            t=flow.time[row], size=np.abs(flow.y[row]).max(), dtype=self._field.like.dtype
+            t=flow.time[row], size=np.abs(flow.y[row]).max(), dtype=self._field.like.dtype, if_explicit=advice
         )
         if self._request.per_sample:
             message = f"in row {row}, {message} throw=False keeps the other rows."

@@ -17,7 +17,7 @@ from torch import Tensor
 from odeadjoint.core.discovery import Watcher
 from odeadjoint.core.errors import SolveError
 from odeadjoint.core.field import EagerField
-from odeadjoint.core.host import as_real, fixed_noise, summable
+from odeadjoint.core.host import as_real, fixed_noise, select, summable
 from odeadjoint.core.isolation import isolated
 from odeadjoint.core.layout import Layout
 from odeadjoint.solvers.steppers.base import BackwardStep, Cotangents, Step, Stepper, TrialStep
@@ -86,7 +86,7 @@ class Symplectic(Stepper):
         field.probe(later, base, Watcher)
         for fault, time, other, mask in (
             ("dp/dt depends on p", later, _joined(q, p / 2), is_p),
-            ("dq/dt depends on q or t", start, _joined(q0 - _nudge(q0, 0.01), p), ~is_p),
+            ("dq/dt depends on q or t", start, _joined(q0 + _nudge(q0, 0.05), p), ~is_p),
         ):
             if detail := _dependence(field, [(later, base), (time, other)], mask):
                 raise NotSeparable(f"f is not separable: {detail.format(fault)}. {_REMEDY}")
@@ -169,7 +169,7 @@ def _count_changes(a: Tensor, b: Tensor, floor: Tensor | float = 0.0) -> Tensor:
 def _nudge(x: Tensor, share: float) -> Tensor:
     """An arbitrary change of up to this `share` of each entry. A zero takes its size from its row, or else one."""
     largest = x.abs().amax(dim=1, keepdim=True) if x.numel() else x
-    return x.where(x != 0, largest.where(largest > 0, 1.0)) * (share / 4 * (3 + fixed_noise(x)))
+    return select(x != 0, x, largest.where(largest > 0, 1.0)) * (share / 4 * (3 + fixed_noise(x)))
 
 
 def _dependence(field: EagerField, points: list[tuple[Tensor, Tensor]], mask: Tensor) -> str:
