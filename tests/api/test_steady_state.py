@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import odeadjoint as oa
+from odeadjoint.core.split import Split
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 TOLERANCE = {torch.float64: 1e-11, torch.float32: 1e-5}
@@ -288,7 +289,7 @@ def test_a_field_that_takes_a_gradient_itself_or_switches():
 
 def test_a_split_field():
     k = double(4.0, True)
-    y = steady(oa.Split(stiff=lambda t, y: -y * y, nonstiff=lambda t, y: k + 0 * y), double([1.0])).y
+    y = steady(Split(stiff=lambda t, y: -y * y, nonstiff=lambda t, y: k + 0 * y), double([1.0])).y
     assert_near([y.item(), torch.autograd.grad(y, k)[0].item()], [2, 0.25], 1e-13)
 
 
