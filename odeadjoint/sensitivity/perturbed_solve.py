@@ -38,8 +38,10 @@ def perturbation(tape: Tape, failed: Array) -> Tensor | None:
 
 def perturbed_pieces(tape: Tape, change: Tensor, most_steps: int) -> Array | None:
     """For each step, how many the solve takes in its place after that `change`. None if they are too many."""
-    problem, is_idle = replace(tape.problem, y0=tape.problem.y0 + change), (change == 0).all(dim=1).numpy(force=True)
-    perturbed = solve_again(problem, is_idle, most_steps, Storage("states", checkpoints=2))
+    problem, is_idle = tape.problem, (change == 0).all(dim=1).numpy(force=True)
+    start = problem.timeline.probe_times(change)[0]
+    y0 = problem.forward.scheme.stepper.consistent(problem.field, start, problem.y0 + change, problem.tolerances)
+    perturbed = solve_again(replace(problem, y0=y0), is_idle, most_steps, Storage("states", checkpoints=2))
     if (perturbed.outcomes.status == Status.MAX_STEPS).any():
         return None
     ends = np.stack([StepReport.of(report).end_high for report in tape.batched().reports])

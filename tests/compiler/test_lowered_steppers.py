@@ -78,7 +78,7 @@ def test_32_numbers_fit_on_a_gpu_when_each_is_indexed_on_its_own():
         return torch.stack([t * y[:, i - 2] - k[i] * y[:, i] * y[:, i - 1] for i in range(32)], dim=1)
 
     y0, k = torch.ones(2, 32).double(), torch.ones(32).double().requires_grad_()
-    problem = AuditedProblem(chain, y0, [0, 1], (k,), {"per_sample": True, **STIFF})
+    problem = AuditedProblem(chain, y0, [0, 1], (k,), options={"per_sample": True, **STIFF})
     assert forecast_engine(None, problem, "cuda", downloads=False).engine == "fused"
 
 

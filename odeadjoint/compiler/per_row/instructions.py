@@ -89,6 +89,12 @@ class Instruction(NamedTuple):
             return math.prod(self.shape[: len(self.shape) - self.summed])
         return self.work // self.shape[self.kind == "linear"]
 
+    def reads_in_step(self, block: int) -> bool:
+        """Return whether this is a loop that reads `block`, if at all, only at the index that it is writing."""
+        written = self.start + np.arange(self.work).reshape(self.shape)
+        views = [strided(x.offset, self.shape, x.strides) for x in self.operands if x.block == block]
+        return not views or (self.kind == "loop" and not self.summed and all((x == written).all() for x in views))
+
 
 NUMBERS = -1  # stands for the Python numbers of `f`, which follow the prologue's results
 

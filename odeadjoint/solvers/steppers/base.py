@@ -12,6 +12,7 @@ from odeadjoint.core.errors import SolveError, StepSizeUnderflow
 from odeadjoint.core.frame import Frame
 from odeadjoint.core.host import constant
 from odeadjoint.core.layout import Layout
+from odeadjoint.core.tolerances import Tolerances
 from odeadjoint.core.totals import accumulate
 from odeadjoint.solvers.segment import Clock, Moment, SegmentInputs, System, moments
 from odeadjoint.solvers.tableau import Row, Tableau
@@ -58,6 +59,8 @@ class TrialStep(NamedTuple):
     residuals: Any = None  # tensors that `step_vjp` needs beside the activations
     memory: Any = None  # a tensor of shape (rows, m, n) for the next step
     penalty: Tensor | None = None  # zero, or a squared error that replaces the estimate, as when Newton's method fails
+    start: Tensor | None = None  # the state from which the stages start, if the step has first made it `consistent`
+    error_floor: Tensor | None = None  # what rounding adds to `atol`, for each entry
 
 
 class Cotangents(NamedTuple):
@@ -125,6 +128,10 @@ class Stepper(ABC):
     def check_field(self, new_field: Callable[[], Any], times: Tensor, y0: Tensor) -> None:
         """Raise if the method does not suit `f`. `new_field()` is an `EagerField` apart from the solve's own."""
         return None
+
+    def consistent(self, field: Any, t: Tensor, y: Tensor, tolerances: Tolerances) -> Tensor:
+        """A state near `y` from which a solve can start. That of a DAE must meet its algebraic equations."""
+        return y
 
     def init(self, field: Any, t: Callable[[], Tensor], y: Tensor) -> tuple[Any, Tensor | None]:
         """The memory for a segment's first step, and a bound on its size. Either may be None."""

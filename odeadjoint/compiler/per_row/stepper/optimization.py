@@ -52,9 +52,6 @@ def _inlined(producer: Instruction, consumer: Instruction, operand: Operand) -> 
     views = [_seen_through(x, producer.shape, entries) for x in producer.operands]
     if consumer.work > producer.work or None in views:
         return None
-    # A loop that overwrites a block may read only the entry that it writes.
-    if any(x and x.block == consumer.target and not _is_in_step(x, consumer) for x in views):
-        return None
     operands = list(dict.fromkeys(x for x in (*consumer.operands, *views) if x and x != operand))
     name = f"v{producer.target}"
     inner, outer = (
@@ -63,7 +60,8 @@ def _inlined(producer: Instruction, consumer: Instruction, operand: Operand) -> 
     temporaries = [(v, _renamed(text, inner)) for v, text in (*producer.temporaries, (name, producer.expression))]
     temporaries += [(v, _renamed(text, outer)) for v, text in consumer.temporaries]
     expression = _renamed(consumer.expression, outer)
-    return consumer._replace(operands=tuple(operands), temporaries=tuple(temporaries), expression=expression)
+    both = consumer._replace(operands=tuple(operands), temporaries=tuple(temporaries), expression=expression)
+    return both if both.reads_in_step(both.target) else None
 
 
 def _seen_through(operand: Operand, shape: tuple[int, ...], entries: np.ndarray) -> Operand | None:
@@ -71,11 +69,6 @@ def _seen_through(operand: Operand, shape: tuple[int, ...], entries: np.ndarray)
     offsets = np.broadcast_to(strided(operand.offset, shape, operand.strides), shape).ravel()
     view = as_strided(offsets[entries])
     return view and view._replace(block=operand.block)
-
-
-def _is_in_step(operand: Operand, loop: Instruction) -> bool:
-    entries = np.broadcast_to(strided(operand.offset, loop.shape, operand.strides), loop.shape).ravel()
-    return not loop.summed and np.array_equal(entries, loop.start + np.arange(loop.work))
 
 
 def _renamed(template: str, names: list[str]) -> str:

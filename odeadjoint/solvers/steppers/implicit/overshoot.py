@@ -4,6 +4,7 @@ Kvaerno's third stage lies a quarter of a step beyond the step's end, where `f` 
 would cost the method three orders. So `f` is extrapolated from within the step, at the stage's own state.
 """
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -61,14 +62,18 @@ class Extrapolated:
         parts, is_beyond = activations
         if is_beyond is None:
             return self._field.vjp(parts[0], cotangent, parameters)
-        shares = [is_beyond * weight for weight in self._weights]
-        shares[0] = shares[0] + (1 - is_beyond)
+        shares = self._shares(is_beyond)
         products = (self._field.vjp(x, cotangent * share, parameters) for x, share in zip(parts, shares, strict=True))
         pulled, grads = zip(*products, strict=True)
         return sum(pulled[1:], pulled[0]), [_total(terms) for terms in zip(*grads, strict=True)]
 
     def jacobian(self, activations: Any, like: Tensor) -> Tensor:
-        return self._blend(self._field.jacobian(x, like) for x in activations.parts)
+        """It adds one Jacobian at a time, so that a kernel need not hold them all."""
+        parts, is_beyond = activations
+        if is_beyond is None:
+            return self._field.jacobian(parts[0], like)
+        pairs = zip(parts, self._shares(is_beyond), strict=True)
+        return functools.reduce(torch.add, (share[:, :, None] * self._field.jacobian(x, like) for x, share in pairs))
 
     def jvp(self, activations: Any, like: Tensor) -> Operator | None:
         products = [product for x in activations.parts if (product := self._field.jvp(x, like))]
@@ -76,6 +81,11 @@ class Extrapolated:
 
     def skips(self, finished: Tensor) -> bool:
         return self._field.skips(finished)
+
+    def _shares(self, is_beyond: Tensor) -> list[Tensor]:
+        """Return each row's weight of each time. A row that stays within the segment uses the first alone."""
+        first, *others = (is_beyond * weight for weight in self._weights)
+        return [first + (1 - is_beyond), *others]
 
     def _blend(self, values: Iterable[Tensor]) -> Tensor:
         """Return the Lagrange combination of `values`, in a form that is exact where all are equal."""
