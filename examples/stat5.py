@@ -114,9 +114,8 @@ def main() -> None:
     log_rates = fit(starts, counts, iterations=400)
     ranked, order = deviances(log_rates, counts).sort()
     best = log_rates[order[0]]
-    print(
-        f"{int((ranked < ranked[0] + 1).sum())} of {len(starts)} starts, each rate up to 100 times off, reach the best fit."
-    )
+    converged = int((ranked < ranked[0] + 1).sum())
+    print(f"{converged} of {len(starts)} starts, with each rate up to 100 times off, reach the best fit.")
     print(f"Its deviance is {ranked[0]:.2f}, and that of the true rates {deviances(truth[None], counts)[0]:.2f}.")
     for (name, true), found in zip(RATES.items(), best.exp().tolist(), strict=True):
         print(f"{name:>20} {found:10.4g}  (true {true:.4g})")
