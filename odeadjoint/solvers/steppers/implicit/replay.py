@@ -13,7 +13,7 @@ from torch import Tensor
 
 from odeadjoint.core.errors import SolveError
 from odeadjoint.core.frame import RIGHT_DERIVATIVES, Frame
-from odeadjoint.core.torch_private import transform_is_active
+from odeadjoint.core.torch_private import transform_is_active, unwrapped
 from odeadjoint.solvers.segment import Clock, Forward, SegmentInputs
 from odeadjoint.solvers.steppers.base import Step
 from odeadjoint.solvers.steppers.explicit import add_weighted
@@ -30,17 +30,14 @@ class ImplicitReplay:
 
     def __init__(self, tableau: Kvaerno5, field: Any, frame: Frame, y0: Tensor, is_fixed: bool) -> None:
         self._tableau, self._field, self._frame, self._plain, self._is_fixed = tableau, field, frame, y0, is_fixed
-        if not linear.is_dense(y0) and transform_is_active():
-            raise NotImplementedError(
-                f"under torch.func or forward mode, an implicit method needs at most {linear.LARGEST_DENSE} numbers "
-                "in a row of the state. Use per_sample=True, or plain autograd."
-            )
+        self._is_first = True
+        require_dense_under_transforms(y0)
 
     def step(self, inputs: SegmentInputs, report: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """The new state and the stages. `inputs` and `report` are plain."""
         tableau, lift, (high, low, size) = self._tableau, self._frame.lift, report.unbind()
         with self._frame.outside(), torch.no_grad():
-            found, solvers = self._solve(inputs, Clock(high, low), size)
+            found, solvers = self._solve(inputs, Clock(high, low), size, y)
             dt = size * inputs.bounds.direction
         dt, (y, slope) = lift(dt), self._start(lift(found.times[0][0]), y)
         moves, scaled, values, slopes = dt != 0, dt * tableau.diagonal, [y], [slope]
@@ -52,12 +49,15 @@ class ImplicitReplay:
             slopes.append(lift(found.trial.slopes[stage]) + derivative_of(value - explicit) / scaled.where(moves, 1.0))
         return values[tableau.solution_stage], torch.stack([y, *slopes], dim=1)
 
-    def _solve(self, inputs: SegmentInputs, clock: Clock, size: Tensor) -> tuple[Stages, list[Solver]]:
+    def _solve(self, inputs: SegmentInputs, clock: Clock, size: Tensor, y: Tensor) -> tuple[Stages, list[Solver]]:
+        """Take the step on plain tensors, from the values of the caller's `y`, which a jump may have changed."""
+        if not self._is_first:  # a `vmap` need not map over `y0`, but does over every later state
+            self._plain = unwrapped(y)[0].detach().reshape(self._plain.shape)
         field, tableau = self._field, self._tableau
         found = self._stages(Step(field, Forward(False), inputs, tableau.c, clock, self._plain, size, self._is_fixed))
         if found.trial.penalty is not None and found.trial.penalty.any():
             raise SolveError("Newton's iteration failed when a step was retaken for its gradient. Tighten rtol.")
-        self._plain, scaled = found.trial.y, size * inputs.bounds.direction * tableau.diagonal
+        self._is_first, scaled = False, size * inputs.bounds.direction * tableau.diagonal
         stages = zip(tableau.c, found.times, found.values, strict=True)
         return found, [self._solver(Extrapolated(field, c), t, y, scaled) for c, t, y in list(stages)[1:]]
 
@@ -73,6 +73,14 @@ class ImplicitReplay:
 
     def _solver(self, f: Extrapolated, times: list[Tensor], y: Tensor, scaled: Tensor) -> Solver:
         return stage_solver(self._frame, f, times, y, scaled)
+
+
+def require_dense_under_transforms(y0: Tensor) -> None:
+    if not linear.is_dense(y0) and transform_is_active():
+        raise NotImplementedError(
+            f"under torch.func or forward mode, an implicit method needs at most {linear.LARGEST_DENSE} numbers "
+            "in a row of the state. Use per_sample=True, or plain autograd."
+        )
 
 
 def stage_solver(frame: Frame, f: Any, times: Any, y: Tensor, scaled: Tensor) -> Solver:
