@@ -59,6 +59,7 @@ class Control(NamedTuple):
     first_step: float | None = None
     shortest_step: float = 0.0  # a finite step of this size is accepted whatever its error
     squared_norm: Callable[[Tensor], Tensor] = _squared_norm  # of each row of errors, given in tolerances
+    dead_band: tuple[float, float] | None = None  # factors within which an accepted step keeps its size
 
 
 _ONLY_SWITCHES = Roles()
@@ -152,7 +153,10 @@ def propose(rule: Control, power: int, memory: Proposal, size: Tensor, error: Te
     reach = memory.last_reach
     if reach is not None:
         factor, reach = _predict(factor, size * error.clamp(min=1e-4).pow(scale), reach, accepted)
-    return Proposal(size * (factor * rule.safety).clamp(rule.least_factor, rule.most_factor), last, earlier, reach)
+    factor = (factor * rule.safety).clamp(rule.least_factor, rule.most_factor)
+    if rule.dead_band:
+        factor = factor.masked_fill(accepted & (factor >= rule.dead_band[0]) & (factor <= rule.dead_band[1]), 1.0)
+    return Proposal(size * factor, last, earlier, reach)
 
 
 def _predict(factor: Tensor, reach: Tensor, last_reach: Tensor, accepted: Tensor) -> tuple[Tensor, Tensor]:

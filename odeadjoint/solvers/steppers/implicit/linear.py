@@ -75,8 +75,8 @@ def state_vjp(field: StiffField, activations: Any, cotangent: Tensor) -> Tensor:
 class TransposedDenseSystem:
     """The transpose of a (rows, width, width) stage matrix, solved by its inverse."""
 
-    def __init__(self, matrix: Tensor) -> None:
-        self._matrix, self._inverse = matrix, matrices.inverse(matrix).transpose(1, 2)
+    def __init__(self, matrix: Tensor, inverse: Tensor | None = None) -> None:
+        self._matrix, self._inverse = matrix, (matrices.inverse(matrix) if inverse is None else inverse).transpose(1, 2)
 
     def solve(self, rhs: Tensor) -> Tensor:
         return matrices.times(self._inverse, rhs)

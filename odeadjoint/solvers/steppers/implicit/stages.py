@@ -87,13 +87,13 @@ def solve_stages(tableau: Kvaerno5, equations: StageEquations) -> Stages:
         if step.system.keep_activations:
             step.activations[stage] = f.linearize(t, y + root.value)[1]
     if step.memory is not None and not step.is_fixed:
-        penalty = penalty.masked_fill(_damps_growth(y, slope, step.memory, dt) & (penalty == 0), FAILED)
+        penalty = penalty.masked_fill(damps_growth(y, slope, step.memory, dt) & (penalty == 0), FAILED)
     values = [y + change for change in changes]
     end = heading(step.inputs.tolerances, values[last], slopes[last], dt) if step.system.keep_activations else None
     return Stages(TrialStep(values[last], slopes, end, jacobian, penalty), times, values)
 
 
-def _damps_growth(y: Tensor, slope: Tensor, jacobian: Tensor, dt: Tensor) -> Tensor:
+def damps_growth(y: Tensor, slope: Tensor, jacobian: Tensor, dt: Tensor) -> Tensor:
     """The rows in which a long step wipes out an entry that feeds its own growth. Below `atol` no estimate minds."""
     own_rates = (jacobian * matrices.identity(jacobian)).sum(dim=2)
     grows = (dt * own_rates > _MOST_GROWTH) & (y != 0) & (dt * slope * y.sign() > _MOST_GROWTH * y.abs())
