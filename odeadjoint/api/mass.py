@@ -1,16 +1,62 @@
-"""The argument `mass`: its checks, the linear map that it stands for, and the request that solves with it."""
+"""The argument `mass`: its checks, and the request that solves `M y' = f` in its normal form.
+
+Both sides are multiplied by a constant matrix `T`. For a regular `M` that is its inverse, which leaves an ordinary ODE.
+For a singular one, `T M` is Hermite's normal form, with a row of zeros for each algebraic equation.
+"""
 
 import numbers
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+import numpy as np
+import torch
 from torch import Tensor
 
+from odeadjoint.core.errors import warn_accuracy
+from odeadjoint.core.flat_function import autocast_dtype
+from odeadjoint.core.host import upload, widened
 from odeadjoint.core.layout import Layout, Leaf
-from odeadjoint.solvers.methods import STIFF_METHOD
+from odeadjoint.core.torch_private import (
+    is_exporting,
+    transform_is_active,
+    transforms_suspended,
+    tree_flatten,
+    unwrapped,
+)
+from odeadjoint.solvers.methods import STIFF_METHOD, named_stepper
+from odeadjoint.solvers.pencils import Pivots, find_pivots
+from odeadjoint.solvers.steppers.implicit.kvaerno import Kvaerno5
+from odeadjoint.solvers.steppers.implicit.linear import LARGEST_DENSE
+from odeadjoint.solvers.steppers.implicit.mass import SingularMassRungeKutta
 
 if TYPE_CHECKING:
     from odeadjoint.api.request import Request
+
+_MOST_ROUNDING = 10.0  # of `T f`, times the root of the dtype's precision
+
+
+class Projector(NamedTuple):
+    """A singular `T M`. It has derivatives only in the directions that keep its rank."""
+
+    diagonal: Tensor  # one for a differential equation, and zero for an algebraic one
+    coupling: Tensor  # whose entries count only in the rows of the first kind and the columns of the second
+
+
+class NormalForm(partial[Any]):
+    """The function `T f`. It is a `partial` so that whatever inspects it finds `f`."""
+
+    layout: Layout
+    factors: list[Any]  # `T`, for each leaf of the state
+    given: Callable[..., Any]  # `f` and `mass` as they were given
+    mass: Any
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        slopes = self.layout.split(super().__call__(*arguments, **keywords), "f(t, y)")
+        # What `f` should not have returned is passed on as it is, to be reported.
+        triples = zip(self.factors, slopes, self.layout.leaves, strict=True)
+        return self.layout.assemble([_times(factor, x) if _is_like(x, leaf) else x for factor, x, leaf in triples])
 
 
 def read_mass(mass: Any) -> Any:
@@ -21,10 +67,8 @@ def read_mass(mass: Any) -> Any:
 
 
 def mass_function(mass: Any, layout: Layout) -> Callable[..., Any]:
-    """Return the map `(t, y, *args) -> M y` for states of this `layout`, after checking that `mass` fits them."""
+    """Return the map `(t, y, *args) -> M y` for states of this `layout`."""
     blocks = layout.split(mass, "mass")
-    for leaf, block in zip(layout.leaves, blocks, strict=True):
-        _check_block(block, leaf, layout)
 
     def times_mass(t: Tensor, y: Any, *args: Any) -> Any:
         return layout.assemble([_times(*pair) for pair in zip(blocks, layout.split(y, "y"), strict=True)])
@@ -33,14 +77,110 @@ def mass_function(mass: Any, layout: Layout) -> Callable[..., Any]:
 
 
 def with_mass(request: "Request") -> "Request":
-    """Return the request with the stepper for `M y' = f`, or raise if it asks for something that this lacks."""
-    if not request.forward.scheme.stepper.is_stiff:
-        raise ValueError(f'mass needs an implicit method. Pass method="{STIFF_METHOD}".')
-    raise NotImplementedError("no method takes a mass matrix yet")
+    """Return the request in normal form, whose `mass` is None unless that is singular. A template stays as is."""
+    if request.forward.scheme.stepper is not named_stepper(STIFF_METHOD):
+        raise ValueError(f'mass needs method="{STIFF_METHOD}"')
+    if request.y0 is None or is_exporting():  # which refuses implicit methods
+        return request
+    f, layout = NormalForm(request.f), Layout(request.y0, request.per_sample)
+    pairs = zip(layout.leaves, _checked_blocks(request.mass, layout), strict=True)
+    factors, blocks = zip(*(_normal_form(block, f"mass{leaf.path}") for leaf, block in pairs), strict=True)
+    f.layout, f.factors, f.given, f.mass = layout, list(factors), request.f, request.mass
+    if all(x == 1.0 for x in blocks):
+        return replace(request, f=f, mass=None)
+    _check_dae(layout)
+    may_jump = request.stops is not None or request.jumps is not None
+    return for_dae(replace(request, f=f, mass=layout.assemble(blocks)), may_jump)
+
+
+def for_dae(request: "Request", restarts: bool) -> "Request":
+    """Return the request with the stepper for a singular mass matrix."""
+    scheme = request.forward.scheme
+    scheme = scheme._replace(stepper=SingularMassRungeKutta(cast(Kvaerno5, scheme.tableau), restarts))
+    stepping = request.forward._replace(scheme=scheme)
+    return replace(request, forward=stepping, backward=stepping, searches_event=True)
+
+
+def mass_tensors(request: "Request") -> list[Tensor]:
+    """Return the tensors that the normal form has made of `mass`. They are new in each solve."""
+    parts = (request.f.factors, request.mass) if isinstance(request.f, NormalForm) else ()
+    return [x for x in tree_flatten(parts)[0] if isinstance(x, Tensor)]
+
+
+def _normal_form(block: Any, name: str) -> tuple[Any, Projector | float]:
+    """Return `T` and `T M`, which is the number one for a regular matrix."""
+    if not isinstance(block, Tensor):
+        if not np.isfinite(block):
+            raise ValueError(f"{name} is not finite")
+        return (1 / float(block), 1.0) if block else (1.0, 0.0)
+
+    def like_block(x: Tensor) -> Tensor:
+        return x.reshape(block.shape).to(block.dtype).contiguous()
+
+    matrix = widened(block if block.ndim else block.reshape(1, 1))
+    pivots = _pivots(matrix, torch.finfo(block.dtype).eps, name)
+    largest = matrix.detach().abs().amax(dim=-1, keepdim=True) if matrix.numel() else matrix.real
+    scales = largest.where(largest > 0, 1.0).reciprocal()
+    if pivots.rows.all():
+        return like_block(torch.linalg.inv(matrix * scales) * scales.mT), 1.0
+    _require_no_transform()
+    is_pivot, completion = (
+        upload(x.astype(float), scales).reshape(*matrix.shape[:-2], *x.shape[1:])
+        for x in (pivots.columns[:, None], pivots.completion)
+    )
+    completed = matrix * scales * is_pivot + completion
+    factor, coupling = torch.linalg.inv(completed) * scales.mT, torch.linalg.solve(completed, matrix * scales)
+    diagonal = is_pivot.reshape(block.shape[:-1]).to(block.dtype.to_real())
+    return like_block(factor), Projector(diagonal, like_block(coupling))
+
+
+def _pivots(matrix: Tensor, eps: float, name: str) -> Pivots:
+    with transforms_suspended():
+        plain, size = unwrapped(matrix)[0].numpy(force=True), matrix.shape[-1]
+    if not np.isfinite(plain).all():
+        raise ValueError(f"{name} is not finite")
+    pivots = find_pivots(plain.astype(np.promote_types(plain.dtype, float)).reshape(-1 if size else 0, size, size), eps)
+    if (smallest := pivots.smallest.min(initial=1.0)) * _MOST_ROUNDING < eps**0.5:
+        warn_accuracy(
+            f"{name} is nearly singular, so rounding may change the solution by {eps / smallest:.0e} of its size. "
+            "Make it exactly singular, choose variables in which it is closer to diagonal, or use a wider dtype."
+        )
+    return pivots
+
+
+def _require_no_transform() -> None:
+    if transform_is_active():
+        raise NotImplementedError("a singular mass matrix needs plain autograd, not torch.func or forward mode")
+
+
+def _check_dae(layout: Layout) -> None:
+    _require_no_transform()
+    if layout.width > LARGEST_DENSE:
+        remedy = "" if layout.per_sample else " If it is a batch, pass per_sample=True."
+        raise NotImplementedError(
+            f"with a singular mass matrix, at most {LARGEST_DENSE} numbers of the state can share their steps, "
+            f"and here {layout.width} do.{remedy}"
+        )
+
+
+def _is_like(slope: Any, leaf: Leaf) -> bool:
+    """Return whether `slope` suits the leaf, as far as a product with `T` would hide or stumble over a fault."""
+    if not (isinstance(slope, Tensor) and slope.shape == leaf.shape):
+        return False
+    return slope.dtype in (leaf.dtype, leaf.dtype.to_real()) or autocast_dtype(slope.device) is not None
+
+
+def _checked_blocks(mass: Any, layout: Layout) -> list[Any]:
+    blocks = layout.split(mass, "mass")
+    for leaf, block in zip(layout.leaves, blocks, strict=True):
+        _check_block(block, leaf, layout)
+    return blocks
 
 
 def _times(block: Any, y: Tensor) -> Tensor:
     """The product avoids `matmul`, which TF32 and autocast would silently cut to three digits."""
+    if isinstance(block, Projector):
+        return block.diagonal * (y + _times(block.coupling, y - block.diagonal * y))
     is_matrix = isinstance(block, Tensor) and block.ndim > 0
     return (block * y.unsqueeze(-2)).sum(dim=-1) if is_matrix else block * y
 

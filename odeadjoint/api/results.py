@@ -43,6 +43,7 @@ class Results:
     def __init__(self, result: ForwardResult, inputs: AutogradInputs, lowering: Lowering | None) -> None:
         self._inputs, self._lowering, self._status, tape = inputs, lowering, result.status, result.steps
         self._problem = problem = tape.problem
+        self._constraints = result.constraints
         self._frame = lowering.frame(problem.field) if lowering else Frame(problem.field.under_autograd)
         counts = [self._per_row(x) for x in (result.tape.outcomes.steps, result.tape.outcomes.rejected)]
         verdict = Verdict(lowering.note if lowering else "").then(result.verdict)
@@ -95,7 +96,9 @@ class Results:
             y0 = y0 if y0.requires_grad else y0.detach().requires_grad_()  # `f` may differentiate with respect to `y`
         if self._lowering and self._status.any():
             y0 = y0.where(self._lifted(self._status[:, None] == 0), self._frame.lift(self._problem.y0))  # not NaN
-        if shifts is not None and not adjoint.is_one_pass:  # which has started from there
+        if shifts is not None and self._constraints:
+            y0 = self._constraints.moved(times[0], y0, shifts[0], is_start=True)
+        elif shifts is not None and not adjoint.is_one_pass:  # which has started from there
             y0 = self._readout.mover(times[:1], y0[None], is_start=True)(shifts[:1])[0]
             if self._problem.is_stiff and y0.requires_grad and not self._lowering:
                 watch_start_time(self._problem, y0)
@@ -109,8 +112,11 @@ class Results:
 
     def _finished(self, times: Array, states: Tensor, shifts: Tensor | None, readout: Readout) -> Tensor:
         """`states` with the gradients of their times, held from the event on, and NaN in rows that failed."""
-        if shifts is not None and len(times):
-            states = readout.mover(times, states)(shifts)
+        moved = readout.mover(times, states)(shifts) if shifts is not None and len(times) else states
+        if self._constraints:
+            with self._problem.field.guard.restored():
+                moved = self._constraints.at_the_ends(self._problem.timeline, times, states, shifts, moved)
+        states = moved
         if self._stop:
             rounded, crossing = self._problem.timeline.rounded, self._stop.crossing
             held = (rounded(times) >= rounded(crossing.time)) & crossing.fired.any(axis=1)

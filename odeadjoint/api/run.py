@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from odeadjoint.api.autograd_inputs import AutogradInputs
+from odeadjoint.api.dae import Constraints, check_features
+from odeadjoint.api.mass import for_dae
 from odeadjoint.api.progress import progress_bar
 from odeadjoint.api.request import Request, build_problem, check_time_resolution
 from odeadjoint.api.scale import in_units, least_entry, small_size, smaller_units
@@ -48,6 +50,7 @@ class ForwardResult(NamedTuple):
     verdict: Verdict  # on the gradient
     guard: Guard | None = None  # if the plan is compiled
     units: Tensor | None = None  # factors on the default `atol`, if components were too small for it
+    constraints: Constraints | None = None  # of a DAE
 
 
 class Run:
@@ -62,6 +65,14 @@ class Run:
         self._may_lose_rows = request.per_sample and not request.throw
 
     def result(self) -> ForwardResult:
+        if self._request.mass is None:
+            return self._result()
+        constraints = Constraints(self._request, self._inputs, self._times.timeline)
+        self._inputs.y0 = constraints.consistent_start()
+        self._restart_field(self._request)
+        return self._result()._replace(constraints=constraints)
+
+    def _result(self) -> ForwardResult:
         result = self._integrate_at_its_scale()
         if not result.status.all() and is_suspect(result.tape):
             with saved_tensor_hooks_suspended():
@@ -133,6 +144,12 @@ class Run:
 
     def _integrate_once(self, request: Request) -> ForwardResult:
         problem, (_, reason, guard, _) = self._build(request)
+        if request.mass is not None:
+            check_features(problem)
+            if problem.forward.scheme.slots and not problem.forward.scheme.stepper.restarts:  # type: ignore[attr-defined]
+                self._request, request = (replace(for_dae(x, True), trusted=None) for x in (self._request, request))
+                self._restart_field(request)
+                return self._integrate_once(request)
         if request.units is not None:
             problem = replace(problem, tolerances=in_units(problem, request.units))
             is_own = request.adjoint.rtol is not None or request.adjoint.atol is not None

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from odeadjoint.core.errors import Status
 from odeadjoint.core.switches.roles import Role
+from odeadjoint.core.tolerances import Tolerances
 from odeadjoint.core.vector_field import StiffField, VectorField
 from odeadjoint.solvers import control
 from odeadjoint.solvers.control import Proposal, Scheme
@@ -153,6 +154,9 @@ class TryStep:
                 f"{type(stepper).__name__}.step gave {len(slopes)} slopes, but its tableau has the nodes {nodes}"
             )
         with torch.no_grad():
+            if trial.error_floor is not None:
+                rtol, atol = inputs.tolerances
+                inputs = inputs._replace(tolerances=Tolerances(rtol, atol + trial.error_floor))
             error = self._error(inputs, state.y, y, slopes, step.dt)
             return step, trial, error if penalty is None else torch.where(penalty > 0, penalty, error)
 
@@ -184,7 +188,7 @@ class TryStep:
         memory = None if state.memory is None else torch.where(accepted[:, :, None], memory, state.memory)
         y = torch.where(accepted, y, state.y)
         report = StepReport(*state.clock, taken, clock.high, proposal.size, error, status, *counts)
-        stages = _stages(state.y, slopes, accepted) if self.gives_stages else None
+        stages = _stages(start_of(step, trial), slopes, accepted) if self.gives_stages else None
         record = Record(state.y, stages, Residuals(taken * step.inputs.bounds.direction, step.activations, residuals))
         after = State(y, slope, clock, proposal, status, *counts, passed, state.sums, memory, state.switching)
         return after, report, record
@@ -282,8 +286,13 @@ class ReplayStep:
         if trial.penalty is not None:  # too late to reject, so the gradient must show it
             dt, y_new = (x.masked_fill(trial.penalty > 0, torch.nan) for x in (dt, y_new))
         if self.keep == "stages":
-            return y_new, torch.stack([y, *trial.slopes], dim=1)
+            return y_new, torch.stack([start_of(step, trial), *trial.slopes], dim=1)
         return y_new, None if state_only else Residuals(dt, step.activations, trial.residuals)
+
+
+def start_of(step: Step, trial: TrialStep) -> Tensor:
+    """The state from which the dense output of a step starts."""
+    return step.y if trial.start is None else trial.start
 
 
 def _stages(y: Tensor, slopes: list[Tensor], accepted: Tensor) -> Tensor:

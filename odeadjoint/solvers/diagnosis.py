@@ -14,6 +14,7 @@ from odeadjoint.core.switches.roles import Action, Role
 from odeadjoint.core.timeline import Timeline
 from odeadjoint.solvers.control import Scheme
 from odeadjoint.solvers.methods import STIFF_METHOD
+from odeadjoint.solvers.steppers.implicit.mass import SingularMassRungeKutta
 from odeadjoint.solvers.tape import StepReport
 
 # Explicit methods are stable up to |step * eigenvalue| of 2 to 6, and accurate only well below that.
@@ -123,6 +124,11 @@ class Diagnosis:
             return errors.StepSizeUnderflow, (
                 f"the step fell to {size:.0e} at {at} while |y| grew to {now:.0e}. "
                 "The solution probably blows up here. Shorten the interval or bound f."
+            )
+        if isinstance(self._stepper, SingularMassRungeKutta):
+            return errors.StepSizeUnderflow, (
+                f"the step fell to {size:.0e} at {at}, where |y| is {now:.0e}. The algebraic equations probably lose "
+                "their solution here, or their index rises above 1. If f jumps here, declare the time in `stops`."
             )
         return errors.StepSizeUnderflow, (
             f"the step fell to {size:.0e} at {at}, where |y| is {now:.0e}. f is probably singular or jumps here. "

@@ -15,7 +15,7 @@ from odeadjoint.core.host import constant, select
 from odeadjoint.core.switches.roles import Role
 from odeadjoint.core.vector_field import VectorField
 from odeadjoint.solvers import crossings, dense
-from odeadjoint.solvers.bodies import Aim, State, TryStep
+from odeadjoint.solvers.bodies import Aim, State, TryStep, start_of
 from odeadjoint.solvers.crossings import (
     CLEARANCE,
     FAINT,
@@ -172,7 +172,7 @@ class TrySwitchedStep(TryStep):
         end: Reading,
         overshoot: Tensor,
     ) -> Findings:
-        stages, inner = torch.stack([step.y, *trial.slopes], dim=1), crossings.NODES[1:-1]
+        stages, inner = torch.stack([start_of(step, trial), *trial.slopes], dim=1), crossings.NODES[1:-1]
         fractions = constant(inner, stages)[:, None, None].expand(-1, len(stages), 1).flatten(0, 1)
         weights = dense.weights(self.scheme.tableau, fractions, step.dt.repeat(len(inner), 1))
         states = dense.interpolate(stages.repeat(len(inner), 1, 1), weights).chunk(len(inner))
