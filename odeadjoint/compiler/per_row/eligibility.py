@@ -30,7 +30,7 @@ _MOST_WORK_IN_STEP = 2**25  # in that of all rows
 _MOST_ROWS_ON_A_GPU = 4096  # that share their steps. Each block adds up the norms of all.
 _FEW_ROWS, _MOST_WORK_IN_FEW_ROWS = 4, 2**17
 _MOST_WORK_OFF_THE_DEVICE = 2**23  # in all rows' evaluation, for a state on MPS that the CPU's kernels take over
-_USUAL_STEPS, _USUAL_STIFF_STEPS = 20, 200  # the latter in explicit steps of the same cost
+_USUAL_STEPS, _USUAL_STIFF_STEPS = 20, 400  # the latter in explicit steps of the same cost
 
 
 class Job(NamedTuple):
