@@ -27,6 +27,7 @@ from odeadjoint.core.torch_private import (
 )
 from odeadjoint.solvers.methods import STIFF_METHOD, named_stepper
 from odeadjoint.solvers.pencils import Pivots, find_pivots
+from odeadjoint.solvers.steppers.implicit import matrices
 from odeadjoint.solvers.steppers.implicit.kvaerno import Kvaerno5
 from odeadjoint.solvers.steppers.implicit.linear import LARGEST_DENSE
 from odeadjoint.solvers.steppers.implicit.mass import SingularMassRungeKutta
@@ -41,7 +42,8 @@ class Projector(NamedTuple):
     """A singular `T M`. It has derivatives only in the directions that keep its rank."""
 
     diagonal: Tensor  # one for a differential equation, and zero for an algebraic one
-    coupling: Tensor  # whose entries count only in the rows of the first kind and the columns of the second
+    factor: Tensor  # `T`
+    mass: Tensor
 
 
 class NormalForm(partial[Any]):
@@ -114,24 +116,23 @@ def _normal_form(block: Any, name: str) -> tuple[Any, Projector | float]:
             raise ValueError(f"{name} is not finite")
         return (1 / float(block), 1.0) if block else (1.0, 0.0)
 
-    def like_block(x: Tensor) -> Tensor:
-        return x.reshape(block.shape).to(block.dtype).contiguous()
-
     matrix = widened(block if block.ndim else block.reshape(1, 1))
-    pivots = _pivots(matrix, torch.finfo(block.dtype).eps, name)
-    largest = matrix.detach().abs().amax(dim=-1, keepdim=True) if matrix.numel() else matrix.real
+    matrix = matrix.reshape(matrix.shape[:-2].numel(), *matrix.shape[-2:])
+    if not matrix.numel():
+        return 1.0, 1.0
+    pivots, largest = _pivots(matrix, torch.finfo(block.dtype).eps, name), matrix.detach().abs().amax(2, keepdim=True)
     scales = largest.where(largest > 0, 1.0).reciprocal()
+
+    def factor(scaled: Tensor) -> Tensor:
+        return (matrices.inverse(scaled) * scales.mT).reshape(block.shape).to(block.dtype).contiguous()
+
     if pivots.rows.all():
-        return like_block(torch.linalg.inv(matrix * scales) * scales.mT), 1.0
+        return factor(matrix * scales), 1.0
     _require_no_transform()
-    is_pivot, completion = (
-        upload(x.astype(float), scales).reshape(*matrix.shape[:-2], *x.shape[1:])
-        for x in (pivots.columns[:, None], pivots.completion)
-    )
-    completed = matrix * scales * is_pivot + completion
-    factor, coupling = torch.linalg.inv(completed) * scales.mT, torch.linalg.solve(completed, matrix * scales)
+    is_pivot, completion = (upload(x.astype(float), scales) for x in (pivots.columns, pivots.completion))
     diagonal = is_pivot.reshape(block.shape[:-1]).to(block.dtype.to_real())
-    return like_block(factor), Projector(diagonal, like_block(coupling))
+    found = factor(matrix * scales * is_pivot[:, None] + completion)
+    return found, Projector(diagonal, found, block.clone(memory_format=torch.contiguous_format))
 
 
 def _pivots(matrix: Tensor, eps: float, name: str) -> Pivots:
@@ -139,7 +140,7 @@ def _pivots(matrix: Tensor, eps: float, name: str) -> Pivots:
         plain, size = unwrapped(matrix)[0].numpy(force=True), matrix.shape[-1]
     if not np.isfinite(plain).all():
         raise ValueError(f"{name} is not finite")
-    pivots = find_pivots(plain.astype(np.promote_types(plain.dtype, float)).reshape(-1 if size else 0, size, size), eps)
+    pivots = find_pivots(plain.astype(np.promote_types(plain.dtype, float)).reshape(-1, size, size), eps)
     if (smallest := pivots.smallest.min(initial=1.0)) * _MOST_ROUNDING < eps**0.5:
         warn_accuracy(
             f"{name} is nearly singular, so rounding may change the solution by {eps / smallest:.0e} of its size. "
@@ -180,7 +181,7 @@ def _checked_blocks(mass: Any, layout: Layout) -> list[Any]:
 def _times(block: Any, y: Tensor) -> Tensor:
     """The product avoids `matmul`, which TF32 and autocast would silently cut to three digits."""
     if isinstance(block, Projector):
-        return block.diagonal * (y + _times(block.coupling, y - block.diagonal * y))
+        return block.diagonal * (y + _times(block.factor, _times(block.mass, y - block.diagonal * y)))
     is_matrix = isinstance(block, Tensor) and block.ndim > 0
     return (block * y.unsqueeze(-2)).sum(dim=-1) if is_matrix else block * y
 

@@ -34,8 +34,8 @@ def find_pivots(matrices: Array, eps: float) -> Pivots:
     work = matrices * row_scales
     work, each = work * _scales(work, axis=1), np.arange(count)
     rows, columns, smallest = np.zeros((count, size), bool), np.zeros((count, size), bool), np.ones(count)
-    if not work.size or (condition := np.linalg.cond(work, 1).real).max() < eps**-0.5:  # which saves elimination
-        return Pivots(~rows, ~columns, row_scales, 1 / condition if work.size else smallest)
+    if (condition := np.linalg.cond(work, 1).real).max() < eps**-0.5:  # which saves elimination
+        return Pivots(~rows, ~columns, row_scales, 1 / condition)
     terms = np.abs(work)  # the largest that has gone into each entry
     for _ in range(size):
         work = np.where(np.abs(work) > _threshold(size, eps) * terms, work, 0.0)
@@ -84,5 +84,5 @@ def _threshold(size: int, eps: float) -> float:
 
 
 def _scales(matrices: Array, axis: int) -> Array:
-    largest = np.abs(matrices).max(axis=axis, keepdims=True, initial=0.0)
+    largest = np.abs(matrices).max(axis=axis, keepdims=True)
     return np.exp2(-np.floor(np.log2(np.where(largest > 0, largest, 1.0))))
