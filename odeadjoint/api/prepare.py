@@ -14,6 +14,7 @@ from torch import Tensor
 from odeadjoint.api.autograd_inputs import AutogradInputs
 from odeadjoint.api.changes import ChangeWatch
 from odeadjoint.api.execution import check_not_traced, execute
+from odeadjoint.api.mass import mass_tensors, with_mass
 from odeadjoint.api.missing_times import filled_times, with_missing_times
 from odeadjoint.api.request import Request, with_suitable_adjoint
 from odeadjoint.api.solution import Solution
@@ -118,7 +119,8 @@ class PreparedSolve:
 
     def _request(self, y0: Any, t: Any, args: tuple[Any, ...]) -> Request:
         self._template = self._template or with_suitable_adjoint(make_request(self._f, None, None, **self._options))
-        return self._template.called_with(y0, t, args)
+        request = self._template.called_with(y0, t, args)
+        return request if request.mass is None else with_mass(request)
 
     def _begin(self, request: Request) -> tuple[AutogradInputs, ChangeWatch]:
         inputs = AutogradInputs(request)
@@ -128,8 +130,13 @@ class PreparedSolve:
     def _variant(self, request: Request, inputs: AutogradInputs, closure: PinnedClosure) -> Variant:
         """The compiled form that fits this call, which is built if there is none."""
         layout, (leaves, structure) = inputs.layout, flattened(request.args)
-        key = (layout.signature, autocast_dtype(layout.device), structure, *map(_kind, leaves))
-        tensors = [x for x in leaves if isinstance(x, Tensor)]
+        key = (
+            layout.signature,
+            autocast_dtype(layout.device),
+            structure,
+            *map(_kind, [*leaves, *mass_tensors(request)]),
+        )
+        tensors = [x for x in leaves if isinstance(x, Tensor)] + mass_tensors(request)
         state_requires_grad = inputs.y0.requires_grad or requires_grad(request.t)
         variants = self._variants.get(key) or []
         if found := next((x for x in variants if x.fits(tensors, state_requires_grad)), None):

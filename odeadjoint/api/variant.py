@@ -12,6 +12,7 @@ from torch import Tensor
 
 from odeadjoint.api.autograd_inputs import AutogradInputs
 from odeadjoint.api.execution import execute, execute_plain
+from odeadjoint.api.mass import mass_tensors
 from odeadjoint.api.no_wait import NoWaitSolver, why_waiting
 from odeadjoint.api.repeated import note_solve, solve_if_repeated
 from odeadjoint.api.request import Request, Trusted, choose_plan
@@ -50,7 +51,7 @@ class Variant:
         request = replace(request, args=map_tensors(_example, request.args))
         leaves, inputs = tree_flatten(request.args)[0], AutogradInputs(request)
         self._jump_examples = _jump_tensors(inputs)
-        given = [x for x in leaves if isinstance(x, Tensor)] + self._jump_examples
+        given = [x for x in leaves if isinstance(x, Tensor)] + mass_tensors(request) + self._jump_examples
         selection, field = _select(request, inputs)
         self._searches_event = field.watch.options.hybrid is None
         self._closure, self._guard, self._reason = closure, selection.guard, selection.reason
@@ -73,7 +74,7 @@ class Variant:
         return self._guard is None
 
     def fits(self, args: list[Tensor], state_requires_grad: bool) -> bool:
-        """Whether a call with these tensors in `args` can use this variant."""
+        """Whether a call with these tensors in `args` and from `mass` can use this variant."""
         if self._guard is None:
             return True
         if not self._guard.accepts(constants := self._constants(args + self._jump_examples)):
@@ -106,14 +107,12 @@ class Variant:
     def _bound(self, request: Request, inputs: AutogradInputs) -> Request:
         """The request with its constants. A nested gradient calls `f`, which must then get those very tensors."""
         tensors = [x for x in flattened(request.args)[0] if isinstance(x, Tensor)]
-        constants = self._constants(tensors + _jump_tensors(inputs))
+        constants = self._constants(tensors + (others := mass_tensors(request) + _jump_tensors(inputs)))
         if tensors and (len({*map(id, constants)}) < len(constants) or not all(x.is_contiguous() for x in tensors)):
             # A tensor that is given twice needs two autograd nodes, or a replay would count its gradient twice.
             args = map_tensors(lambda x: x.contiguous().view_as(x), request.args)
             request = request.called_with(request.y0, request.t, args)
-            constants = self._constants(
-                [x for x in flattened(args)[0] if isinstance(x, Tensor)] + _jump_tensors(inputs)
-            )
+            constants = self._constants([x for x in flattened(args)[0] if isinstance(x, Tensor)] + others)
         assert self._guard is not None
         request = replace(request, searches_event=self._searches_event) if request.event else request
         return request.trusting(Trusted(self._guard, self._compiled, constants, self._closure, self._repeated))
