@@ -13,6 +13,7 @@ from odeadjoint.compiler.batched.regrouping import run_regrouped
 from odeadjoint.compiler.targets.target import Graphs
 from odeadjoint.compiler.tracing.program import Program
 from odeadjoint.compiler.tracing.recorder import Recorder, rerecorded
+from odeadjoint.compiler.tracing.rewrites import folded
 from odeadjoint.compiler.tracing.traced_field import TracedField
 from odeadjoint.core.interrupts import allow_interrupt
 from odeadjoint.core.vector_field import Usage
@@ -85,4 +86,5 @@ def record_body(call: Body, inputs: list[Tensor], device: torch.device) -> tuple
     results = [PackedTree.of(tree) for tree in trees]
     program = recorder.program([x for result in results for x in result.tensors()]).simplified()
     inputs = inputs + recorder.constants
-    return rerecorded(partial(run_regrouped, program), inputs) or program, [x.schema for x in results], inputs
+    program, tables = folded(rerecorded(partial(run_regrouped, program), inputs) or program)
+    return program, [x.schema for x in results], inputs + tables

@@ -142,6 +142,9 @@ class KernelWriter:
     def _pointer(self, root: Ref) -> str:
         return self.pointers.setdefault(root, f"p{len(self.pointers)}")
 
+    def address(self, access: Access, offset: str) -> str:
+        return f"{self._pointer(access.root)} + ({offset})"
+
     def looped_sum(self, access: Access, offset: str) -> str:
         name, term = f"v{len(self.lines)}", f"{self._pointer(access.root)}[{offset} + n * {access.stride[0]}u]"
         self.lines += [f"{self.c_type(access.root)} {name} = 0;", "#pragma unroll 24"]

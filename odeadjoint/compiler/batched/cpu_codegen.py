@@ -4,14 +4,18 @@ import math
 import re
 from typing import NamedTuple
 
+import torch
+
+from odeadjoint.compiler.batched.access import Access
 from odeadjoint.compiler.batched.codegen import KernelWriter
-from odeadjoint.compiler.batched.formulas import Elementwise, Formula
+from odeadjoint.compiler.batched.formulas import LONGEST_SUM, Dot, Elementwise, Formula, formula_for, is_plain
 from odeadjoint.compiler.batched.matmul import Matmul
 from odeadjoint.compiler.batched.schedule import Kernel, Schedule
 from odeadjoint.compiler.operators import BINARY_FUNCTIONS, FUNCTIONS
-from odeadjoint.compiler.tracing.program import Ref
+from odeadjoint.compiler.tracing.program import Meta, Op, Program, Ref
 
 _SMALL = 1024  # elements, up to which a call of PyTorch costs more than any scalar loop
+_LONGEST_DOT, _MOST_STRIDED = 1024, 2**14  # terms in one sum, and in all sums that read across rows
 _BLOCK = 2**14  # elements that a thread takes at a time
 _INDEX = re.compile(r"\(i / (\d+)u % (\d+)u\)")  # as `Access.indices_of` writes it
 
@@ -22,6 +26,22 @@ PRELUDE = "typedef __SIZE_TYPE__ Offset;\nnamespace kernels {\n" + "".join(
     for name, names in [*((x, "x") for x in (*FUNCTIONS, "fabs")), *((x, "xy") for x in BINARY_FUNCTIONS)]
     for kind, suffix in (("float", "f"), ("double", ""))
 )
+# Eight partial sums fill a vector, which the compiler may not arrange by itself because it changes the rounding.
+PRELUDE += """
+template <Offset N, class T, class Term> static inline T total(Term term) {
+  T sums[8] = {};
+  for (Offset n = 0; n < N / 8 * 8; n += 8)
+    _Pragma("GCC unroll 8") for (Offset k = 0; k < 8; ++k) sums[k] += term(n + k);
+  for (Offset n = N / 8 * 8; n < N; ++n) sums[n % 8] += term(n);
+  return ((sums[0] + sums[4]) + (sums[1] + sums[5])) + ((sums[2] + sums[6]) + (sums[3] + sums[7]));
+}
+template <Offset N, Offset A, class T> __attribute__((noinline)) static T dot(const T* a) {
+  return total<N, T>([=](Offset n) { return a[n * A]; });
+}
+template <Offset N, Offset A, Offset B, class T> __attribute__((noinline)) static T dot(const T* a, const T* b) {
+  return total<N, T>([=](Offset n) { return a[n * A] * b[n * B]; });
+}
+"""
 
 
 class LoopSource(NamedTuple):
@@ -32,7 +52,34 @@ class LoopSource(NamedTuple):
     elements: int
 
 
-def suits_a_cpu(formula: Formula) -> bool:
+class CpuFormulas:
+    """The `FormulaFinder` for a program on a CPU."""
+
+    def __init__(self, program: Program) -> None:
+        self._products = {op.results[0]: op for op in program.ops if op.operator is torch.ops.aten.mul.Tensor}
+
+    def __call__(self, op: Op, accesses: dict[Ref, Access], metas: list[Meta]) -> Formula | None:
+        if (formula := formula_for(op, accesses, metas)) and _suits_a_cpu(formula):
+            return formula
+        return self._dot(op, accesses, metas) if op.operator is torch.ops.aten.sum.dim_IntList else None
+
+    def _dot(self, op: Op, accesses: dict[Ref, Access], metas: list[Meta]) -> Dot | None:
+        """Return a sum along one dimension. If it is of a product, that is never written to memory."""
+        (ref,), source, dims = op.outputs(), op.args[0], op.arguments["dim"]
+        shape, product = metas[source].shape, self._products.get(source)
+        factors = list(product.args) if product and all(isinstance(x, Ref) for x in product.args) else [source]
+        dtypes, result = {metas[x].dtype for x in (ref, *factors)}, accesses[ref]
+        if len(dtypes) > 1 or torch.bool in dtypes or not all(is_plain(metas[x], accesses[x]) for x in (ref, *factors)):
+            return None
+        if not (shape and dims and len(dims) == 1 and LONGEST_SUM < shape[dim := dims[0] % len(shape)] <= _LONGEST_DOT):
+            return None
+        operands = tuple(accesses[x].broadcast(shape) for x in factors)
+        if math.prod(shape) > _MOST_STRIDED and (len(factors) == 1 or any(x.stride[dim] > 1 for x in operands)):
+            return None
+        return Dot(result if op.arguments.get("keepdim") else result.unsqueeze(dim), operands, dim)
+
+
+def _suits_a_cpu(formula: Formula) -> bool:
     """Return whether a loop beats PyTorch, which has vectorised math functions, copies and sums."""
     is_small = formula.result.numel * formula.reads_per_operand <= _SMALL
     return not isinstance(formula, Matmul) and (is_small or (isinstance(formula, Elementwise) and formula.cost == 1))
@@ -54,10 +101,23 @@ def generate_loops(kernel: Kernel, schedule: Schedule) -> LoopSource:
         ]
     pointers = ", ".join(f"({writer.c_type(ref)}*)words[{n + 1}]" for n, ref in enumerate(writer.pointers))
     lines = [f"static void KERNEL_block(Offset block, {writer.parameters()}) {{", *loops, "}"]
-    lines.append('extern "C" void KERNEL(long long* words) {')
+    lines.append('extern "C" __attribute__((noinline)) void KERNEL(long long* words) {')
     lines.append(f"for (Offset n; (n = __atomic_fetch_add(words, 1, __ATOMIC_RELAXED)) < {blocks};)")
     lines.append(f"KERNEL_block(n, {pointers});\n}}")
     return LoopSource("\n".join(lines), list(writer.pointers), sum(x.size for x in kernel.sections))
+
+
+def generate_sequence(calls: list[tuple[str, LoopSource]], given: list[Ref], offsets: dict[Ref, int]) -> str:
+    """Return `KERNEL`, which runs the named kernels in turn on one thread.
+
+    Its argument is the address of a workspace, in which tensors have these `offsets`, and then those of the `given`.
+    """
+    places = {ref: f"words[{n + 1}]" for n, ref in enumerate(given)} | {x: f"words[0] + {offsets[x]}" for x in offsets}
+    lines = [
+        f"{{ long long own[] = {{0, {', '.join(places[ref] for ref in source.arguments)}}}; {name}(own); }}"
+        for name, source in calls
+    ]
+    return "\n".join(['extern "C" void KERNEL(long long* words) {', *lines, "}"])
 
 
 def _in_runs(body: str, size: int) -> tuple[str, int]:

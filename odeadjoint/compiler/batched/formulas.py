@@ -35,6 +35,9 @@ class Writer(Protocol):
     def looped_sum(self, access: Access, offset: str) -> str:
         """Sum along the first dimension of `access`, which must be in memory, starting at `offset`."""
 
+    def address(self, access: Access, offset: str) -> str:
+        """Point to the element at `offset` in the root of `access`, which must be in memory."""
+
 
 @dataclass(frozen=True)
 class Elementwise:
@@ -86,6 +89,22 @@ class Concat:
 
 
 @dataclass(frozen=True)
+class Roll:
+    """A cyclic shift, by `shifts[dim]` places along each dimension."""
+
+    result: Access
+    operands: tuple[Access]
+    shifts: tuple[int, ...]
+    cost = 2
+    reads_per_operand = 1
+
+    def emit(self, writer: Writer, offset: str) -> str:
+        dims = zip(self.result.indices_of(offset), self.result.shape, self.shifts, strict=True)
+        indices = [f"(({i} + {-shift % size}u) % {size}u)" if shift % size else i for i, size, shift in dims]
+        return writer.read(self.operands[0], self.operands[0].offset_of(indices))
+
+
+@dataclass(frozen=True)
 class ShortSum:
     """An unrolled sum of at most `LONGEST_SUM` terms."""
 
@@ -121,7 +140,24 @@ class LoopedSum:
         return writer.looped_sum(source, source.offset_of(["0u", *self.result.indices_of(offset)]))
 
 
-Formula = Elementwise | Concat | ShortSum | LoopedSum | Matmul
+@dataclass(frozen=True)
+class Dot:
+    """On a CPU, the sum along `dim` of one operand in memory, or of the product of two."""
+
+    result: Access  # with the summed dimension kept
+    operands: tuple[Access, ...]  # of one shape
+    dim: int
+    cost = 2**20  # so that it is never recomputed
+    reads_per_operand = 1
+
+    def emit(self, writer: Writer, offset: str) -> str:
+        indices, sizes = self.result.indices_of(offset), [self.operands[0].shape[self.dim]]
+        sizes += [x.stride[self.dim] for x in self.operands]
+        addresses = [writer.address(x, x.offset_of(indices)) for x in self.operands]
+        return f"dot<{', '.join(map(str, sizes))}>({', '.join(addresses)})"
+
+
+Formula = Elementwise | Concat | Roll | ShortSum | LoopedSum | Dot | Matmul
 
 
 def formula_for(op: Op, accesses: dict[Ref, Access], metas: list[Meta]) -> Formula | None:
@@ -137,6 +173,8 @@ def formula_for(op: Op, accesses: dict[Ref, Access], metas: list[Meta]) -> Formu
     dtypes = {metas[x].dtype for x in refs}
     if name in CONCATS or name in SLICE_SCATTERS:
         return _concat(name, arguments, accesses[ref], accesses, C_TYPES[dtypes.pop()]) if len(dtypes) == 1 else None
+    if name == "roll":
+        return _roll(arguments, accesses[ref], accesses[arguments["self"]])
     if name == "sum":
         summable = len(dtypes) == 1 and torch.bool not in dtypes
         return _sum(arguments, accesses[ref], accesses[arguments["self"]]) if summable else None
@@ -186,6 +224,14 @@ def _concat(
         return None
     starts = itertools.accumulate((x.shape[dim] for x in parts), initial=start)
     return Concat(result, tuple(zip(starts, parts, strict=False)), dim, background, c_type)
+
+
+def _roll(arguments: dict[str, Any], result: Access, source: Access) -> Roll | None:
+    rank, dims = len(source.shape), list(arguments.get("dims") or [0] * (len(source.shape) == 1))
+    if not (rank and dims):  # which rolls the flattened tensor
+        return None
+    moves = list(zip(dims, arguments["shifts"], strict=True))
+    return Roll(result, (source,), tuple(sum(n for dim, n in moves if dim % rank == i) for i in range(rank)))
 
 
 def _matmul(op: Op, result: Access, accesses: dict[Ref, Access], itemsize: int) -> Matmul | None:

@@ -9,13 +9,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from odeadjoint.compiler.batched.access import Access, resolve_views
-from odeadjoint.compiler.batched.formulas import Elementwise, Formula, LoopedSum, formula_for
+from odeadjoint.compiler.batched.formulas import Dot, Elementwise, Formula, LoopedSum, formula_for
 from odeadjoint.compiler.batched.matmul import Matmul
-from odeadjoint.compiler.tracing.program import Op, Program, Ref
+from odeadjoint.compiler.tracing.program import Meta, Op, Program, Ref
 
 _CHEAP_TO_REPEAT, _LARGEST_INLINE = 16, 200  # in arithmetic operations per element
 _MOST_MATMULS = 2  # in one kernel, which takes longer to compile with each
 _MOST_POINTERS = 200  # a launch takes 4 kB of arguments
+
+FormulaFinder = Callable[[Op, dict[Ref, Access], list[Meta]], Formula | None]
 
 
 @dataclass(eq=False)
@@ -48,8 +50,8 @@ class LibraryCall:
 class Schedule:
     """Kernels and library calls that compute a simplified program."""
 
-    def __init__(self, program: Program, accepts: Callable[[Formula], bool] = lambda formula: True) -> None:
-        """`accepts` says which formulas are worth generating on the target."""
+    def __init__(self, program: Program, find: FormulaFinder = formula_for) -> None:
+        """`find` gives an operator's formula, if one is worth generating on the target."""
         self.metas = program.metas
         self.accesses = resolve_views(program)
         self.formulas: dict[Ref, Formula] = {}
@@ -59,7 +61,7 @@ class Schedule:
         self._section_of: dict[Ref, Section] = {}
         ops = [op for op in program.ops if not op.is_view]
         for op in ops:
-            if (formula := formula_for(op, self.accesses, program.metas)) and accepts(formula):
+            if formula := find(op, self.accesses, program.metas):
                 self.formulas[formula.result.root] = formula
         uses, called = self._count_uses(ops)
         outputs = {self.accesses[ref].root for ref in program.outputs if ref is not None}
@@ -101,7 +103,8 @@ class Schedule:
     def _choose_stored(self, uses: Counter[Ref], required: set[Ref]) -> set[Ref]:
         """Return the results to store rather than inline, and record the loads of each formula."""
         stored, cost = set(), {}
-        required = required | {x.operands[0].root for x in self.formulas.values() if isinstance(x, LoopedSum)}
+        sums = [x for x in self.formulas.values() if isinstance(x, LoopedSum | Dot)]
+        required = required | {operand.root for x in sums for operand in x.operands}
         for ref, formula in self.formulas.items():
             self._reads[ref], cost[ref] = {}, formula.cost
             for operand in set(formula.operands):

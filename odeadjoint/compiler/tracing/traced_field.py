@@ -107,7 +107,7 @@ class TracedProgram:
         """Return the tensors that `f` has `read`, and those that follow from them alone."""
         if self._linear is None:
             return read
-        laid_out = [x.detach().resolve_conj().resolve_neg() for x in read]
+        laid_out = [x.detach() if x.is_contiguous() and not x.is_complex() else x.detach().clone() for x in read]
         activations = [self._like.new_zeros(x.shape, dtype=x.dtype) for x in self._linear.activations]
         return [*read, self._linear.jacobian([*activations, *laid_out, *self._literals], self._like)]
 
