@@ -19,6 +19,7 @@ from odeadjoint.sensitivity.problem import Stepping
 from odeadjoint.solvers.control import PID, Control, Scheme
 from odeadjoint.solvers.methods import named_stepper
 from odeadjoint.solvers.steppers.explicit import ExplicitRungeKutta
+from odeadjoint.solvers.steppers.kencarp import KenCarp4
 from odeadjoint.solvers.tableau import Tableau
 
 _ADJOINTS: dict[Any, Any] = {
@@ -52,7 +53,9 @@ def _read_scheme(method: Any, dt: float | None, controller: Any) -> Scheme:
         return Scheme(stepper, None)
     if not stepper.tableau._estimates:
         raise ValueError(f"method {method!r} has no error estimate, so it needs a fixed step. Pass dt.")
-    return Scheme(stepper, Control(controller or PID()))
+    return Scheme(
+        stepper, Control(controller or PID(), dead_band=stepper.dead_band if isinstance(stepper, KenCarp4) else None)
+    )
 
 
 def read_step(dt: Any, name: str) -> float:

@@ -21,6 +21,7 @@ from odeadjoint.core.host import requires_grad
 from odeadjoint.core.jumps import Jumps
 from odeadjoint.core.layout import Layout
 from odeadjoint.core.signal import Signal
+from odeadjoint.core.split import Split
 from odeadjoint.core.switches.holding import MovingStops, moving_stops
 from odeadjoint.core.switches.hybrid import Hybrid
 from odeadjoint.core.switches.watch import SwitchOptions
@@ -34,6 +35,7 @@ from odeadjoint.sensitivity.adjoints import DEFAULT_CHECKPOINTS
 from odeadjoint.sensitivity.checkpointed import CheckpointedAdjoint
 from odeadjoint.sensitivity.interfaces import Adjoint, Plan
 from odeadjoint.sensitivity.problem import Problem, Stepping
+from odeadjoint.solvers.steppers.kencarp import KenCarp4
 from odeadjoint.solvers.steppers.stochastic.stepper import Drive
 
 _FIXED_STEPS = "steps of a fixed size cannot end there. Let an adaptive method choose them"
@@ -99,13 +101,20 @@ class Request:
 
     @property
     def has_second(self) -> bool:
-        return self.mass is not None
+        return self.mass is not None or self.takes_terms_apart
+
+    @property
+    def takes_terms_apart(self) -> bool:
+        """Whether the method treats the two terms of a `Split` differently."""
+        return isinstance(self.forward.scheme.stepper, KenCarp4)
 
     def second(self, layout: Layout) -> Callable[..., Any] | None:
-        """The field's second function: the map `y -> M y`, if there is a mass matrix."""
+        """The field's second function: the map `y -> M y` of a mass matrix, or the stiff term of a `Split`."""
         if self.outer_second is not None or not self.has_second:
             return self.outer_second
-        return mass_function(self.mass, layout)
+        return (
+            self.f.stiff if isinstance(self.f, Split) and self.takes_terms_apart else mass_function(self.mass, layout)
+        )
 
     @property
     def times_need_gradients(self) -> bool:

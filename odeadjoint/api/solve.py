@@ -13,8 +13,10 @@ from odeadjoint.api.solution import Solution
 from odeadjoint.core.api_boundary import uncompiled
 from odeadjoint.core.event_function import Event
 from odeadjoint.core.jumps import Jumps
+from odeadjoint.core.split import Split
 from odeadjoint.sensitivity.adjoints import Backsolve, Checkpoint, Interpolate
 from odeadjoint.solvers.control import PID
+from odeadjoint.solvers.methods import STIFF_METHOD
 from odeadjoint.solvers.tableau import Tableau
 
 
@@ -51,7 +53,8 @@ def solve(
         t: The output times, increasing or decreasing. With `per_sample`, also of shape (T, B), where a row may
             end in NaN. Its outputs there are NaN.
         args: Further arguments of `f`.
-        method: "tsit5", "dopri5", "dopri8", "bosh3" or "heun", and "kvaerno5" for a stiff problem.
+        method: "tsit5", "dopri5", "dopri8", "bosh3" or "heun", and "kvaerno5" for a stiff problem, or
+            "kencarp4" for a `Split` with a stiff term.
             With `dt`, also "euler", "midpoint" or "rk4", and the symplectic "verlet" or "yoshida4" for a
             state `(q, p)`. Or a `Tableau`.
         adjoint: "checkpoint", "interpolate", "backsolve" or "direct", or one of the first three
@@ -109,7 +112,19 @@ def _request(f: Callable[..., Any], y0: Any, t: Any, **given: Any) -> Request:
         engine=read_engine(given["engine"]),
         **{name: bool(given[name]) for name in ("switches", "per_sample", "dense", "throw", "progress")},  # type: ignore[arg-type]
     )
+    if request.takes_terms_apart:
+        _check_split(request)
     return request if request.mass is None else with_mass(request)
+
+
+def _check_split(request: Request) -> None:
+    if request.mass is not None:
+        raise ValueError(f'method="kencarp4" takes no mass matrix. Use method="{STIFF_METHOD}".')
+    if not isinstance(request.f, Split):
+        raise TypeError(
+            f'method="kencarp4" needs f in two terms, not a {type(request.f).__name__}. Pass Split(stiff=..., '
+            f'nonstiff=...), or use method="{STIFF_METHOD}" to take implicit steps in all of f.'
+        )
 
 
 _DEFAULTS = {x.name: x.default for x in inspect.signature(solve).parameters.values() if x.default is not x.empty}
