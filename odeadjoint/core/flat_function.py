@@ -94,7 +94,7 @@ class FlatFunction:
     ) -> None:
         self.watch = SwitchWatch(switches)
         self._f, self._args, self.layout = adapt(f) if adapt else f, args, layout
-        self.site, self._given = site_of(f), f
+        self.site, self._given = site_of(f) if second is None else (site_of(f), site_of(second)), f
         self.second, self._adapted_second = second, adapt(second) if adapt and second is not None else second
         self.is_second = False  # whether the second function is being called
         self.autocast = autocast_dtype(layout.device)
