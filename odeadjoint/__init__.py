@@ -33,6 +33,7 @@ from odeadjoint.core.errors import (
 from odeadjoint.core.event_function import Event
 from odeadjoint.core.jumps import Jumps
 from odeadjoint.core.signal import Signal
+from odeadjoint.core.split import Split
 from odeadjoint.plans.selection import clear_graph_cache
 from odeadjoint.sensitivity.adjoints import Backsolve, Checkpoint, Interpolate
 from odeadjoint.solvers.control import PID
@@ -66,6 +67,7 @@ __all__ = [
     "SlidingState",
     "Solution",
     "SolveError",
+    "Split",
     "Stats",
     "Status",
     "SteadyState",

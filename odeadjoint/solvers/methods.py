@@ -9,6 +9,7 @@ from odeadjoint.solvers.steppers.base import Stepper
 from odeadjoint.solvers.steppers.explicit import ExplicitRungeKutta
 from odeadjoint.solvers.steppers.implicit.kvaerno import Kvaerno5
 from odeadjoint.solvers.steppers.implicit.stepper import ImplicitRungeKutta
+from odeadjoint.solvers.steppers.kencarp import KenCarp4
 from odeadjoint.solvers.steppers.symplectic import verlet, yoshida4
 from odeadjoint.solvers.tableau import Tableau
 
@@ -104,6 +105,7 @@ _METHODS: dict[str, Callable[[], Stepper | Tableau]] = {
     "midpoint": lambda: Tableau(((), (1 / 2,)), (0, 1), order=2),
     "euler": lambda: Tableau(((),), (1,), order=1),
     "rk4": lambda: Tableau(((), (1 / 2,), (0, 1 / 2), (0, 0, 1)), (1 / 6, 1 / 3, 1 / 3, 1 / 6), order=4),
+    "kencarp4": KenCarp4,
     "verlet": verlet,
     "yoshida4": yoshida4,
     STIFF_METHOD: lambda: ImplicitRungeKutta(Kvaerno5()),

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from odeadjoint.api.autograd_inputs import AutogradInputs
 from odeadjoint.api.changes import ChangeWatch
+from odeadjoint.api.mass import NormalForm, mass_tensors
 from odeadjoint.core.api_boundary import api_boundary
 from odeadjoint.core.discovery import Watcher
 from odeadjoint.core.jumps import named_parts
@@ -30,6 +31,7 @@ def used_tensors(watch: ChangeWatch) -> list[Tensor]:
                 wide,
                 inputs.y0,
                 *(inputs.jumps.tensors() if inputs.jumps else []),
+                *mass_tensors(example),
                 *literals,
                 *tree_flatten(example.args)[0],
             ],
@@ -37,6 +39,8 @@ def used_tensors(watch: ChangeWatch) -> list[Tensor]:
     }
     found = [x for x in watcher.captured() if id(x) not in own]
     found += [x for x in tree_flatten(named_parts(example.jumps, None))[0] if isinstance(x, Tensor)]
+    if isinstance(example.f, NormalForm):
+        found += [x for x in tree_flatten(example.f.mass)[0] if isinstance(x, Tensor)]
     if any(reaches_python(plain_name(x.operator), x.operands) for x in watcher.calls):
         found += [x for x in watch.closure.values() if isinstance(x, Tensor) and x.requires_grad and x.is_leaf]
     return list({id(x): x for x in found}.values())
