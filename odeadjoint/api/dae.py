@@ -19,6 +19,7 @@ from odeadjoint.core.switches.roles import Role
 from odeadjoint.core.timeline import Timeline
 from odeadjoint.core.tolerances import make_tolerances
 from odeadjoint.core.torch_private import saved_tensor_hooks_suspended
+from odeadjoint.core.trees import map_tensors
 from odeadjoint.sensitivity import time_gradients
 from odeadjoint.sensitivity.problem import Problem
 from odeadjoint.solvers.pencils import pencil_index
@@ -60,8 +61,6 @@ class Constraints:
     def consistent_start(self) -> Tensor:
         """Return the state with the `M y` of `y0` that meets the algebraic equations, or NaN in a row with none."""
         y0 = self._y0
-        if not y0.numel():
-            return y0
         with torch.no_grad(), saved_tensor_hooks_suspended():
             is_refused = self._check_index(y0.detach())
         return self._projection(self._t0, y0.masked_fill(upload(is_refused[:, None], y0), torch.nan))(self._t0, y0)
@@ -119,7 +118,7 @@ class Constraints:
         """Return the rows whose index is above one, at `y` and nearby. `f` is taken as given, to see what cancels."""
         f = self._request.f
         assert isinstance(f, NormalForm)
-        field = self._new_field(f.given, mass_function(f.mass, f.layout))
+        field = self._new_field(f.given, mass_function(map_tensors(Tensor.clone, f.mass), f.layout))
         field.probe(self._t0, y, Watcher)
         mass, nearby = Mass.at(field, self._t0, y).matrix.numpy(force=True).astype(float), y.abs().clamp(min=1.0)
         is_high = np.ones(len(y), dtype=bool)

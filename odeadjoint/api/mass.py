@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from odeadjoint.core.api_boundary import api_boundary
 from odeadjoint.core.errors import warn_accuracy
 from odeadjoint.core.flat_function import autocast_dtype
 from odeadjoint.core.host import upload, widened
@@ -78,6 +79,7 @@ def mass_function(mass: Any, layout: Layout) -> Callable[..., Any]:
     return times_mass
 
 
+@api_boundary
 def with_mass(request: "Request") -> "Request":
     """Return the request in normal form, whose `mass` is None unless that is singular. A template stays as is."""
     if request.forward.scheme.stepper is not named_stepper(STIFF_METHOD):
@@ -88,7 +90,7 @@ def with_mass(request: "Request") -> "Request":
     pairs = zip(layout.leaves, _checked_blocks(request.mass, layout), strict=True)
     factors, blocks = zip(*(_normal_form(block, f"mass{leaf.path}") for leaf, block in pairs), strict=True)
     f.layout, f.factors, f.given, f.mass = layout, list(factors), request.f, request.mass
-    if all(x == 1.0 for x in blocks):
+    if all(x == 1.0 for x in blocks) or not layout.rows * layout.width:
         return replace(request, f=f, mass=None)
     _check_dae(layout)
     may_jump = request.stops is not None or request.jumps is not None
