@@ -89,7 +89,8 @@ def trajectory_bytes(program: RowProgram, storage: Storage, scheme: Scheme, dtyp
     once = sum(sizes[name] + 1 for name in ("own", "scratch", "own_totals", "shared_totals"))
     once += state_copies(scheme, frames) * width + (4 * stages + 17) * program.slots
     own = _stepper_sizes(program.stepper)
-    of_stepper = own["residuals"] + max(2 * own[f"{x}memory"] + own[f"{x}work"] for x in ("", "sweep_"))
+    once += own["residuals"] + own["own_start"] + own["error_floor"]
+    of_stepper = max(2 * own[f"{x}memory"] + own[f"{x}work"] for x in ("", "sweep_"))
     return ((1 if program.stepper else frames) * sizes["frame"] + once + of_stepper) * dtype.itemsize
 
 
@@ -177,6 +178,7 @@ def _method(scheme: Scheme, dtype: torch.dtype) -> Iterator[str]:
     counts |= {"ERROR_POWER": tableau._error_power, "DEGREE": len(tableau._control_points)}
     yield from (f"constexpr int {name} = {int(count)};" for name, count in counts.items())
     numbers = {"SAFETY": rule.safety, "LEAST_FACTOR": rule.least_factor, "MOST_FACTOR": rule.most_factor}
+    numbers["DEAD_BAND_LOW"], numbers["DEAD_BAND_HIGH"] = rule.dead_band or (1.0, 1.0)
     numbers["FIRST_ERROR"] = control.FIRST_ERROR / tableau._error_constant
     yield from (f"constexpr scalar {name} = {literal(x, dtype)};" for name, x in numbers.items())
 

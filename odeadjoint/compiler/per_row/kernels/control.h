@@ -5,6 +5,7 @@ constexpr scalar TINY = 1e-30f;
 // What only a lowered stepper uses.
 struct StepperMemory {
   real memory[MEMORY], next_memory[MEMORY], residuals[RESIDUALS], work[WORK], longest[1], penalty[1];
+  real start[OWN_START], error_floor[ERROR_FLOOR];  // as in `TrialStep`
 };
 
 struct SolveMemory : MarchMemory, StepperMemory {
@@ -13,6 +14,9 @@ struct SolveMemory : MarchMemory, StepperMemory {
   real margins[NODE_COUNT][SLOT_ROOM], fractions[SLOT_ROOM], rates[SLOT_ROOM], noise[SLOT_ROOM];  // of one attempt
   real highest[SLOT_ROOM], changes[SLOT_ROOM], slot_terms[SLOT_ROOM];
 };
+
+// The state from which the dense output of the latest attempt starts.
+INLINE const real* origin_of(const SolveMemory& m) { return OWN_START_USED ? m.start : m.y; }
 
 // Squared norms over one row. If rows share their steps, these are summed over all rows.
 template <int COUNT> struct Norms { real at[COUNT]; };
@@ -75,7 +79,8 @@ INLINE real squared_estimate(SolveMemory& m, const scalar* weights, real dt) {
     // A slope that is not finite reaches the sum even through a weight of zero.
     const real sum = weighted(m, weights, STAGES, i), poison = m.next[i] - m.next[i];
     if (!ADAPTIVE) return sum + poison;
-    return dt / (m.atol[i] + m.rtol[i] * larger(fabs(m.y[i]), fabs(m.next[i]))) * sum + poison;
+    const real atol = ERROR_FLOOR_USED ? m.atol[i] + m.error_floor[i] : m.atol[i];
+    return dt / (atol + m.rtol[i] * larger(fabs(m.y[i]), fabs(m.next[i]))) * sum + poison;
   });
 }
 
@@ -104,8 +109,11 @@ INLINE Proposal propose(Proposal memory, real size, real error, mask accepted) {
     reach = accepted ? size / root(larger(error, number(scalar(1e-4f))), 2 * ERROR_POWER) : reach;
     factor *= accepted ? smaller(larger(reach / memory.last_reach, number(scalar(0.2f))), number(1)) : number(1);
   }
+  factor = smaller(larger(factor, number(LEAST_FACTOR)), number(MOST_FACTOR));
+  const bool has_dead_band = DEAD_BAND_LOW < DEAD_BAND_HIGH;
+  if (has_dead_band) factor = accepted && factor >= DEAD_BAND_LOW && factor <= DEAD_BAND_HIGH ? number(1) : factor;
   return {
-    size * smaller(larger(factor, number(LEAST_FACTOR)), number(MOST_FACTOR)),
+    size * factor,
     accepted ? larger(log_error, number(-18)) : memory.last_error,
     accepted ? memory.last_error : memory.earlier_error,
     reach,

@@ -43,7 +43,7 @@ INLINE void interpolate(
     const scalar first = get(m.slopes[0][i], lane);
     scalar bend = 0;
     UNROLL for (int j = 1; j < STAGES; ++j) bend += weights[j] * (get(m.slopes[j][i], lane) - first);
-    a.values[output_place(a, output, row, i)] = get(m.y[i], lane) + (bend + weights[0] * first);
+    a.values[output_place(a, output, row, i)] = get(origin_of(m)[i], lane) + (bend + weights[0] * first);
   }
 }
 

@@ -72,7 +72,7 @@ INLINE void read_margins(SolveMemory& m, const Arguments& a, const Attempt& trie
     EACH_ENTRY(i) {
       real bend = weights[0] * m.slopes[0][i];
       UNROLL for (int j = 1; j < STAGES; ++j) bend += weights[j] * (m.slopes[j][i] - m.slopes[0][i]);
-      m.frames[0][i] = m.y[i] + tried.size * tried.bounds.direction * bend;
+      m.frames[0][i] = origin_of(m)[i] + tried.size * tried.bounds.direction * bend;
     }
     const real time = tried.clock.high + (tried.clock.low + NODES[node] * tried.size);
     slope_at(m, a, tried.bounds, time, m.frames[0], m.spare);

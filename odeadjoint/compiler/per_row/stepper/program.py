@@ -53,8 +53,8 @@ class _Staging:
         with self._function("step") as field:
             step = self._new_step(field, self._loaded("m.memory", memory))
             trial, output = self._stepper.step(step), self._stager.output
-            if trial.start is not None or trial.error_floor is not None:
-                raise CannotCompile("the kernels lack a singular mass matrix")
+            self._store("own_start", "m.start", trial.start)
+            self._store("error_floor", "m.error_floor", trial.error_floor)
             self._store("memory", "m.next_memory", trial.memory)
             output("m.next", trial.y)
             output("m.penalty", torch.zeros_like(step.size) if trial.penalty is None else trial.penalty)

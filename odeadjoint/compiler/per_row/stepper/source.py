@@ -14,6 +14,7 @@ _PARAMETERS = {
     "init_backward": "Products&",
     "step_vjp": "Products& products, real dt, mask active",
 }
+_ARRAYS = ("memory", "residuals", "own_start", "error_floor", "work", "sweep_memory", "sweep_work")
 _SWEEP = ("init_backward", "step_vjp")
 
 
@@ -23,7 +24,7 @@ class StepperSource:
     def __init__(self, program: StepperProgram) -> None:
         self._program, self._places = program, {block: (array, 0) for block, array in program.ports.items()}
         self._places |= {block: (f"CONSTANTS_{block}", 0) for block in program.tables}
-        self.sizes = dict.fromkeys(("memory", "residuals", "work", "sweep_memory", "sweep_work"), 0) | program.sizes
+        self.sizes = dict.fromkeys(_ARRAYS, 0) | program.sizes
         own = {n: x.size for n, x in enumerate(program.blocks) if x.space == Space.WORK and n not in program.ports}
         for name, instructions in program.functions.items():
             (starts, total), size = packed(instructions, own), "sweep_work" if name in _SWEEP else "work"
