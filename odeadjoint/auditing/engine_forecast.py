@@ -102,7 +102,7 @@ class _Trial:
                 return "fused", f"f fuses, so it is compiled {when}{selection.where_it_runs(self._target)}"
             if name == "fused":
                 return "eager", not_fused
-        refusal = _refusal(lambda: self._require_graphs(name == "auto"))
+        refusal = _refusal(self._require_graphs)
         reason = selection.explain(refusal or f"f can be replayed, so it is compiled {when}", not_fused)
         return "eager" if refusal else "graph", reason
 
@@ -125,11 +125,10 @@ class _Trial:
         if is_optional:
             eligibility.require_worthwhile(program, self._job, self._target)
 
-    def _require_graphs(self, is_optional: bool) -> None:
+    def _require_graphs(self) -> None:
         if self._spec.graph_fallback_reason:
             raise CannotCompile(self._spec.graph_fallback_reason)
         if self._target == "cpu":
-            selection.require_suited_to_a_cpu(self._job, is_optional)
             find_compiler()
         elif self._target != "cuda":
             raise CannotCompile(f"{selection.NEEDS_NVIDIA}, and the target is {self._target}")

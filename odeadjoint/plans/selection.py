@@ -144,10 +144,7 @@ def _compilers(spec: Spec, field: EagerField, refusals: Refusals) -> list[Compil
         try:
             if spec.graph_fallback_reason:
                 raise CannotCompile(spec.graph_fallback_reason)
-            compiler = graph_compiler(layout.device)
-            if isinstance(compiler, CpuBatchedCompiler):
-                require_suited_to_a_cpu(job, is_optional=name == "auto")
-            compilers.append(compiler)
+            compilers.append(graph_compiler(layout.device))
         except CannotCompile as refusal:
             refusals["graph"] = refusal.again()
     return compilers
@@ -161,11 +158,6 @@ def graph_compiler(device: torch.device) -> Compiler:
         if device.type != "cpu":
             raise
     return CpuBatchedCompiler()
-
-
-def require_suited_to_a_cpu(job: Job, is_optional: bool) -> None:
-    if is_optional and job.scheme.stepper.is_stiff:
-        raise CannotCompile("on a CPU an implicit method is faster eagerly, where Newton's method can stop early")
 
 
 def _compiled_plan(

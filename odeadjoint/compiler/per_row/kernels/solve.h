@@ -76,7 +76,7 @@ INLINE bool is_hopeless(const Arguments& a, Index row, Book& book, scalar now) {
   const scalar pace = (now - book.mark) / CHECK_EVERY, earlier = book.pace;
   book.mark = now, book.pace = pace;
   const scalar goal = time_entry(a, a.outputs, 2 * (a.output_count - 1), row);
-  return !MAY_STOP && pace <= 1.5f * earlier && goal - now > 2 * pace * scalar(a.max_steps);
+  return !MAY_STOP && !a.step_times && pace <= 1.5f * earlier && goal - now > 2 * pace * scalar(a.max_steps);
 }
 
 // That of a row which has not reached the end of its segment. SUCCESS lets it go on.
