@@ -52,7 +52,8 @@ def require_plain(job: Job, field: EagerField) -> None:
     layout, rule = field.function.layout, job.scheme.control
     if job.fallback_reason:
         raise CannotCompile(job.fallback_reason)
-    if not (job.scheme.checks_finite or job.scheme.stepper.is_driven) or (rule and rule != Control(*rule[:4], dead_band=rule.dead_band)):
+    is_unchecked = not (job.scheme.checks_finite or job.scheme.stepper.is_driven)
+    if is_unchecked or (rule and rule != Control(*rule[:4], dead_band=rule.dead_band)):
         raise CannotCompile("the kernels lack torchdiffeq's grids, norms, first_step and min_step")
     if any(leaf.dtype != layout.dtype for leaf in layout.leaves) or field.function.autocast:
         raise CannotCompile("the kernels need a state that is all float32 or all float64, and no autocast")

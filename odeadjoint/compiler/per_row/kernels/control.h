@@ -6,6 +6,7 @@ constexpr scalar TINY = 1e-30f;
 struct StepperMemory {
   real memory[MEMORY], next_memory[MEMORY], residuals[RESIDUALS], work[WORK], longest[1], penalty[1];
   real start[OWN_START], error_floor[ERROR_FLOOR];  // as in `TrialStep`
+  real inherited[LOWERED ? WIDTH : 1];  // the FSAL slope, which need not be the step's first
 };
 
 struct SolveMemory : MarchMemory, StepperMemory {

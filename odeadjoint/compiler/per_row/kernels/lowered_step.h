@@ -1,7 +1,8 @@
 // A step of a lowered stepper. `stepper_init` writes `memory` and `longest`. `stepper_step` writes the rest of
-// `StepperMemory`, the state `next`, and all slopes but an inherited one.
+// `StepperMemory`, the state `next`, and the slopes.
 
 INLINE void take_lowered_step(SolveMemory& m, const Arguments& a, const Attempt& tried) {
+  if (REUSES_SLOPE) EACH_ENTRY(i) m.inherited[i] = m.slopes[0][i];
   // Tolerances for a norm over all rows would let each row's Newton iteration stop too soon.
   stepper_step(m, a, tried.bounds, tried.clock, tried.size, 1 / sqrt(number(scalar(a.rows))));
   if constexpr (LOCATES) {
@@ -16,9 +17,9 @@ INLINE void hold_levels_and_slope(SolveMemory& m, const Arguments& a, const Atte
   const auto is_free = [&](int k) { return role_of(k) == ROLE_KNOT ? mask{} : m.levels[k] != m.levels[k]; };
   const mask is_fresh = any_slot(m, is_free) || is_at_knot;
   if constexpr (IS_HYBRID) give_levels(m, tried.bounds);
-  EACH_ENTRY(i) m.terms[i] = m.slopes[0][i];
+  EACH_ENTRY(i) m.inherited[i] = m.slopes[0][i];
   hold_levels(m, a, tried);
-  if (IS_STIFF) EACH_ENTRY(i) m.slopes[0][i] = is_fresh ? m.slopes[0][i] : m.terms[i];
+  if (IS_STIFF) EACH_ENTRY(i) m.slopes[0][i] = is_fresh ? m.slopes[0][i] : m.inherited[i];
 }
 
 // The time until each row's next step time, and a little more so that no sliver is left.

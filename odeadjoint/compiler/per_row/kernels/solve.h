@@ -250,7 +250,8 @@ INLINE void conclude_step(SolveMemory& m, const Arguments& a, Group& group, real
   if constexpr (EVENT_SLOT >= 0) after_events(m, tried, end.high);
   EACH_ENTRY(i) {
     m.y[i] = accepted ? m.next[i] : m.y[i], m.low[i] = accepted ? m.next_low[i] : m.low[i];
-    if (REUSES_SLOPE) m.slopes[0][i] = accepted ? m.slopes[REUSES_SLOPE * SOLUTION_STAGE][i] : m.slopes[0][i];
+    const real* const old = LOWERED ? m.inherited : m.slopes[0];
+    if (REUSES_SLOPE) m.slopes[0][i] = accepted ? m.slopes[REUSES_SLOPE * SOLUTION_STAGE][i] : old[i];
   }
   EACH(i, MEMORY_USED) m.memory[i] = accepted ? m.next_memory[i] : m.memory[i];
   if constexpr (HAS_MAP) apply_maps(m, a, group, segment);

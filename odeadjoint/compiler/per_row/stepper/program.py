@@ -58,7 +58,7 @@ class _Staging:
             self._store("memory", "m.next_memory", trial.memory)
             output("m.next", trial.y)
             output("m.penalty", torch.zeros_like(step.size) if trial.penalty is None else trial.penalty)
-            for stage, slope in list(enumerate(trial.slopes))[self._scheme.is_fsal :]:
+            for stage, slope in enumerate(trial.slopes):
                 output(f"m.slopes[{stage}]", slope)
             end = trial.y if self._scheme.has_terms else None  # which the driver reads, so it comes first
             self._residuals = (end, step.activations, trial.residuals) if self._program.backward else None
@@ -77,7 +77,7 @@ class _Staging:
             self._state("m.y"),
             self._number("size"),
             is_fixed=self._scheme.control is None,
-            first_slope=self._state("m.slopes[0]") if self._scheme.is_fsal else None,
+            first_slope=self._state("m.inherited") if self._scheme.is_fsal else None,
             memory=memory,
         )
 
