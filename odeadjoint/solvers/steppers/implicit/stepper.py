@@ -13,7 +13,7 @@ from odeadjoint.core.totals import accumulate
 from odeadjoint.core.vector_field import StiffField
 from odeadjoint.solvers.steppers.base import BackwardStep, Cotangents, DifferentiableStep, Step, Stepper, TrialStep
 from odeadjoint.solvers.steppers.explicit import step_transpose
-from odeadjoint.solvers.steppers.implicit import linear, matrices
+from odeadjoint.solvers.steppers.implicit import linear
 from odeadjoint.solvers.steppers.implicit.kvaerno import Kvaerno5
 from odeadjoint.solvers.steppers.implicit.overshoot import Extrapolated
 from odeadjoint.solvers.steppers.implicit.phase import Heading, Phase, restore
@@ -101,7 +101,7 @@ class ImplicitRungeKutta(Stepper):
         """A graph must hold every Newton iteration that a stage may take, and every row of the Jacobian."""
         if is_fixed:
             return "with dt, an implicit method may take many iterations"
-        most = matrices.SMALLEST_FOR_A_LIBRARY - 1
+        most = linear.LARGEST_DENSE
         return "" if width <= most else f"an implicit method has over {most} numbers in a row of the state"
 
 
