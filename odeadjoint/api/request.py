@@ -272,7 +272,7 @@ def make_spec(request: Request, timeline: Timeline, width: int, needs_gradient: 
     lacking = {
         "the host's search for an event": request.event is not None and not is_hybrid,
         "dense=True": request.dense,
-        "a mass matrix": request.mass is not None,
+        "the gradient of a time with an implicit method": stepper.is_stiff and request.times_need_gradients,
         "the continuous adjoints": adjoint.is_continuous and needs_gradient,
         "torchdiffeq's step_t": stepping.step_times is not None and not stepping.is_fixed,
     }

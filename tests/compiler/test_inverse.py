@@ -1,4 +1,4 @@
-"""The graph engine's inverse of small matrices, and its Jacobians of wide rows."""
+"""What the graph engine has for implicit methods: inverses, dot products and Jacobians of wide rows."""
 
 import numpy as np
 import pytest
@@ -96,3 +96,14 @@ def test_the_jacobian_is_batched_and_is_constant_only_for_a_linear_term(name):
     torch.testing.assert_close(found, expected)
     assert (second.constant_jacobian is not None) == (name in LINEAR)
     assert len(recorder.calls) < 3 * y.shape[1]
+
+
+def test_a_cpu_body_of_rolls_and_dot_products_is_one_call():
+    def body(matrix, vector):
+        product = matrices.times(matrix.transpose(1, 2), matrices.times(matrix, vector.roll(-3, 1)).sin())
+        return product.roll((1, 40), (0, -1)) / product.abs().sum(dim=1, keepdim=True) + matrix.sum(dim=1)
+
+    inputs = [torch.randn(3, 37, 37, dtype=torch.float64), torch.randn(3, 37, dtype=torch.float64)]
+    executable = CpuExecutable(recorded(body, inputs))
+    torch.testing.assert_close(executable(inputs)[0], body(*inputs), rtol=1e-12, atol=1e-12)
+    assert len(executable._steps) == 1
