@@ -22,6 +22,7 @@ from odeadjoint.sensitivity.interfaces import Plan, Storage
 from odeadjoint.sensitivity.problem import STILL, Problem
 from odeadjoint.sensitivity.tape import Tape
 from odeadjoint.solvers.crossings import NODES
+from odeadjoint.solvers.held_field import HOP
 from odeadjoint.solvers.segment import SegmentBounds, SegmentInputs
 from odeadjoint.solvers.tape import Counters, StepReport
 
@@ -93,6 +94,7 @@ class FusedTape(Tape):
         """The times that cut each step of the `batched` tape into so many `pieces`, laid out as in `Arguments`."""
         y0, reports = self.problem.y0, np.stack(self.batched().reports, axis=1).astype(float)
         high, low, size = (np.repeat(x, pieces, axis=0) for x in reports[:3])
+        size = np.where(size > 2 * HOP, size, 0.0)  # or a hop at the start would turn into steps
         low = low + size * np.concatenate([np.arange(1, n + 1) / n for n in pieces])[:, None]
         nearest = (high + low).astype(numpy_dtype(y0.dtype))
         times = np.stack([nearest, (high - nearest) + low], axis=2)

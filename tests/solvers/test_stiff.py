@@ -353,8 +353,8 @@ def test_engines_that_cannot_run_it_say_why(graph):
     def f(t, y):
         return -y
 
-    with pytest.raises(ValueError, match="over 16 numbers"):
-        graph.solve(f, graph.tensor([1.0] * 17), [0, 1], **STIFF)
+    with pytest.raises(ValueError, match="over 256 numbers"):
+        graph.solve(f, graph.tensor([1.0] * 257), [0, 1], **STIFF)
     with pytest.raises(ValueError, match="dense Jacobian"):
         oa.solve(f, graph.tensor([[1.0] * 257]), [0, 1], per_sample=True, engine="fused", **STIFF)
 

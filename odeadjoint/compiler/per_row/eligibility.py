@@ -42,9 +42,9 @@ class Job(NamedTuple):
 
     def holding(self, trace: FieldTrace) -> "Job":
         """With the switches that the `trace` holds."""
-        return self._replace(
-            scheme=self.scheme._replace(slots=trace.slots, has_terms=trace.has_terms, roles=trace.roles)
-        )
+        stepper = self.scheme.stepper.for_jumps() if trace.slots else self.scheme.stepper
+        scheme = self.scheme._replace(stepper=stepper, slots=trace.slots, has_terms=trace.has_terms, roles=trace.roles)
+        return self._replace(scheme=scheme)
 
 
 def require_plain(job: Job, field: EagerField) -> None:

@@ -129,6 +129,10 @@ class Stepper(ABC):
         """Raise if the method does not suit `f`. `new_field()` is an `EagerField` apart from the solve's own."""
         return None
 
+    def for_jumps(self) -> "Stepper":
+        """This method for a solve in which `f` or the state may jump between steps."""
+        return self
+
     def consistent(self, field: Any, t: Tensor, y: Tensor, tolerances: Tolerances) -> Tensor:
         """A state near `y` from which a solve can start. That of a DAE must meet its algebraic equations."""
         return y
