@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from odeadjoint.api.mass import NormalForm, mass_tensors
 from odeadjoint.core.event_function import EventFunction
 from odeadjoint.core.host import requires_grad
 from odeadjoint.core.jumps import jump_table
 from odeadjoint.core.layout import Layout
+from odeadjoint.core.torch_private import tree_flatten
 
 if TYPE_CHECKING:
     from odeadjoint.api.request import Request
@@ -24,6 +26,15 @@ class AutogradInputs:
         self.t = request.t
         self.event = EventFunction(request.event, request.args, layout) if request.event else None
         self.jumps = jump_table(request.jumps, request.t, layout) if request.jumps else None
+        self._mass = (request.f.mass, mass_tensors(request)) if isinstance(request.f, NormalForm) else None
+
+    def as_given(self, parameters: list[Tensor]) -> tuple[Tensor, ...]:
+        """The field's parameters, with the caller's mass matrices in place of those that were made of them."""
+        if self._mass is None:
+            return tuple(parameters)
+        given = [x for x in tree_flatten(self._mass[0])[0] if requires_grad(x)]
+        replaced = {*map(id, self._mass[1] + given)}
+        return (*(x for x in parameters if id(x) not in replaced), *given)
 
     def shifts(self, times: Any) -> Tensor | None:
         """Zeros of shape (count, rows, 1) whose gradient goes to `times`, or None if no time needs one."""

@@ -17,7 +17,8 @@ from torch import Tensor
 from odeadjoint.core.api_boundary import api_boundary
 from odeadjoint.core.errors import warn_accuracy
 from odeadjoint.core.flat_function import autocast_dtype
-from odeadjoint.core.host import upload, widened
+from odeadjoint.core.host import Array, read_numbers, upload, widened
+from odeadjoint.core.jumps import Jumps
 from odeadjoint.core.layout import Layout, Leaf
 from odeadjoint.core.torch_private import (
     is_exporting,
@@ -92,7 +93,7 @@ def with_mass(request: "Request") -> "Request":
     f.layout, f.factors, f.given, f.mass = layout, list(factors), request.f, request.mass
     if all(x == 1.0 for x in blocks) or not layout.rows * layout.width:
         return replace(request, f=f, mass=None)
-    _check_dae(layout)
+    _check_dae(layout, request.jumps)
     may_jump = request.stops is not None or request.jumps is not None
     return for_dae(replace(request, f=f, mass=layout.assemble(blocks)), may_jump)
 
@@ -156,14 +157,23 @@ def _require_no_transform() -> None:
         raise NotImplementedError("a singular mass matrix needs plain autograd, not torch.func or forward mode")
 
 
-def _check_dae(layout: Layout) -> None:
+def _check_dae(layout: Layout, jumps: Jumps | None) -> None:
     _require_no_transform()
+    if jumps and jumps.update and _has_repeats(read_numbers(jumps.times, "jumps.times")):
+        raise NotImplementedError(
+            "with a singular mass matrix, two jumps with `update` cannot have the same time, because the second "
+            "would see old algebraic variables. Make them one jump."
+        )
     if layout.width > LARGEST_DENSE:
         remedy = "" if layout.per_sample else " If it is a batch, pass per_sample=True."
         raise NotImplementedError(
             f"with a singular mass matrix, at most {LARGEST_DENSE} numbers of the state can share their steps, "
             f"and here {layout.width} do.{remedy}"
         )
+
+
+def _has_repeats(times: Array) -> bool:
+    return bool((np.diff(np.sort(np.atleast_1d(times), axis=0), axis=0) == 0).any())
 
 
 def _is_like(slope: Any, leaf: Leaf) -> bool:

@@ -77,7 +77,7 @@ class Results:
             status=Status(status) if isinstance(status, int) else status,
             stats=self._stats,
             _interpolate=self._interpolate if problem.dense else None,
-            _parameters=tuple(field.parameters),
+            _parameters=inputs.as_given(field.parameters),
             **events,
         )
 
@@ -114,8 +114,7 @@ class Results:
         """`states` with the gradients of their times, held from the event on, and NaN in rows that failed."""
         moved = readout.mover(times, states)(shifts) if shifts is not None and len(times) else states
         if self._constraints:
-            with self._problem.field.guard.restored():
-                moved = self._constraints.at_the_ends(self._problem.timeline, times, states, shifts, moved)
+            moved = self._constraints.at_the_ends(self._problem.timeline, times, states, shifts, moved)
         states = moved
         if self._stop:
             rounded, crossing = self._problem.timeline.rounded, self._stop.crossing
@@ -207,7 +206,8 @@ class Results:
         with autocast_off(layout.device):
             with transforms_suspended() if is_late else nullcontext():
                 states = self._readout.states(problem.outputs(local), None)
-            with problem.field.guard.restored() if is_late else nullcontext():
+            calls_f = is_late or (self._constraints and isinstance(self._readout, SweptReadout))
+            with problem.field.guard.restored() if calls_f else nullcontext():
                 readout, shifts = self._plain if is_late else self._readout, self._inputs.shifts(times)
                 if readout is not self._readout and self._dense_steps and states.requires_grad and shifts is not None:
                     raise NotImplementedError(  # the rates of its dense output have no history

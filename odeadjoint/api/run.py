@@ -70,7 +70,7 @@ class Run:
         constraints = Constraints(self._request, self._inputs, self._times.timeline)
         self._inputs.y0 = constraints.consistent_start()
         self._restart_field(self._request)
-        return self._result()._replace(constraints=constraints)
+        return self._result()._replace(constraints=constraints, guard=None)  # a short way would skip this
 
     def _result(self) -> ForwardResult:
         result = self._integrate_at_its_scale()
@@ -146,7 +146,7 @@ class Run:
         problem, (_, reason, guard, _) = self._build(request)
         if request.mass is not None:
             check_features(problem)
-            if problem.forward.scheme.slots and not problem.forward.scheme.stepper.restarts:  # type: ignore[attr-defined]
+            if problem.forward.scheme.slots and problem.plan.name == "graph":  # which was chosen before they showed
                 self._request, request = (replace(for_dae(x, True), trusted=None) for x in (self._request, request))
                 self._restart_field(request)
                 return self._integrate_once(request)
@@ -177,6 +177,8 @@ class Run:
         self._field.end_stepping()
         self._field.advance_counters()
         check_time_resolution(tape.problem)
+        if request.mass is not None:  # a later branch of `f` may have needed a gradient
+            check_features(problem)
         if problem.plan.fallback_reason:
             effect = (
                 "The host repeats each step" if problem.plan.is_asynchronous else "Steps run one operator at a time"

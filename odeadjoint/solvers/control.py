@@ -90,7 +90,8 @@ class Scheme(NamedTuple):
         return self.slots > len(self.roles) or Role.SWITCH in self.roles or Role.EVENT in self.roles
 
     def holding(self, table: Switches, has_terms: bool) -> "Scheme":
-        return self._replace(slots=table.count, has_terms=has_terms, eps=table.eps, roles=table.roles)
+        stepper = self.stepper.for_jumps() if table.count else self.stepper
+        return self._replace(stepper=stepper, slots=table.count, has_terms=has_terms, eps=table.eps, roles=table.roles)
 
     @property
     def report_entries(self) -> int:

@@ -102,7 +102,6 @@ def check_against_scipy(rig, problem, dtype, tolerance, **options):
     ("dtype", "rtol", "adjoint"),
     [(torch.float32, 1e-5, "checkpoint"), slow(torch.float64, 1e-6, "checkpoint"), slow(torch.float64, 1e-5, "direct")],
 )
-@pytest.mark.unfused
 def test_robertsons_dae(rig, dtype, rtol, adjoint):
     ys = check_against_scipy(rig, ROBERTSON, dtype, 3 * rtol, rtol=rtol, adjoint=adjoint)
     np.testing.assert_allclose(to_numpy(ys[-1]), [0.71582707, 9.1855348e-6, 0.28416375], rtol=10 * rtol)  # problem D5
@@ -110,8 +109,8 @@ def test_robertsons_dae(rig, dtype, rtol, adjoint):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "adjoint"), [(torch.float32, "checkpoint"), (torch.float64, "direct")])
-def test_the_transistor_amplifier(eager, dtype, adjoint):
-    check_against_scipy(eager, AMPLIFIER, dtype, 1e-5, rtol=1e-5, adjoint=adjoint)
+def test_the_transistor_amplifier(rig, dtype, adjoint):
+    check_against_scipy(rig, AMPLIFIER, dtype, 1e-5, rtol=1e-5, adjoint=adjoint)
 
 
 @pytest.mark.parametrize("adjoint", ["checkpoint", oa.Checkpoint(checkpoints=2), "direct", "interpolate"])
@@ -137,19 +136,18 @@ def test_a_diode_is_found_from_far_away(guess):
     assert_near(ys[0, 1], 0.026 * math.log(1e9), 1e-7)
 
 
-@pytest.mark.parametrize("adjoint", ["checkpoint", "direct"])
-def test_the_null_spaces_of_the_matrix_may_turn(adjoint):
+@pytest.mark.parametrize("options", [{}, {"adjoint": "direct"}, {"stops": [0.5]}, slow({"engine": "fused"})])
+def test_the_null_spaces_of_the_matrix_may_turn(options):
     """With `M = a b^T`, the variable `b . y` is differential. The start is not consistent."""
     a, b, y0 = double([1.0, 0.4], True), double([0.7, -0.3], True), double([1.0, 0.5], True)
     rates = double([[-1.0, 0.5], [0.3, 2.0]])
-    ys = oa.solve(lambda t, y: rates @ y, y0, TIMES, mass=torch.outer(a, b), adjoint=adjoint, **LOOSE).ys
+    ys = oa.solve(lambda t, y: rates @ y, y0, TIMES, mass=torch.outer(a, b), **options, **LOOSE).ys
     mode = torch.linalg.solve(rates, a)
     check(ys, torch.outer((b @ y0) / (b @ mode) * torch.exp(double(TIMES) / (b @ mode)), mode), [a, b, y0])
 
 
 @pytest.mark.parametrize("per_sample", [False, True])
 @pytest.mark.parametrize("is_shared", [False, True])
-@pytest.mark.unfused
 def test_batches(rig, per_sample, is_shared):
     y0, k = rig.leaf([[1.0, 0.0], [0.2, 1.0]]), rig.leaf(0.8)
     c = rig.leaf(2.0 if is_shared else [2.0, 0.1])
@@ -241,22 +239,31 @@ def test_algebraic_variables_jump_with_f(kind, adjoint):
     check(ys.ys, torch.cat([before[:2], relaxed(before[2, 0], levels[1], [0.0001, 0.5])]), [y0, levels])
 
 
-@pytest.mark.parametrize("adjoint", ["checkpoint", "direct"])
-def test_algebraic_variables_follow_jumps_of_the_state(adjoint):
+@pytest.mark.parametrize("options", [{"engine": "eager"}, {"adjoint": "direct"}, slow({"engine": "fused"})])
+def test_algebraic_variables_follow_jumps_of_the_state(options):
     y0, k, doses = double([0.5, 0.0], True), double(0.8, True), double([[0.5, 0.0], [1.0, 9.0], [0.3, 0.0]], True)
     jumps = oa.Jumps([0.0, 0.5, 1.0], add=doses)
-    ys = oa.solve(squared(k), y0, [0, 0.5, 1], mass=double(SEMI_EXPLICIT), jumps=jumps, adjoint=adjoint, **LOOSE).ys
+    ys = oa.solve(squared(k), y0, [0, 0.5, 1], mass=double(SEMI_EXPLICIT), jumps=jumps, **options, **LOOSE).ys
     xs = [y0[0] + doses[0, 0]]
     for dose in doses[1:, 0]:
         xs.append(squared_solution(xs[-1], k, 0.5)[0] + dose)
     check(ys, squared_solution(torch.stack(xs), k, 0.0), [y0, k, doses])
 
 
-def test_rows_of_a_batch_jump_at_their_own_times():
+@pytest.mark.parametrize("engine", ["eager", "fused"])
+def test_rows_of_a_batch_jump_at_their_own_times(engine):
     y0, level, at = double([[0.5, 1.0], [0.1, 1.0]], True), double(3.0, True), double([0.3, 0.8])
     f = driven(lambda t, x: torch.where(t > at, level, 1.0))
-    ys = oa.solve(f, y0, [0, 1], mass=double(SEMI_EXPLICIT), per_sample=True, **LOOSE).ys
-    check(ys[-1], relaxed(relaxed(y0[:, 0], double(1.0), at)[:, 0], level, 1 - at), [y0, level])
+    t = torch.stack([0 * at, at + 1e-4, at + 1])
+    ys = oa.solve(f, y0, t, mass=double(SEMI_EXPLICIT), per_sample=True, engine=engine, **LOOSE).ys
+    check(ys[1:], relaxed(relaxed(y0[:, 0], double(1.0), at)[:, 0], level, t[1:] - at), [y0, level])
+
+
+def test_the_graph_engine_declines_a_dae_with_a_signal(graph):
+    signal = oa.Signal(graph.tensor([0.0, 0.5]), graph.tensor([1.0, 3.0]))
+    f = driven(lambda t, x: signal(t))
+    with pytest.raises(ValueError, match="many iterations"):
+        graph.solve(f, graph.tensor([1.0, 1.0]), [0, 1], mass=graph.tensor(SEMI_EXPLICIT), **STIFF)
 
 
 def test_a_switch_of_the_state_gives_values_but_refuses_gradients():
@@ -285,7 +292,7 @@ def test_jacobian(is_singular):
     assert_near(found, torch.autograd.functional.jacobian(lambda c: squared_solution(1.0, 1.0, double(TIMES) / c), c))
 
 
-@pytest.mark.parametrize("is_singular", [False, pytest.param(True, marks=pytest.mark.unfused)])
+@pytest.mark.parametrize("is_singular", [False, True])
 def test_a_plan_reads_the_matrix_at_each_call(rig, is_singular):
     mass, y0 = rig.leaf([[2.0, 0.0], [0.0, 0.0 if is_singular else 1.0]]), rig.tensor([1.0, 0.0])
     plan = oa.prepare(lambda t, y: -y, y0, TIMES, mass=mass, engine=rig.engine, **STIFF)
@@ -293,6 +300,54 @@ def test_a_plan_reads_the_matrix_at_each_call(rig, is_singular):
         with torch.no_grad():
             mass *= 1.5
         check(plan(y0, TIMES).ys[:, 0], torch.exp(-rig.tensor(TIMES) / mass[0, 0]), [mass], 1e-4)
+
+
+@pytest.mark.parametrize("last", [0.0, 1.0])
+def test_a_repeated_solve_reads_the_matrix_and_repairs_its_start(fused, last):
+    for c in (1.0, 2.0, 3.0, 4.0):
+        mass, y0 = fused.leaf([[c, 0.0], [0.0, last]]), fused.tensor([1.0, 1.0])
+        found = oa.gradient(lambda ys: ys[-1, 0], lambda t, y: -y, y0, [0, 1], mass=mass, engine="fused", **STIFF)
+        (of_mass,) = found.params.values()
+        assert_near(of_mass[0, 0], math.exp(-1 / c) / c**2)
+        assert found.solution.ys[0].tolist() == [1, last]
+
+
+@pytest.mark.slow
+def test_a_compiled_model_differentiates_the_matrix():
+    mass, y0 = (2 * double(SEMI_EXPLICIT)).requires_grad_(), double([1.0, 0.0])
+    plan = oa.prepare(squared(), y0, double(TIMES), mass=mass, engine="eager", **LOOSE)
+    torch.compile(lambda y0, t: plan(y0, t).ys, fullgraph=True, backend="aot_eager")(y0, double(TIMES))[
+        -1, 0
+    ].backward()
+    assert_near(mass.grad[0, 0], 1 / 9)
+
+
+@pytest.mark.slow
+def test_a_relaxation_oscillator(rig):
+    """Van der Pol's equation with its cubic as an algebraic variable, through a fast transition."""
+
+    def f(t, y):
+        return torch.stack([mu * (y[1] - y[2]), -y[0] / mu, y[0] ** 3 / 3 - y[0] - y[2]])
+
+    def reference(mu):
+        x = integrate(lambda t, y: [mu[0] * (y[1] - y[0] ** 3 / 3 + y[0]), -y[0] / mu[0]], [2, 2 / 3], [0, 120])[-1, 0]
+        return x**3 / 3 - x
+
+    mu, y0, diagonal = rig.leaf(100.0, torch.float64), *rig.tensor([[2, 2 / 3, 0], [1, 1, 0]], torch.float64)
+    rig.solve(f, y0, [0, 120], mass=diagonal.diag(), rtol=1e-5, **STIFF).ys[-1, 2].backward()
+    assert_near(mu.grad, differences(reference, [100.0])[0], 1e-3)
+
+
+def test_float32_follows_an_algebraic_variable_through_zero(rig):
+    """Rounding of the time and of the large terms exceeds `atol` there."""
+
+    def f(t, y):
+        return torch.stack([-y[0], (100 * y[0] + y[1]) - 5 * torch.sin(t) - 100 * torch.exp((10 - t) / 1e3)])
+
+    t = np.linspace(10, 20, 7)
+    solution = rig.solve(f, rig.tensor([1.0, 0.0]), t, mass=rig.tensor([[1e3, 0.0], [0.0, 0.0]]), **STIFF)
+    assert_near(solution.ys[:, 1], 5 * np.sin(t))
+    assert solution.stats.steps + solution.stats.rejected < 200
 
 
 def test_a_resting_oscillator_gets_the_gradient_of_a_moving_one():
@@ -366,13 +421,21 @@ def test_equations_without_a_solution_are_named():
         ({"event": lambda t, y: y[0] - 0.5, "stops": [0.5]}, NotImplementedError, "an event"),
         ({"stops": torch.tensor([0.5], requires_grad=True)}, NotImplementedError, "time can move"),
         ({"jumps": oa.Jumps(torch.ones(1, requires_grad=True), add=torch.ones(1))}, NotImplementedError, "can move"),
+        ({"jumps": oa.Jumps([1.0, 1.0], update=lambda k, t, y: 2 * y)}, NotImplementedError, "same time"),
         ({"stops": [0.5], "engine": "graph"}, ValueError, "many iterations"),
     ],
 )
 def test_what_cannot_be_solved_is_refused(options, kind, message):
     given = {"f": squared(), "y0": torch.ones(2), "t": [0, 2], "mass": torch.tensor(SEMI_EXPLICIT), **STIFF}
     with pytest.raises(kind, match=message):
-        oa.solve(**given | options)
+        oa.solve(**given | {"engine": "eager"} | options)
+
+
+def test_inference_mode_and_an_empty_batch():
+    with torch.inference_mode():
+        ys = oa.solve(squared(), double([1.0, 0.0]), [0, 1], mass=2 * double(SEMI_EXPLICIT), **LOOSE).ys
+    assert_near(ys[-1], [2 / 3, 4 / 9])
+    assert oa.solve(squared(), torch.ones(0, 2), TIMES, mass=torch.tensor(SEMI_EXPLICIT), **STIFF).ys.shape == (3, 0, 2)
 
 
 def test_a_random_dae_is_refused():

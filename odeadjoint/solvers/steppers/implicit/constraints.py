@@ -56,12 +56,15 @@ class Mass(NamedTuple):
         matrix, scales = self.system(jacobian, torch.zeros_like(jacobian[:, 0, :1]) if scaled is None else scaled)
         return matrices.inverse(matrix) * scales[:, None]
 
-    def rounding(self, jacobian: Tensor, inverse: Tensor, y: Tensor) -> Tensor:
-        """How far rounding in the algebraic equations moves each entry of `y`. No tolerance can be met below it."""
+    def rounding(self, jacobian: Tensor, inverse: Tensor, y: Tensor, drift: Tensor | None = None) -> Tensor:
+        """How far rounding in the algebraic equations moves each entry of `y`. No tolerance can be met below it.
+
+        `drift` is the time, which is rounded too, times the slope of the algebraic part.
+        """
         eps, size = torch.finfo(y.dtype).eps, y.abs()
         terms = matrices.times(jacobian.abs(), size).where(self.is_algebraic, 0.0)
-        noise = linear.finite_part(matrices.times(inverse.abs(), terms)) * eps
-        return noise.minimum(size.sum(dim=1, keepdim=True) * eps**0.5)
+        noise = matrices.times(inverse.abs(), terms) + (0.0 if drift is None else drift.abs())
+        return (linear.finite_part(noise) * eps).minimum(size.sum(dim=1, keepdim=True) * eps**0.5)
 
 
 class Projection(NamedTuple):

@@ -2,7 +2,7 @@
 
 A stage solves `M (value - explicit) = scaled * f(value)`, so it meets the algebraic equations, and the last stage is
 the new state. The error estimates and the dense output are sums of the stages' values. They therefore hold for the
-algebraic variables too, and do not depend on the algebraic part of the first slope, which is taken to be zero.
+algebraic variables too, and do not depend on the algebraic part of the first slope, which may be unknown.
 
 As a function, a step first projects its state onto the algebraic equations. That changes the value only where `f` or
 the state has jumped, but it always takes part in the derivative.
@@ -39,7 +39,7 @@ class MassResiduals(NamedTuple):
     """What the transpose of a step needs beside the activations of `f`."""
 
     end: Heading
-    of_mass: list[Any]  # the activations of `M` times the projection's change, and then times each stage's slope
+    of_mass: list[Any]  # the activations of `M` times each stage's slope, and then times the projection's change
 
 
 @dataclass(frozen=True)
@@ -52,21 +52,24 @@ class SingularMassRungeKutta(ImplicitRungeKutta):
     def consistent(self, field: Any, t: Tensor, y: Tensor, tolerances: Tolerances) -> Tensor:
         return project(field, Mass.at(field, t, y), t, y, tolerances, t != t).y
 
+    def for_jumps(self) -> "SingularMassRungeKutta":
+        return replace(self, restarts=True)
+
     def step(self, step: Step) -> TrialStep:
         return self.stages(step)[0].trial
 
     def stages(self, step: Step) -> tuple[Stages, Mass]:
         """Solve for the stages. The first one's value is the consistent state."""
         field, t, y, tolerances = step.field, step.moments[0].t, step.y, step.inputs.tolerances
-        mass, jacobian, start = Mass.at(field, t, y), step.memory, None
+        mass, jacobian, slope, start = Mass.at(field, t, y), step.memory, step.first_slope, None
         if self.restarts:
             y, jacobian, failed = start = project(field, mass, t, y, tolerances, step.size == 0)
         elif jacobian is None:
             jacobian = linear.newton_jacobian(field, field.linearize(t, y)[1], y)
-        slope = field(t, y) if step.first_slope is None or self.restarts else step.first_slope
-        rounding = mass.rounding(jacobian, mass.inverse(jacobian), y)
-        if step.first_slope is not None and field.may_read_time:
-            rounding = rounding + (t * mass.algebraic_part(step.first_slope)).abs() * torch.finfo(y.dtype).eps
+        if slope is None or self.restarts:
+            slope = _own_slope(step, mass, t, y)
+        drift = t * mass.algebraic_part(slope) if field.may_read_time else None
+        rounding = mass.rounding(jacobian, mass.inverse(jacobian), y, drift)
         loosened = tolerances._replace(atol=tolerances.atol + rounding * _ROUNDINGS_FOR_NEWTON)
         own = replace(step, y=y, inputs=step.inputs._replace(tolerances=loosened))
         found = solve_stages(self.tableau, _MassEquations(own, mass, slope, jacobian))
@@ -75,7 +78,7 @@ class SingularMassRungeKutta(ImplicitRungeKutta):
             trial = trial._replace(start=y, penalty=trial.penalty.masked_fill(failed, FAILED))
         if isinstance(step.system, Forward) and step.system.keep_activations:
             step.activations[:] = field.linearize(t, y)[1], *own.activations[1:]
-            of_mass = [field.second.linearize(t, x)[1] for x in (y - step.y, *trial.slopes[1:])]
+            of_mass = [field.second.linearize(t, x)[1] for x in (*trial.slopes, y - step.y)]
             trial = trial._replace(residuals=MassResiduals(trial.residuals, of_mass))
         return found._replace(trial=trial), mass
 
@@ -98,7 +101,8 @@ class SingularMassRungeKutta(ImplicitRungeKutta):
         of_start = of_start + linear.state_vjp(field, first, of_slope)
         multiplier = matrices.times(mass.inverse(jacobian).transpose(1, 2), of_start).where(moves, 0.0)
         accumulate(step.totals, field.vjp(first, multiplier.where(mass.is_algebraic, of_slope), True)[1])
-        opposite, gradients = field.second.vjp(of_mass[0], -multiplier, True)
+        accumulate(step.totals, field.second.vjp(of_mass[0], -of_slope, True)[1])
+        opposite, gradients = field.second.vjp(of_mass[-1], -multiplier, True)
         accumulate(step.totals, gradients)
         return Cotangents(torch.where(moves, -opposite, of_start), torch.zeros_like(of_slope))
 
@@ -110,14 +114,20 @@ class SingularMassRungeKutta(ImplicitRungeKutta):
             return "where f or the state jumps, a DAE may need many iterations for its new algebraic variables"
         return super().graph_fallback_reason(is_fixed, width)
 
-    def fused_fallback_reason(self) -> str:
-        return "the kernels lack a singular mass matrix"
+
+def _own_slope(step: Step, mass: Mass, t: Tensor, y: Tensor) -> Tensor:
+    """Return a slope at the consistent `y`. Its algebraic part is the inherited one, unless the state has jumped."""
+    slope, (rtol, atol) = step.field(t, y).masked_fill(mass.is_algebraic, 0.0), step.inputs.tolerances
+    if step.first_slope is None:
+        return slope
+    jump = ((y - step.y) / torch.addcmul(atol, rtol, y.abs())).abs().sum(dim=1, keepdim=True)
+    return slope + mass.algebraic_part(step.first_slope).where(jump < 1, 0.0)
 
 
 class _MassEquations(StageEquations):
     def __init__(self, step: Step, mass: Mass, slope: Tensor, jacobian: Tensor) -> None:
         super().__init__(step)
-        self._mass, self._first = mass, (matrices.times(mass.matrix, slope), jacobian)
+        self._mass, self._first = mass, (slope, jacobian)
 
     def start(self, t: Tensor) -> tuple[Tensor, Tensor]:
         return self._first
