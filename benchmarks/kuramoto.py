@@ -16,7 +16,8 @@ from benchmarks.hybrid_torch import Solving
 from benchmarks.kuramoto_workload import Kuramoto
 from benchmarks.report import hardware, print_header, print_row
 
-TOLERANCES = (1e-3, 1e-4, 1e-5, 1e-6, 1e-7)
+# diffrax takes the published error estimate as it is, and odeadjoint ten times that.
+TOLERANCES = {OURS: (1e-3, 1e-4, 1e-5, 1e-6), "diffrax": (1e-4, 1e-5, 1e-6, 1e-7)}
 ERRORS = (1e-4, 1e-5, 1e-6, 1e-7)  # of the gradient, at which times are compared
 
 Steps = Callable[[float], Callable[[int], Any]]  # from a tolerance to the `i`-th step as a function
@@ -54,7 +55,7 @@ def contestants_for(work: Kuramoto, device: str) -> Iterator[tuple[float, Contes
         except ModuleNotFoundError as error:
             print_row(library, f"failed: {error}", "", "", "", "")
             continue
-        for (variant, steps), tol in itertools.product(variants.items(), TOLERANCES):
+        for (variant, steps), tol in itertools.product(variants.items(), TOLERANCES[library]):
             yield tol, Contestant(library, variant, steps(tol), truth, device)
 
 

@@ -21,8 +21,8 @@ from odeadjoint.solvers.methods import named_method
 from odeadjoint.solvers.steppers import kencarp
 
 DOUBLE = torch.float64
-TIGHT = {"method": "kencarp4", "rtol": 1e-7, "atol": 1e-7}
-USUAL = {"method": "kencarp4", "rtol": 1e-5, "atol": 1e-5}
+TIGHT = {"method": "kencarp4", "rtol": 1e-6, "atol": 1e-6}
+USUAL = {"method": "kencarp4", "rtol": 1e-4, "atol": 1e-4}
 TIMES = [0.0, 0.13, 0.5, 1.0]
 
 
@@ -144,6 +144,15 @@ def test_float32_with_default_tolerances(rig):
     )
 
 
+def test_long_fixed_steps_from_a_rough_start_in_float32(batched):
+    wave = (2 * torch.pi * torch.arange(256) / 256).sin()
+    f = oa.Split(stiff=lambda t, u: 0.1 * laplacian(torch.roll, u), nonstiff=lambda t, u: 2 * u)
+    y0 = batched.tensor(1 + wave + 0.3 * (-1) ** torch.arange(256))
+    rate = 0.1 * (512 * math.sin(math.pi / 256)) ** 2
+    found = batched.solve(f, y0, [0, 0.2], method="kencarp4", dt=0.02).ys[-1]
+    assert_near(found, math.exp(0.4) * (1 + math.exp(-0.2 * rate) * wave), 1e-5)
+
+
 @pytest.mark.parametrize("kind", DIFFUSION)
 def test_reaction_and_diffusion_agree_with_scipy(batched, kind):
     p, (values, gradient) = batched.leaf([0.05, 2.0], DOUBLE), fisher_by_scipy(kind, 24)
@@ -207,8 +216,18 @@ def test_dense_output_follows_a_very_stiff_component(forced_term):
     plain = terms[forced_term]
     terms[forced_term] = lambda t, y: plain(t, y) + 1e4 * t.sin()
     times = torch.linspace(0, 0.5, 400, dtype=DOUBLE)
-    solution = oa.solve(oa.Split(**terms), double([0.0]), [0, 0.5], method="kencarp4", rtol=1e-4, atol=1e-4, dense=True)
+    solution = oa.solve(oa.Split(**terms), double([0.0]), [0, 0.5], method="kencarp4", rtol=1e-3, atol=1e-3, dense=True)
     assert (solution(times)[:, 0] - times.sin()).abs().max() < 3e-4
+
+
+@pytest.mark.parametrize("stiff_share", [0.0, 0.5, 1.0])
+def test_errors_are_about_as_large_as_the_tolerance(stiff_share):
+    def turn(share, t, y):
+        return share * torch.stack([y[1], -y[0]])
+
+    f = oa.Split(stiff=functools.partial(turn, stiff_share), nonstiff=functools.partial(turn, 1 - stiff_share))
+    times = torch.linspace(0, 6, 50, dtype=DOUBLE)
+    assert (oa.solve(f, double([0.0, 1.0]), times, **USUAL).ys[:, 0] - times.sin()).abs().max() < 5 * USUAL["atol"]
 
 
 def counted(monkeypatch, owner, name):
@@ -351,6 +370,19 @@ def test_transforms_and_second_derivatives(transform):
     assert_near(found, transformed(lambda p: system.exact(times, p)), 1e-3)
 
 
+def test_failed_rows_leave_the_others_their_gradient(batched):
+    rate, y0 = batched.leaf(1.0, DOUBLE), batched.tensor([[0.5], [5.0], [math.nan]], DOUBLE)
+    f = oa.Split(stiff=lambda t, y: -rate * y, nonstiff=lambda t, y: y * y)
+    solution = batched.solve(f, y0, [0, 1], per_sample=True, throw=False, max_steps=40, **TIGHT)
+    assert solution.ys[-1, 1:].isnan().all()
+    assert_same_with_gradients(solution.ys[-1, 0, 0], rate / (1 + (2 * rate - 1) * rate.exp()), [rate])
+
+
+def test_an_empty_state():
+    f, y0 = oa.Split(stiff=lambda t, y: -y, nonstiff=lambda t, y: y), torch.ones(0, requires_grad=True)
+    assert torch.autograd.grad(oa.solve(f, y0, TIMES, method="kencarp4").ys.sum(), y0)[0].shape == (0,)
+
+
 def test_a_parameter_in_a_later_branch_gets_its_gradient():
     late = double(2.0, grad=True)
     f = oa.Split(stiff=lambda t, y: -y, nonstiff=lambda t, y: late * y * (t - 0.5) if t > 0.5 else 0 * y)
@@ -389,6 +421,8 @@ def test_mistakes_are_named():
         solve(oa.Split(stiff=decay, nonstiff=nn.Linear(3, 3)))
     with pytest.raises(ValueError, match=r"nonstiff returned shape \(\)"):
         solve(oa.Split(stiff=decay, nonstiff=lambda t, y: t))
+    with pytest.raises(oa.MaxStepsExceeded, match="must be in the term `stiff`"):
+        solve(oa.Split(stiff=decay, nonstiff=lambda t, y: -1e6 * y), max_steps=10)
     with pytest.raises(ValueError, match="takes no mass matrix"):
         solve(oa.Split(stiff=decay, nonstiff=decay), mass=torch.eye(3))
     with pytest.raises(Exception, match="only explicit steps are exported"):

@@ -124,7 +124,7 @@ class FieldTrace:
             self._require_replayable()
             field.function.counters.tensors = self._tensor_counters()
             if field.has_second and field.function.counters:  # whose calls are not those that a solve counts
-                raise _refusal(f"{SIDE_EFFECT}: it counts its calls")
+                raise _refusal(f"{SIDE_EFFECT}: it counts its calls, beside a mass matrix or a stiff term")
         return result
 
     def _record_as_compiled(self, t: Tensor, y: Tensor) -> tuple[Tensor, Any] | None:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from odeadjoint.core.frame import Frame
 from odeadjoint.core.host import Array, summable
+from odeadjoint.core.tolerances import Tolerances
 from odeadjoint.core.totals import accumulate
 from odeadjoint.solvers.segment import Clock, Forward, SegmentInputs
 from odeadjoint.solvers.steppers.base import BackwardStep, Cotangents, DifferentiableStep, Step, TrialStep
@@ -49,11 +50,13 @@ EXPLICIT = (
 EMBEDDED = (4586570599 / 29645900160, 0, 178811875 / 945068544, 814220225 / 1159782912, -3700637 / 11593932,
             61727 / 225920)
 # fmt: on
+_CAUTION = 10.0  # a factor on the error estimate, without which errors are often 15 to 50 tolerances
 _LAST = len(IMPLICIT) - 1
 # The weights of the nonstiff slopes that lead from the last stage to the new state.
 _CLOSING = (*(a - b for a, b in zip(IMPLICIT[_LAST], EXPLICIT[_LAST], strict=True)), DIAGONAL)
 # Newton's iterations in a stage. A step that cannot be rejected gets more, but no more than a graph can hold.
 _ITERATIONS, _ITERATIONS_TO_REPLAY, _ITERATIONS_IF_FIXED = 5, 8, 12
+_ROUNDINGS = 10.0  # as a tolerance, of which Newton's method aims at a hundredth and accepts a third
 
 
 class _ImplicitTableau(Tableau):
@@ -65,7 +68,8 @@ class _ImplicitTableau(Tableau):
         matrix = np.diag([0] + [DIAGONAL] * _LAST)
         for stage, row in enumerate(IMPLICIT):
             matrix[stage, :stage] = row
-        self._define(matrix, matrix[_LAST], 4, [matrix[_LAST] - EMBEDDED], _interpolant(matrix).tolist())
+        error = _CAUTION * (matrix[_LAST] - EMBEDDED)
+        self._define(matrix, matrix[_LAST], 4, [error], _interpolant(matrix).tolist())
         self._solution_stage = None
 
 
@@ -73,7 +77,7 @@ def _interpolant(matrix: Array) -> Array:
     """Return the dense output of order 3 that weighs only the values of the last four stages.
 
     Those stay bounded however stiff the problem is, and have stage order 2 in both halves. So its errors are about as
-    large as the error estimate, where those of the published interpolant are up to ten times larger.
+    large as the embedded method's, where those of the published interpolant are up to ten times larger.
     """
     c = matrix.sum(axis=1)
     conditions = np.array([c, c**2, matrix @ c**2, matrix[:, 1]])[:, 2:]
@@ -128,7 +132,7 @@ class _Stages:
             guess = add_weighted(zero, 1.0, _predictor(step.nodes, stage), self.changes)
             if stage == _LAST:  # an old Jacobian that makes corrections look small then shows in the error estimate
                 newton = self._newton(stage, step.y + guess)
-            root = self._root(newton, partial(self._residual, stage, explicit), guess)
+            root = self._root(newton, stage, explicit, guess)
             penalty, self._idle = penalty + root.penalty, self._idle | (root.penalty > 0)
             self.changes.append(root.value)
             # The stiff term itself would multiply what the solve has left by the stiffness.
@@ -158,11 +162,15 @@ class _Stages:
         slope = self._stiff(self._step.moments[stage].t, self._step.y + change)
         return torch.addcmul(explicit - change, self.scaled, slope)
 
-    def _root(self, newton: Newton, residual: Callable[[Tensor], Tensor], guess: Tensor) -> Root:
-        if not self._is_linear:
-            return newton.solve(residual, self._step.y, guess, self._idle)
-        change = guess + newton.correct(residual(guess), guess)
-        return Root(change.masked_fill(self._idle, 0.0), torch.zeros_like(self.scaled))
+    def _root(self, newton: Newton, stage: int, explicit: Tensor, guess: Tensor) -> Root:
+        residual, (rtol, atol) = partial(self._residual, stage, explicit), newton.tolerances
+        if self._is_linear:
+            change = guess + newton.correct(residual(guess), guess)
+            return Root(change.masked_fill(self._idle, 0.0), torch.zeros_like(self.scaled))
+        if self._step.is_fixed:  # then the explicit part can be far larger than the state, and so can its rounding
+            rounding = _ROUNDINGS * torch.finfo(guess.dtype).eps * guess.shape[1] ** 0.5
+            newton = newton._replace(tolerances=Tolerances(rtol, torch.add(atol, explicit.abs(), alpha=rounding)))
+        return newton.solve(residual, self._step.y, guess, self._idle)
 
     def _newton(self, stage: int, y: Tensor) -> Newton:
         """Return the solver with the Jacobian at `y`. At the start, that which the last step ended with will do."""
@@ -183,6 +191,7 @@ class _Stages:
 class KenCarp4(ImplicitRungeKutta):
     """The additive stepper. Its memory, in both directions, is the last `Factors` if the Jacobian is dense."""
 
+    advice_on_short_steps = f" All that is stiff must be in the term `stiff`.{ImplicitRungeKutta.advice_on_short_steps}"
     dead_band = (0.95, 1.2)  # a step keeps its size, and so its factors, unless it should change by more
 
     def __init__(self) -> None:

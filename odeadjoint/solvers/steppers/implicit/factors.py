@@ -20,7 +20,7 @@ class Factors(NamedTuple):
 
     @staticmethod
     def unknown(y: Tensor, jacobian: Tensor | None = None) -> "Factors":
-        return Factors(torch.full_like(y[:, :1], torch.nan), y.new_zeros(*y.shape, y.shape[1]), jacobian)
+        return Factors(y.new_full((len(y), 1), torch.nan), y.new_zeros(*y.shape, y.shape[1]), jacobian)
 
     @staticmethod
     def of(memory: Tensor) -> "Factors":
@@ -31,7 +31,7 @@ class Factors(NamedTuple):
 
     def memory(self, with_jacobian: bool) -> Tensor:
         """Return one tensor, as a stepper hands on."""
-        parts = [self.inverse, self.scaled[:, :, None].expand_as(self.inverse[:, :1])]
+        parts = [self.inverse, self.scaled[:, :, None].expand(-1, 1, self.inverse.shape[2])]
         return torch.cat([*parts, self.jacobian] if with_jacobian and self.jacobian is not None else parts, dim=1)
 
     def correct(self, residual: Tensor, allowed: Tensor) -> Tensor:
