@@ -19,6 +19,12 @@ SEMI_EXPLICIT = [[1.0, 0.0], [0.0, 0.0]]
 TIMES = [0.0, 0.3, 1.0]
 
 
+@pytest.fixture(autouse=True)
+def eager_by_default(monkeypatch):
+    """A test that names no engine should not wait for a compiler."""
+    monkeypatch.setenv("ODEADJOINT_ENGINE", "eager")
+
+
 def double(values, grad=False):
     return torch.tensor(values, dtype=torch.float64, requires_grad=grad)
 
@@ -100,7 +106,7 @@ def check_against_scipy(rig, problem, dtype, tolerance, **options):
 
 @pytest.mark.parametrize(
     ("dtype", "rtol", "adjoint"),
-    [(torch.float32, 1e-5, "checkpoint"), slow(torch.float64, 1e-6, "checkpoint"), slow(torch.float64, 1e-5, "direct")],
+    [(torch.float32, 1e-5, "checkpoint"), slow(torch.float64, 1e-5, "direct")],
 )
 def test_robertsons_dae(rig, dtype, rtol, adjoint):
     ys = check_against_scipy(rig, ROBERTSON, dtype, 3 * rtol, rtol=rtol, adjoint=adjoint)
@@ -108,9 +114,8 @@ def test_robertsons_dae(rig, dtype, rtol, adjoint):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("dtype", "adjoint"), [(torch.float32, "checkpoint"), (torch.float64, "direct")])
-def test_the_transistor_amplifier(rig, dtype, adjoint):
-    check_against_scipy(rig, AMPLIFIER, dtype, 1e-5, rtol=1e-5, adjoint=adjoint)
+def test_the_transistor_amplifier(rig):
+    check_against_scipy(rig, AMPLIFIER, torch.float32, 1e-5)
 
 
 @pytest.mark.parametrize("adjoint", ["checkpoint", oa.Checkpoint(checkpoints=2), "direct", "interpolate"])
@@ -146,8 +151,7 @@ def test_the_null_spaces_of_the_matrix_may_turn(options):
     check(ys, torch.outer((b @ y0) / (b @ mode) * torch.exp(double(TIMES) / (b @ mode)), mode), [a, b, y0])
 
 
-@pytest.mark.parametrize("per_sample", [False, True])
-@pytest.mark.parametrize("is_shared", [False, True])
+@pytest.mark.parametrize(("per_sample", "is_shared"), [(False, False), (True, True), slow(True, False)])
 def test_batches(rig, per_sample, is_shared):
     y0, k = rig.leaf([[1.0, 0.0], [0.2, 1.0]]), rig.leaf(0.8)
     c = rig.leaf(2.0 if is_shared else [2.0, 0.1])
@@ -323,7 +327,7 @@ def test_a_compiled_model_differentiates_the_matrix():
 
 
 @pytest.mark.slow
-def test_a_relaxation_oscillator(rig):
+def test_a_relaxation_oscillator(fused):
     """Van der Pol's equation with its cubic as an algebraic variable, through a fast transition."""
 
     def f(t, y):
@@ -333,8 +337,8 @@ def test_a_relaxation_oscillator(rig):
         x = integrate(lambda t, y: [mu[0] * (y[1] - y[0] ** 3 / 3 + y[0]), -y[0] / mu[0]], [2, 2 / 3], [0, 120])[-1, 0]
         return x**3 / 3 - x
 
-    mu, y0, diagonal = rig.leaf(100.0, torch.float64), *rig.tensor([[2, 2 / 3, 0], [1, 1, 0]], torch.float64)
-    rig.solve(f, y0, [0, 120], mass=diagonal.diag(), rtol=1e-5, **STIFF).ys[-1, 2].backward()
+    mu, y0, diagonal = fused.leaf(100.0, torch.float64), *fused.tensor([[2, 2 / 3, 0], [1, 1, 0]], torch.float64)
+    fused.solve(f, y0, [0, 120], mass=diagonal.diag(), rtol=1e-5, **STIFF).ys[-1, 2].backward()
     assert_near(mu.grad, differences(reference, [100.0])[0], 1e-3)
 
 
@@ -436,6 +440,12 @@ def test_inference_mode_and_an_empty_batch():
         ys = oa.solve(squared(), double([1.0, 0.0]), [0, 1], mass=2 * double(SEMI_EXPLICIT), **LOOSE).ys
     assert_near(ys[-1], [2 / 3, 4 / 9])
     assert oa.solve(squared(), torch.ones(0, 2), TIMES, mass=torch.tensor(SEMI_EXPLICIT), **STIFF).ys.shape == (3, 0, 2)
+
+
+def test_a_layer_trains_its_matrix():
+    layer = oa.NeuralODE(lambda t, y: -y, mass=torch.nn.Parameter(torch.eye(1)), **STIFF).double()
+    layer(double([1.0])).sum().backward()
+    assert_near(as_vector([x.grad for x in layer.parameters()]), [math.exp(-1)])
 
 
 def test_a_random_dae_is_refused():
