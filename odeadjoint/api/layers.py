@@ -33,7 +33,7 @@ class NeuralODE(nn.Module):
     """A layer that integrates `f` from `t[0]` to `t[-1]`, and returns the final state.
 
     `options` are keyword arguments of `solve`. The state dict holds that of `f` under the prefix
-    `f.`, `t` if it is a `Parameter`, as `args_0`, `args_1`, ... any parameters and modules in `args`,
+    `f.`, `t` and `mass` if they are a `Parameter`, as `args_0`, `args_1`, ... any parameters and modules in `args`,
     and any among the event function, its reset and the parts of `jumps`, as `event`, `reset`, `jump_times`,
     `jump_add` and `jump_update`.
     """
@@ -49,6 +49,7 @@ class NeuralODE(nn.Module):
         self.reset: Callable[..., Any] | None = event.reset if event else None
         if jumps := read_jumps(options.pop("jumps", None)):
             self.jump_times, self.jump_add, self.jump_update = jumps.times, jumps.add, jumps.update
+        self.mass = options.pop("mass", None)
         self._arg_count = len(args)
         for index, value in enumerate(args):
             setattr(self, f"args_{index}", value)
@@ -56,12 +57,13 @@ class NeuralODE(nn.Module):
     def forward(self, y0: Any, *args: Any) -> Any:
         """Arguments after `y0` go to `f`, after any that were given as the option `args`."""
         own = [getattr(self, f"args_{index}") for index in range(self._arg_count)]
-        # A pickle from an earlier release has no reset.
+        # A pickle from an earlier release has no reset and no mass.
         event = None if self.event is None else Event(self.event, self._direction, getattr(self, "reset", None))
         jumps = (
             Jumps(self.jump_times, add=self.jump_add, update=self.jump_update) if hasattr(self, "jump_times") else None
         )
-        ys = solve(self.f, y0, self.t, args=(*own, *args), event=event, jumps=jumps, **self._options).ys
+        mass = getattr(self, "mass", None)
+        ys = solve(self.f, y0, self.t, args=(*own, *args), event=event, jumps=jumps, mass=mass, **self._options).ys
         return map_tensors(lambda x: x[-1], ys)
 
     def extra_repr(self) -> str:

@@ -150,7 +150,7 @@ def _solution(
         status, stats.steps, stats.rejected = launch.rows.clone().unbind()
         success = status == 0
     ts, ys = times.for_solution(request.t), inputs.layout.unflatten(ys)
-    return Solution(ts, ys, success, status, stats, None, tuple(field.parameters))
+    return Solution(ts, ys, success, status, stats, None, inputs.as_given(field.parameters))
 
 
 def _count(stats: Stats, most: Counters, launch: Launch, field: EagerField, per_sample: bool) -> None:
