@@ -76,6 +76,13 @@ class FusedKernels:
         return twin
 
 
+class _FieldOnTheHost(TracedField):
+    """A trace that the host runs, so that it can leave out masked work."""
+
+    def skips(self, finished: Tensor) -> bool:
+        return bool(finished.all())
+
+
 class _TracedPlan(HostLoops):
     """Runs the trace of `f` one operator at a time, or `f` itself if this batch size has no trace."""
 
@@ -89,7 +96,7 @@ class _TracedPlan(HostLoops):
             return self._field
         (program, literals), constants = self._compiled.traced, [x.detach() for x in self._constants]
         like = self._compiled.field.like
-        f = TracedField(
+        f = _FieldOnTheHost(
             program, [*constants, *literals], self._compiled.parameters, like.device, self._compiled.has_second
         )
         f.usage = self._field.usage
