@@ -69,7 +69,7 @@ class Run:
             return self._result()
         constraints = Constraints(self._request, self._inputs, self._times.timeline)
         self._inputs.y0 = constraints.consistent_start()
-        self._restart_field(self._request)
+        self._field.state_requires_grad |= self._inputs.y0.requires_grad
         return self._result()._replace(constraints=constraints, guard=None)  # a short way would skip this
 
     def _result(self) -> ForwardResult:

@@ -448,6 +448,13 @@ def test_a_layer_trains_its_matrix():
     assert_near(as_vector([x.grad for x in layer.parameters()]), [math.exp(-1)])
 
 
+@pytest.mark.slow
+def test_the_audit_compares_with_the_same_equations():
+    c = torch.tensor(2.0, requires_grad=True)
+    report = oa.audit(lambda t, y: (-y[1], y[0] - y[1]), (torch.ones(1), torch.ones(1)), [0, 1], mass=(c, 0), **STIFF)
+    assert not report.findings
+
+
 def test_a_random_dae_is_refused():
     with pytest.warns(oa.AccuracyWarning), pytest.raises(NotImplementedError, match="random"):
         oa.solve(lambda t, y: torch.rand(2) - y, torch.ones(2), TIMES, mass=torch.tensor(SEMI_EXPLICIT), **STIFF)
