@@ -94,6 +94,7 @@ class Translation:
             stops=np.arange(path.block_length, steps, path.block_length),
             adapt=_stepper(self._change(), self._equation, self._noise_shape, call.y0.dtype),
             drive=path,
+            switches=bool(call.options.get("switches", True)),
             is_plain_if_eager=not call.is_adjoint,  # as torchsde is, so that the functions may keep state or be random
         )
         may_compile = (

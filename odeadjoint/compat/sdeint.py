@@ -44,7 +44,8 @@ def sdeint(
 
     `sde` has `sde_type`, `noise_type`, `f` and `g`, as for torchsde. With `logqp`, the result is followed by the
     KL divergence's share of each interval, and with `extra` by the method's state. `options={"engine": ...}`
-    chooses the engine. The gradient is exact for the sampled path.
+    chooses the engine, and `"switches": False` accepts autograd's view of a comparison. The gradient is exact for the
+    sampled path.
     """
     return _solve("sdeint", locals())
 

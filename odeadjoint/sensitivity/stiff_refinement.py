@@ -31,7 +31,9 @@ class StiffRefinement(Refinement):
     _rounding = 0.0  # of the linear systems, summed over the steps
 
     def _check(self, found: Gradients, signs: Signs) -> tuple[Gradients, Estimate]:
-        if has_fast_transition(self.tape.batched()) and not self._problem.field.reads_time:
+        # A jump, a reset or a signal may be tied to the clock, so that the phase does not carry across it.
+        is_autonomous = not (self._problem.field.reads_time or self._problem.forward.scheme.roles)
+        if is_autonomous and has_fast_transition(self.tape.batched()):
             found = self._check_phase(found)
         self._rounding = signs.pace / USUAL_PACE * _MOST_ROUNDING
         return (found, Estimate(math.inf, 0)) if self._rounding > _MOST_ROUNDING else super()._check(found, signs)

@@ -118,6 +118,41 @@ def test_the_kernels_take_increments_from_many_blocks(any_target):
     assert_like_torchsde(oa.sdeint_adjoint, Neural("stratonovich"), SIZE, any_target.device, "fused", **options)
 
 
+class WithContext(Neural):
+    """Its drift reads a table by the time, or branches on that."""
+
+    def __init__(self, context):
+        super().__init__()
+        self.table, self.context = nn.Parameter(torch.randn(4, BATCH, SIZE)), context
+
+    def f(self, t, y):
+        return super().f(t, y) + self.context(self.table, t)
+
+
+@pytest.mark.parametrize(
+    "context",
+    [
+        lambda table, t: table[min(torch.searchsorted(torch.linspace(0, 1, 4).to(t), t, right=True), 3)],
+        lambda table, t: table[(3 * t).long()],
+        lambda table, t: table[0] if t < 0.2 else table[1],
+    ],
+    ids=["search", "index", "branch"],
+)
+@pytest.mark.filterwarnings("ignore::odeadjoint.PerformanceWarning")
+def test_a_drift_that_looks_up_the_time_is_right_in_every_solve(auto, context):
+    sde = WithContext(context)
+    for _ in range(3):
+        assert_like_torchsde(oa.sdeint, sde.cpu(), SIZE, auto.device, method="euler")
+
+
+def test_an_option_accepts_autograds_view_of_a_switch():
+    sde, y0 = diagonal(lambda t, y: -y.sign()), torch.ones(2, 1, requires_grad=True)
+    with pytest.warns(oa.AccuracyWarning, match="switches=False"):
+        oa.sdeint(sde, y0, [0, 2], method="euler", dt=0.3).sum().backward()
+    ys = oa.sdeint(sde, y0, [0, 2], method="euler", dt=0.3, options={"switches": False})
+    assert torch.autograd.grad(ys[0].sum(), y0)[0].tolist() == [[1], [1]]
+
+
 def test_the_kernels_keep_to_a_bound_on_checkpoints():
     options = {"method": "euler", "dt": 0.01, "options": {"engine": "fused"}, "adjoint_options": {"checkpoints": 12}}
     with pytest.raises(ValueError, match="whole Brownian path"):

@@ -224,3 +224,12 @@ def test_amounts_for_each_row_do_not_broadcast_along_a_square_state():
     jumps = oa.Jumps([[0.5, 1.0]], add=[[1.0, 2.0]])
     with pytest.raises(ValueError, match="as the times do"):
         oa.solve(lambda t, y: -y, torch.ones(2, 2), [0, 2], jumps=jumps, per_sample=True)
+
+
+def test_doses_are_not_taken_for_fast_transitions_whose_phase_can_shift(rig):
+    rate, dose, times = rig.leaf(5.0), rig.leaf(1.0), [0.1, 0.3, 0.8]
+    jumps = oa.Jumps(times, add=dose.expand(3, 1))
+    end = rig.solve(lambda t, y: -rate * y, rig.tensor([0.0]), [0, 1], jumps=jumps, method="kvaerno5").ys[1, 0]
+    elapsed = 1 - np.array(times)
+    expected = [-(elapsed * np.exp(-5 * elapsed)).sum(), np.exp(-5 * elapsed).sum()]
+    assert_near(as_vector(torch.autograd.grad(end, [rate, dose])), expected)

@@ -43,6 +43,7 @@ def geometries(layout: Layout, shares_steps: bool, is_driven: bool) -> list[Geom
 
 def lower(program: Program, layout: Layout, geometry: Geometry, has_second: bool) -> RowProgram:
     """Lower a program in normal form. `CannotCompile` names an operator that has no rule or mixes rows."""
+    program = program.without_copies_of(program.inputs[0]) if geometry.is_driven else program
     first, *second = first_and_second(program) if has_second else [program]
     if second and slot_count(first, geometry) and geometry.rows != layout.rows:
         raise CannotCompile("the kernels lack switches that a batch shares, beside a mass matrix or a Split")
@@ -122,15 +123,22 @@ class _Lowering:
         values[t] = Value(time, 0 if self._axis == 0 else None)
         for own, shared in self._splits_of(t) if has_map(self._program) else ():
             values[own], values[shared] = values[t], Value(time, None)  # a row's own levels say which jump it takes
-        for times, increments in self._splits_of(t) if self._geometry.is_driven else ():
-            values[times] = Value(time[:, :TIME_COLUMNS], None)
-            values[increments] = Value(time[:, TIME_COLUMNS:], self._axis)
+        if self._geometry.is_driven:
+            self._bind_drive(t, time)
         self._bind_matrix(y, state)
         if not self._shares_readings:
             return self._bind_matrix(cotangent, seed)
         for of_slope, of_readings in self._splits_of(cotangent):
             self._bind_matrix(of_slope, seed[:, :width])
             values[of_readings] = Value(seed[:, width:], None)
+
+    def _bind_drive(self, t: Ref, places: Array) -> None:
+        """Bind the two parts of a drive's row, of which only the increments have a row axis."""
+        for results in self._splits_of(t):
+            if len(results) != 2:
+                raise CannotCompile("f handles the time in a way that hides the Brownian increments from the kernels")
+            parts = Value(places[:, :TIME_COLUMNS], None), Value(places[:, TIME_COLUMNS:], self._axis)
+            self._tensors.values.update(zip(results, parts, strict=True))
 
     def _bind_matrix(self, ref: Ref, places: Array) -> None:
         """Bind a state matrix. If it has several parts, only those have a row axis."""
