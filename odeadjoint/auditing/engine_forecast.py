@@ -59,7 +59,8 @@ def _ode_solve(problem: AuditedProblem) -> _Solve:
     (_, times, y0), request = problem.start(), make_request(problem.f, problem.y0, problem.t, **problem.options)
     inputs = AutogradInputs(request := request.called_with(problem.y0, problem.t, problem.args))
     layout, hybrid = inputs.layout, request.hybrid(inputs)
-    field = EagerField(problem.f, problem.args, layout, True, switches=request.switch_options(layout, hybrid))
+    switches, second = request.switch_options(layout, hybrid), request.second(layout)
+    field = EagerField(request.f, problem.args, layout, True, switches=switches, second=second)
     timeline = make_timeline(problem.t, request.stops, layout)
     return _Solve(
         field, times, y0, make_spec(request, timeline, y0.shape[1], needs_gradient=True, is_hybrid=hybrid is not None)

@@ -100,6 +100,8 @@ class TightSolve:
             times, add = map_tensors(context()(torch.clone), (jumps.times, jumps.add))
             jumps = Jumps(times, add=add, update=jumps.update and context()(jumps.update))
             problem = replace(problem, options={**problem.options, "jumps": jumps})
+        if (mass := problem.options.get("mass")) is not None:
+            problem = replace(problem, options={**problem.options, "mass": map_tensors(context()(torch.clone), mass)})
         return replace(problem.under(context), y0=map_tensors(lambda _: next(states), problem.y0))
 
 
@@ -121,9 +123,8 @@ def _shifted(x: Tensor, shift: Array) -> Tensor:
 
 def _tightened(problem: AuditedProblem, refinement: float, switches: bool) -> AuditedProblem:
     """Return `problem` at tight tolerances, with only the options that define it and none that say how to solve it."""
-    options = {
-        name: x for name, x in problem.options.items() if name in ("stops", "per_sample", "throw", "event", "jumps")
-    }
+    defining = ("stops", "per_sample", "throw", "event", "jumps", "mass")
+    options = {name: x for name, x in problem.options.items() if name in defining}
     defaults = PRECISION[max((x.dtype.to_real() for x in leaves_of(problem.y0)), key=lambda x: x.itemsize)]
     given = {name: x for name, x in problem.options.items() if isinstance(x, float) and x > 0}
     rtol = max(given.get("rtol", defaults.rtol), defaults.smallest_rtol)
