@@ -17,9 +17,10 @@ from torch import Tensor
 from odeadjoint.core.api_boundary import api_boundary
 from odeadjoint.core.errors import warn_accuracy
 from odeadjoint.core.flat_function import autocast_dtype
-from odeadjoint.core.host import Array, read_numbers, upload, widened
+from odeadjoint.core.host import Array, fixed_noise, read_numbers, upload, widened
 from odeadjoint.core.jumps import Jumps
 from odeadjoint.core.layout import Layout, Leaf
+from odeadjoint.core.leaves import can_change
 from odeadjoint.core.torch_private import (
     is_exporting,
     transform_is_active,
@@ -135,7 +136,27 @@ def _normal_form(block: Any, name: str) -> tuple[Any, Projector | float]:
     is_pivot, completion = (upload(x.astype(float), scales) for x in (pivots.columns, pivots.completion))
     diagonal = is_pivot.reshape(block.shape[:-1]).to(block.dtype.to_real())
     found = factor(matrix * scales * is_pivot[:, None] + completion)
-    return found, Projector(diagonal, found, block.clone(memory_format=torch.contiguous_format))
+    projector = Projector(diagonal, found, block.clone(memory_format=torch.contiguous_format))
+    if block.requires_grad and torch.is_grad_enabled() and _can_gain_rank(block, projector):
+        warn_accuracy(
+            f"{name} is singular only at the present value of a tensor that requires grad, as when a capacitance is "
+            "zero. Its gradient leaves out every change that raises the rank. Make that zero a constant, or positive."
+        )
+    return found, projector
+
+
+def _can_gain_rank(block: Tensor, projector: Projector) -> bool:
+    """Return whether `u M v` has a derivative, for arbitrary null vectors on both sides."""
+    with torch.no_grad():
+        size = projector.diagonal.shape[-1] if block.ndim else 1
+        factor, mass = (x.reshape(-1, size, size) for x in projector[1:])
+        first, second = 1.5 + fixed_noise(torch.stack([mass[:, 0].real] * 2))
+        algebraic = 1 - projector.diagonal.reshape(-1, size)
+        left = _times(factor.mT, algebraic * first)
+        right = algebraic * second - _times(factor, _times(mass, algebraic * second))
+        direction = (left[:, :, None] * right[:, None]).conj().reshape(block.shape).to(block.dtype)
+        usual = direction * (1.5 + fixed_noise(direction.real))
+    return can_change(block, direction, usual, limit=10 * torch.finfo(block.dtype).eps ** 0.5)
 
 
 def _pivots(matrix: Tensor, eps: float, name: str) -> Pivots:

@@ -21,7 +21,8 @@ from odeadjoint.api.request import Request
 from odeadjoint.core import torch_private as private
 from odeadjoint.core.closure import ClosureSnapshot
 from odeadjoint.core.discovery import tensors_in
-from odeadjoint.core.field import EagerField, UnderAutograd, other_functions
+from odeadjoint.core.field import EagerField, other_functions
+from odeadjoint.core.field_views import UnderAutograd
 from odeadjoint.core.flat_function import FlatFunction, HoldsItself
 from odeadjoint.core.frame import Frame
 from odeadjoint.core.host import Array, read_numbers, requires_grad, upload

@@ -38,7 +38,7 @@ CASES = (
     Case("float64", problems.GOMPERTZ_BY_ROW, ("eager", "fused"), {"per_sample": True}, torch.float64),
     Case("complex", problems.SPIRAL, _UNFUSED),
     Case("event", problems.THRESHOLD, _UNFUSED),
-    Case("stiff", problems.STIFF, _UNFUSED),
+    Case("stiff", problems.STIFF, ENGINES),
     Case("odeint", problems.ODEINT, _EAGER),
     Case("odeint_adjoint", problems.ODEINT_ADJOINT, _EAGER),
 )

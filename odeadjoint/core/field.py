@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +12,7 @@ from odeadjoint.core.backward_guard import BackwardGuard, Evaluation
 from odeadjoint.core.closure import ClosureSnapshot
 from odeadjoint.core.cpu_kernels import OneDnnKernels, onednn_pays
 from odeadjoint.core.discovery import Watcher, needs_tracking, walk_graph
+from odeadjoint.core.field_views import SecondField, UnderAutograd
 from odeadjoint.core.flat_function import Adapter, FlatFunction, Mode, Tracing, autocast_off
 from odeadjoint.core.host import unit_of, widened
 from odeadjoint.core.inference import CopiesOfInferenceTensors
@@ -89,11 +89,11 @@ class EagerField:
         return self.function.second is not None
 
     @property
-    def second(self) -> "SecondField":
+    def second(self) -> SecondField:
         return SecondField(self)
 
     @property
-    def under_autograd(self) -> "UnderAutograd":
+    def under_autograd(self) -> UnderAutograd:
         return UnderAutograd(self, self.function)
 
     @property
@@ -433,56 +433,6 @@ class EagerField:
         if self.collecting and (not self.guard.spot_checks or calls & (calls - 1) == 0):
             self.guard.spot_checks[1:] = [Evaluation(t, y, result)]
         return result
-
-
-class SecondField:
-    """The second function of an `EagerField`, as a `StiffField` with the same parameters."""
-
-    may_read_time = True
-    constant_jacobian = None  # only a trace can show that there is one
-
-    def __init__(self, field: EagerField) -> None:
-        self._field = field
-
-    def __call__(self, t: Tensor, y: Tensor) -> Tensor:
-        with self._field.calling_second():
-            return self._field(t, y)
-
-    def linearize(self, t: Tensor, y: Tensor) -> tuple[Tensor, Activations]:
-        with self._field.calling_second():
-            return self._field.linearize(t, y)
-
-    def vjp(
-        self, activations: Activations, cotangent: Tensor, parameters: bool
-    ) -> tuple[Tensor, Sequence[Tensor | None]]:
-        with self._field.calling_second():
-            return self._field.vjp(activations, cotangent, parameters)
-
-    def jacobian(self, activations: Activations, like: Tensor) -> Tensor:
-        with self._field.calling_second():
-            return self._field.jacobian(activations, like)
-
-    def jvp(self, activations: Activations, like: Tensor) -> Product | None:
-        with self._field.calling_second():
-            return self._field.jvp(activations, like)
-
-    def skips(self, finished: Tensor) -> bool:
-        return self._field.skips(finished)
-
-
-@dataclass(frozen=True)
-class UnderAutograd:
-    """`f` with its autograd history. `function` is that of `field`, or another view of the same `f`."""
-
-    field: EagerField
-    function: FlatFunction
-
-    def __call__(self, t: Tensor, y: Tensor) -> Tensor:
-        return self.field.slope_with_history(t, y, self.function)
-
-    def second(self, t: Tensor, y: Tensor) -> Tensor:
-        with self.function.calling_second():
-            return self.function(t, y.clone()).clone()
 
 
 def other_functions(switches: SwitchOptions, second: Callable[..., Any] | None) -> dict[str, Any]:

@@ -127,6 +127,11 @@ def test_inconsistent_values_are_repaired(adjoint):
     check(ys, squared_solution(y0[0], k, double(TIMES) / c), [y0, k, c])
 
 
+def test_a_trainable_zero_that_would_raise_the_rank_is_loud():
+    with pytest.warns(oa.AccuracyWarning, match="raises the rank"):
+        oa.solve(squared(), double([1.0, 1.0]), [0, 0.1], mass=double([2.0, 0.0], True).diag(), **LOOSE)
+
+
 def test_a_consistent_start_is_kept_exactly():
     y0, p = double(ROBERTSON.y0), double(ROBERTSON.p)
     assert torch.equal(oa.solve(ROBERTSON.f, y0, [0.0], args=(p,), mass=ROBERTSON.mass(p), **STIFF).ys[0], y0)

@@ -16,7 +16,7 @@ from torch import nn
 import odeadjoint as oa
 from benchmarks.kuramoto_workload import Kuramoto
 from odeadjoint.compiler.tracing.state_jacobian import StateJacobian
-from odeadjoint.core.field import SecondField
+from odeadjoint.core.field_views import SecondField
 from odeadjoint.solvers.methods import named_method
 from odeadjoint.solvers.steppers import kencarp
 

@@ -5,7 +5,6 @@ total's rate of change is zero at the equilibrium, even if the law's weights dep
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
 
 import numpy as np
 import torch
@@ -14,8 +13,9 @@ from torch import Tensor
 from odeadjoint.api.steady.linearization import HostField, in_rows, spread, times
 from odeadjoint.api.steady.search import Equilibria
 from odeadjoint.core.errors import warn_accuracy
-from odeadjoint.core.host import Array, as_real, largest_of, summable, upload
+from odeadjoint.core.host import Array, upload
 from odeadjoint.core.isolation import isolated
+from odeadjoint.core.leaves import can_change
 
 
 def warn_of_leaks(field: HostField, equilibria: Equilibria) -> None:
@@ -27,9 +27,7 @@ def warn_of_leaks(field: HostField, equilibria: Equilibria) -> None:
     # For comparison: weights of the same size that are no law, at a state that is no equilibrium.
     leaks, usual = _gradients(field, y, law), _gradients(field, y * spread(y, 4), law * spread(y, 5))
     for parameter, leak, size in zip(eager.parameters, leaks, usual, strict=False):
-        if leak is None or size is None or not _exceeds(leak, size, limit):
-            continue
-        if parameter.is_leaf or _reaches_a_leaf(parameter, leak, size, limit):
+        if leak is not None and size is not None and can_change(parameter, leak, size, limit):
             warn_accuracy(
                 f"f conserves a total only at the present value of {eager.guard.name_of(parameter)}, as when a rate of "
                 f"decay is zero or too slow for {field.like.dtype}. The equilibrium jumps if that changes, so its "
@@ -42,32 +40,3 @@ def _gradients(field: HostField, y: Array, cotangent: Array) -> Sequence[Tensor 
         activations = field.field.linearize(field.time, upload(y, field.like))[1]
         with isolated(field.field.parameters):
             return field.field.vjp(activations, upload(cotangent, field.like), True)[1]
-
-
-def _exceeds(leak: Tensor, usual: Tensor, limit: float) -> bool:
-    a, b = (largest_of(as_real(summable(x).to_dense())) for x in (leak, usual))
-    return bool(a > limit * b)
-
-
-def _reaches_a_leaf(parameter: Tensor, leak: Tensor, usual: Tensor, limit: float) -> bool:
-    """A computed parameter may be unable to change that way, as a matrix of rates whose columns sum to zero is."""
-    leaves = _leaves_of(parameter)
-
-    def pulled(cotangent: Tensor) -> Sequence[Tensor]:
-        # The second pass takes back what the first has added to any retained gradient on the way.
-        passes = [torch.autograd.grad(parameter, leaves, x, True, allow_unused=True) for x in (cotangent, -cotangent)]
-        return [x for x in passes[0] if x is not None]
-
-    with suppress(RuntimeError), isolated(leaves):  # a graph that cannot be run has no gradient to doubt
-        return any(_exceeds(a, b, limit) for a, b in zip(pulled(leak), pulled(usual), strict=True))
-    return False
-
-
-def _leaves_of(x: Tensor) -> list[Tensor]:
-    seen, pending = {x.grad_fn: None}, [x.grad_fn]
-    while pending:
-        node = pending.pop()
-        new = dict.fromkeys(n for n, _ in (node.next_functions if node else ()) if n not in seen)
-        seen.update(new)
-        pending.extend(new)
-    return [node.variable for node in seen if node is not None and hasattr(node, "variable")]

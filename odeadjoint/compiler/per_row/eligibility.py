@@ -1,6 +1,5 @@
 """Whether a solve can be fused, and whether that pays. Nothing here needs a compiler or a GPU."""
 
-from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -93,7 +92,7 @@ def plan(
             "the kernels locate switches and events only for a method whose last stage is the new state"
         )
     layout = field.function.layout
-    best, *others = geometries(
+    best, *whole = geometries(
         layout, shares_steps=job.scheme.control is not None, is_driven=job.scheme.stepper.is_driven
     )
     program, literals = trace.verified_program(other_time)
@@ -105,11 +104,15 @@ def plan(
     lowered = partial(_lowered, program, layout, job.scheme, trace.has_second, device_type)
     try:
         return lowered(best), literals
-    except CannotCompile:
-        for geometry in others:
-            with suppress(CannotCompile):
-                return lowered(geometry), literals
-        raise
+    except CannotCompile as refusal:
+        if not whole:
+            raise
+        reason = str(refusal)
+    try:
+        return lowered(*whole), literals
+    except CannotCompile as refusal:
+        is_new = not str(refusal).startswith(reason) and "mixes rows" in reason
+        raise CannotCompile(f"{reason}. As one trajectory, {refusal}" if is_new else reason) from None
 
 
 def _hint(layout: Layout, geometry: Geometry) -> str:
