@@ -29,7 +29,8 @@ _POLISH = 1e-8  # times `atol`, because a default one may yet prove too large fo
 _NUDGE = 0.01
 _NOT_FOUND = (
     "Newton's method found no state at t={:.7g} that meets the algebraic equations and keeps M y. There may be none, "
-    "or their Jacobian may be singular on the way. Give the algebraic variables of y0 a better guess."
+    "or their Jacobian may be singular on the way. Give the algebraic variables of y0 a better guess, and use float64 "
+    "if the terms of an equation differ by many decades."
 )
 _HIGHER_INDEX = (
     "this DAE has index {}, and only index 1 can be solved: its algebraic equations do not determine the algebraic "

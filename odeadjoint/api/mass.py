@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from odeadjoint.core.api_boundary import api_boundary
-from odeadjoint.core.errors import warn_accuracy
+from odeadjoint.core.errors import a_type, warn_accuracy
 from odeadjoint.core.flat_function import autocast_dtype
 from odeadjoint.core.host import Array, fixed_noise, read_numbers, upload, widened
 from odeadjoint.core.jumps import Jumps
@@ -29,7 +29,7 @@ from odeadjoint.core.torch_private import (
     unwrapped,
 )
 from odeadjoint.solvers.methods import STIFF_METHOD, named_stepper
-from odeadjoint.solvers.pencils import Pivots, find_pivots
+from odeadjoint.solvers.pencils import Pivots, find_pivots, rank_misfit
 from odeadjoint.solvers.steppers.implicit import matrices
 from odeadjoint.solvers.steppers.implicit.kvaerno import Kvaerno5
 from odeadjoint.solvers.steppers.implicit.linear import LARGEST_DENSE
@@ -164,11 +164,18 @@ def _pivots(matrix: Tensor, eps: float, name: str) -> Pivots:
         plain, size = unwrapped(matrix)[0].numpy(force=True), matrix.shape[-1]
     if not np.isfinite(plain).all():
         raise ValueError(f"{name} is not finite")
-    pivots = find_pivots(plain.astype(np.promote_types(plain.dtype, float)).reshape(-1, size, size), eps)
+    plain = plain.astype(np.promote_types(plain.dtype, float)).reshape(-1, size, size)
+    pivots = find_pivots(plain, eps)
     if (smallest := pivots.smallest.min(initial=1.0)) * _MOST_ROUNDING < eps**0.5:
         warn_accuracy(
             f"{name} is nearly singular, so rounding may change the solution by {eps / smallest:.0e} of its size. "
             "Make it exactly singular, choose variables in which it is closer to diagonal, or use a wider dtype."
+        )
+    elif (misfit := rank_misfit(plain, pivots)) > _MOST_ROUNDING * eps**0.5:
+        warn_accuracy(
+            f"{name} is singular only if small entries change by {misfit:.0e} of their size, and the solution may be "
+            "as far off. Rounding does that where a small capacitance is added to a large one. Build it in a wider "
+            "dtype, or choose variables in which it is closer to diagonal."
         )
     return pivots
 
@@ -225,7 +232,7 @@ def _check_kinds(mass: Any) -> None:
             _check_kinds(part)
     elif not isinstance(mass, Tensor | numbers.Real):
         hint = "It is constant, so it cannot be a function." if callable(mass) else "Use torch.as_tensor."
-        raise TypeError(f"mass must be a tensor, or one for each tensor of y0, not a {type(mass).__name__}. {hint}")
+        raise TypeError(f"mass must be a tensor, or one for each tensor of y0, not {a_type(mass)}. {hint}")
 
 
 def _check_block(block: Any, leaf: Leaf, layout: Layout) -> None:
@@ -233,7 +240,9 @@ def _check_block(block: Any, leaf: Leaf, layout: Layout) -> None:
     if isinstance(block, numbers.Real):
         return
     if not isinstance(block, Tensor):
-        raise TypeError(f"{name} must be a tensor, as {state} is, not a {type(block).__name__}. Use torch.as_tensor.")
+        raise TypeError(f"{name} must be a tensor, as {state} is, not {a_type(block)}. Use torch.as_tensor.")
+    if block.layout != torch.strided:
+        raise TypeError(f"{name} must be dense, not {block.layout}. Use .to_dense().")
     if block.dtype not in (leaf.dtype, leaf.dtype.to_real()):
         raise TypeError(f"{name} is {block.dtype}, but {state} is {leaf.dtype}. Give them the same dtype.")
     if block.device != layout.device:

@@ -101,7 +101,8 @@ class Run:
         may_be_small = least is not None and has_waited and not least >= small_size(result.tape.problem)
         for _ in range(_MOST_SCALINGS if may_be_small else 0):
             with saved_tensor_hooks_suspended():
-                units = smaller_units(result.tape, 1.0 if result.units is None else result.units)
+                last = 1.0 if result.units is None else result.units
+                units = smaller_units(result.tape, last, request.takes_terms_apart)
             if units is None:
                 break
             scaled = self._integrate(replace(self._request, units=units))._replace(units=units)

@@ -4,10 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from odeadjoint.core.flat_function import autocast_off
 from odeadjoint.core.host import fixed_noise, upload
 from odeadjoint.core.tolerances import Tolerances, default_atol, smallest_atol
+from odeadjoint.core.vector_field import PairedField
 from odeadjoint.sensitivity.problem import Problem
-from odeadjoint.sensitivity.slopes import slopes_at
+from odeadjoint.sensitivity.slopes import field_times, slopes_at
 from odeadjoint.sensitivity.tape import Tape
 
 _SMALL = 1e3  # absolute tolerances
@@ -42,7 +44,7 @@ def least_entry(y0: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def smaller_units(tape: Tape, units: Tensor | float) -> Tensor | None:
+def smaller_units(tape: Tape, units: Tensor | float, is_split: bool) -> Tensor | None:
     """Factors on the default `atol` for each component, if the `units` of this solve are far too large for some."""
     problem, slope = tape.problem, tape.problem.field.first_slope
     small, spans = small_size(problem), upload(problem.timeline.span[:, None], problem.y0)
@@ -52,6 +54,8 @@ def smaller_units(tape: Tape, units: Tensor | float) -> Tensor | None:
     if not has_small_parts(sizes, limits):
         return None
     sizes = sizes.nan_to_num(0, 0, 0)
+    if is_split:  # then a component that should stay zero holds the method's error, which shrinks with its unit
+        sizes = sizes.masked_fill(_cancelled(tape, (problem.y0 == 0) & (sizes > 0) & (sizes < small)), 0.0)
     if tape.outcomes.status.any():  # so a component that starts from zero has shown nothing of its size
         sizes = sizes.where(problem.y0 != 0, sizes.minimum(problem.y0.abs().amax(dim=1, keepdim=True)))
     # No step can resolve a component below what rounding in `f` adds up to.
@@ -67,11 +71,36 @@ def in_units(problem: Problem, units: Tensor) -> Tolerances:
     return Tolerances(rtol.expand_as(units).contiguous(), (atol * units).clamp(min=floor))
 
 
+def _ends(tape: Tape) -> Tensor:
+    y0 = tape.problem.y0
+    return torch.stack([y0, y0 if tape.outcomes.status.any() else tape.final_state]).detach()
+
+
+def _cancelled(tape: Tape, suspects: Tensor) -> Tensor:
+    """Those `suspects` in which the two terms of a `Split` act, but cancel at both ends if all of them are zero."""
+    problem = tape.problem
+    if len(problem.timeline.segments) > 1:  # the ends say nothing of a jump or an input between them
+        return torch.zeros_like(suspects)
+    times, terms = field_times(problem, problem.timeline.outputs[[0, -1]]), problem.plan.bind(_sum_and_stiff_term)
+    while suspects.any():
+        with autocast_off(suspects.device), problem.plan.reevaluating():
+            pairs = zip(times, _ends(tape).masked_fill(suspects, 0.0), strict=True)
+            total, stiff = torch.stack([terms(t, y)[0].abs() for t, y in pairs], dim=1)
+        cancels = (total <= 4 * problem.field.function.eps * stiff).all(dim=0) & (stiff > 0).any(dim=0)
+        if (cancels | ~suspects).all():
+            break
+        suspects = suspects & cancels
+    return suspects
+
+
+def _sum_and_stiff_term(field: PairedField, t: Tensor, y: Tensor) -> tuple[Tensor]:
+    return (torch.stack([field(t, y), field.second(t, y)]),)
+
+
 def _rounding(tape: Tape) -> Tensor:
     """A tenth of what a few roundings of the state do to the slope, at the ends where a component is small."""
     problem = tape.problem
-    last = problem.y0 if tape.outcomes.status.any() else tape.final_state
-    ends = torch.stack([problem.y0, last]).detach()
+    ends = _ends(tape)
     eps = min(problem.field.function.eps, torch.finfo(torch.float32).eps)  # half precision's defaults allow for its own
     nudged = ends * (1 + 4 * eps * fixed_noise(ends))
     times = problem.timeline.outputs[[0, -1, 0, -1]]

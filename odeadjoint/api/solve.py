@@ -11,6 +11,7 @@ from odeadjoint.api.mass import read_mass, with_mass
 from odeadjoint.api.request import Request
 from odeadjoint.api.solution import Solution
 from odeadjoint.core.api_boundary import uncompiled
+from odeadjoint.core.errors import a_type
 from odeadjoint.core.event_function import Event
 from odeadjoint.core.jumps import Jumps
 from odeadjoint.core.split import Split
@@ -122,7 +123,7 @@ def _check_split(request: Request) -> None:
         raise ValueError(f'method="kencarp4" takes no mass matrix. Use method="{STIFF_METHOD}".')
     if not isinstance(request.f, Split):
         raise TypeError(
-            f'method="kencarp4" needs f in two terms, not a {type(request.f).__name__}. Pass Split(stiff=..., '
+            f'method="kencarp4" needs f in two terms, not {a_type(request.f)}. Pass Split(stiff=..., '
             f'nonstiff=...), or use method="{STIFF_METHOD}" to take implicit steps in all of f.'
         )
 

@@ -21,7 +21,7 @@ from odeadjoint.api.signature import blame_signature
 from odeadjoint.api.solution import Solution
 from odeadjoint.compiler.tracing.field_trace import FieldTrace
 from odeadjoint.core.capture import is_capturing
-from odeadjoint.core.errors import SolveError
+from odeadjoint.core.errors import SolveError, a_type
 from odeadjoint.core.flat_function import autocast_off
 from odeadjoint.core.host import fixed_noise
 from odeadjoint.core.pinned_closure import PinnedClosure
@@ -143,7 +143,7 @@ class Variant:
 def _why_guarded(trace: FieldTrace, leaves: list[Any], device: torch.device) -> str:
     """Why each call must run `f` once, if it must."""
     if others := [x for x in leaves if not isinstance(x, (Tensor, *PLAIN_VALUES))]:
-        return f"args holds a {type(others[0]).__name__}, so each call runs f once to see what is in it"
+        return f"args holds {a_type(others[0])}, so each call runs f once to see what is in it"
     if trace.counts:
         return "f counts its evaluations, so each call runs f once to find its counters"
     if trace.reads_the_host or any(isinstance(x, Tensor) and x.device != device for x in leaves):

@@ -11,6 +11,7 @@ from odeadjoint.auditing.python_file import CannotAudit, execute, existing_file,
 from odeadjoint.auditing.recorder import AuditRecorder, describe
 from odeadjoint.auditing.sites import Place
 from odeadjoint.compat.sde_checks import is_sde
+from odeadjoint.core.errors import a_type
 
 _REQUIRED, _OPTIONAL = ("f", "y0", "t"), ("args", "loss", "options")
 _SDE_NAMES = {"sde": "f", "ts": "t"}
@@ -65,7 +66,7 @@ def _parts(found: Any, owner: str) -> dict[str, Any]:
     if missing := [name for name in _REQUIRED if name not in parts]:
         raise CannotAudit(f"{owner} lacks {', '.join(missing)}. A problem needs f, y0 and t. For a script, pass --run.")
     if not isinstance(parts.get("options", {}), Mapping):
-        raise CannotAudit(f"options must be a dict, but in {owner} it is a {type(parts['options']).__name__}")
+        raise CannotAudit(f"options must be a dict, but in {owner} it is {a_type(parts['options'])}")
     return parts
 
 

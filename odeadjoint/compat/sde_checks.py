@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from odeadjoint.core.errors import unknown_name
+from odeadjoint.core.errors import a_type, unknown_name
 from odeadjoint.solvers.steppers.stochastic.equation import NOISE_TYPES, SDE_TYPES, Equation, find_functions
 from odeadjoint.solvers.steppers.stochastic.steppers import METHODS
 
@@ -38,7 +38,7 @@ def check_method(name: str, equation: Equation) -> None:
 
 def check_state(y0: Any) -> None:
     if not isinstance(y0, Tensor) or y0.ndim != 2:
-        found = f"one of shape {tuple(y0.shape)}" if isinstance(y0, Tensor) else f"a {type(y0).__name__}"
+        found = f"one of shape {tuple(y0.shape)}" if isinstance(y0, Tensor) else a_type(y0)
         raise ValueError(f"y0 must be a tensor of shape (batch, size), not {found}")
     if not (y0.is_floating_point() or y0.is_complex()):
         raise TypeError(f"y0 must be floating point, not {y0.dtype}. Use .float().")
@@ -73,5 +73,5 @@ def _diffusion_shape(noise_type: str, y0: Tensor, g: Any) -> tuple[Any, ...]:
 
 def require_shape(name: str, value: Any, shape: tuple[Any, ...]) -> None:
     if not isinstance(value, Tensor) or value.shape != shape:
-        found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+        found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else a_type(value)
         raise ValueError(f"{name} must have shape ({', '.join(map(str, shape))}), but has {found}")

@@ -54,6 +54,8 @@ class Choice:
             raise TypeError(f"options must be a dict, not {type(options).__name__}")
         self.is_fixed = self.method in methods.FIXED
         known, given = _FIXED_OPTIONS if self.is_fixed else _ADAPTIVE_OPTIONS, options or {}
+        if given.get("mass") is not None:  # to ignore it would be to solve another equation
+            raise ValueError('options cannot hold a mass matrix. Use solve(f, y0, t, method="kvaerno5", mass=M).')
         if unknown := {name: value for name, value in given.items() if name not in known}:
             warn_caller(UserWarning(f"Unexpected arguments {unknown} are ignored by method {self.method!r}"))
         self.options = {name: value for name, value in given.items() if name in known and value is not None}

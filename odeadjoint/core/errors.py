@@ -86,3 +86,9 @@ def unknown_name(kind: str, name: str, choices: Iterable[str]) -> ValueError:
     nearest = difflib.get_close_matches(name.lower(), choices, n=1, cutoff=0.5)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     return ValueError(f"unknown {kind} {name!r}.{hint} Choose one of {', '.join(choices)}.")
+
+
+def a_type(value: object) -> str:
+    """The name of the value's type with its article, as in "an int"."""
+    name = type(value).__name__
+    return f"an {name}" if name.lower().startswith(("a", "e", "i", "o", "nd")) else f"a {name}"

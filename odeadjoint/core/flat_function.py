@@ -12,6 +12,7 @@ from torch import Tensor
 from odeadjoint.core.call_site import site_of
 from odeadjoint.core.counters import EvaluationCounters
 from odeadjoint.core.effects import Draws
+from odeadjoint.core.errors import a_type
 from odeadjoint.core.interrupts import interruptible
 from odeadjoint.core.layout import Layout, Leaf
 from odeadjoint.core.switches.holding import HeldCall, Holding, Levels
@@ -271,7 +272,7 @@ class FlatFunction:
 
     def _check(self, leaf: Leaf, slope: Any, name: str) -> None:
         if not isinstance(slope, Tensor):
-            found = "None" if slope is None else f"a {type(slope).__name__}"
+            found = "None" if slope is None else a_type(slope)
             raise TypeError(
                 f"{name} returned {found} for y0{leaf.path}, but must return a tensor of shape {tuple(leaf.shape)}"
             )

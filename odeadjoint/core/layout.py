@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from odeadjoint.core.errors import a_type
 from odeadjoint.core.limits import check_depth
 
 
@@ -133,8 +134,8 @@ def _describe(tree: Any) -> str:
     if isinstance(tree, Mapping):
         return f"a dict with keys {list(tree)}"
     if isinstance(tree, tuple | list):
-        return f"a {type(tree).__name__} of {len(tree)}"
-    return "None" if tree is None else f"a {type(tree).__name__}"
+        return f"{a_type(tree)} of {len(tree)}"
+    return "None" if tree is None else a_type(tree)
 
 
 def _rebuild(structure: Any, leaves: Iterator[Any]) -> Any:

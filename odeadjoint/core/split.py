@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from odeadjoint.core.errors import a_type
+
 
 class Split(nn.Module):
     """The field `stiff(t, y, *args) + nonstiff(t, y, *args)`.
@@ -17,7 +19,7 @@ class Split(nn.Module):
         super().__init__()
         for name, term in (("stiff", stiff), ("nonstiff", nonstiff)):
             if not callable(term):
-                raise TypeError(f"{name} must be a function of (t, y), not a {type(term).__name__}")
+                raise TypeError(f"{name} must be a function of (t, y), not {a_type(term)}")
         self.stiff, self.nonstiff = stiff, nonstiff
 
     def forward(self, t: Tensor, y: Any, *args: Any) -> Any:
@@ -44,4 +46,4 @@ def _describe(result: Any) -> str:
         return f"shape {tuple(result.shape)}"
     if isinstance(result, Mapping):
         return f"the keys {list(result)}"
-    return f"{len(result)} entries" if isinstance(result, tuple | list) else f"a {type(result).__name__}"
+    return f"{len(result)} entries" if isinstance(result, tuple | list) else a_type(result)

@@ -7,6 +7,7 @@ import numpy as np
 from odeadjoint.core.host import Array
 
 _ROUNDINGS = 8  # times the root of n, within which terms that cancel count as zero
+_SURE = 1e-3  # the share of its terms above which a sum is surely not zero
 
 
 class Pivots(NamedTuple):
@@ -54,6 +55,31 @@ def find_pivots(matrices: Array, eps: float) -> Pivots:
         work = work - below * beside
         terms = np.maximum(terms, np.maximum(np.abs(below) * of_beside, of_below * np.abs(beside)))
     return Pivots(rows, columns, row_scales, smallest)
+
+
+def rank_misfit(matrices: Array, pivots: Pivots) -> float:
+    """Return the largest share by which nonzero entries must change for the matrices to have the pivots' null vectors.
+
+    It is large if a small term has an entry of its own, but was rounded away in another.
+    """
+    if pivots.rows.all():
+        return 0.0
+    completion, transposed = pivots.completion, matrices.swapaxes(1, 2)
+    return max(
+        _row_misfit(matrices, pivots.columns, completion),
+        _row_misfit(transposed, pivots.rows, completion.swapaxes(1, 2)),
+    )
+
+
+def _row_misfit(matrices: Array, columns: Array, completion: Array) -> float:
+    """Find the sums of rows that are zero in the pivots' `columns`, and return the share that they leave in others."""
+    matrices = matrices * _scales(matrices, axis=2)
+    inverse = np.linalg.inv(matrices * columns[:, None] + completion)
+    weights = completion @ inverse
+    terms = np.abs(weights) @ np.abs(matrices)
+    is_sure = np.abs(weights) > _SURE * ((terms * columns[:, None]) @ np.abs(inverse))
+    counts = ~columns[:, None] & (is_sure @ np.abs(matrices) > 0)  # the other weights may be rounded zeros
+    return float((np.abs(weights @ matrices)[counts] / terms[counts]).max(initial=0.0))
 
 
 def pencil_index(mass: Array, jacobian: Array, eps: float) -> Array:

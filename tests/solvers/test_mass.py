@@ -10,7 +10,7 @@ from support.dae_problems import AMPLIFIER, ROBERTSON, differences, integrate, w
 from support.helpers import as_vector, assert_near, loss_of, slow, to_numpy
 
 import odeadjoint as oa
-from odeadjoint.solvers.pencils import find_pivots
+from odeadjoint.solvers.pencils import find_pivots, rank_misfit
 
 STIFF = {"method": "kvaerno5"}
 LOOSE = {"rtol": 1e-6, **STIFF}
@@ -420,6 +420,9 @@ def test_equations_without_a_solution_are_named():
         ({"mass": torch.ones(3, 2, 2)}, ValueError, r"has shape \(3, 2, 2\)"),
         ({"mass": double(REGULAR)}, TypeError, "same dtype"),
         ({"mass": REGULAR}, TypeError, "as_tensor"),
+        ({"mass": np.eye(2)}, TypeError, "not an ndarray"),
+        ({"mass": torch.eye(2).to_sparse()}, TypeError, "to_dense"),
+        ({"f": lambda t, y: 0}, TypeError, "returned an int"),
         ({"mass": lambda t: 1}, TypeError, "constant"),
         ({"mass": torch.full((2, 2), math.nan)}, ValueError, "not finite"),
         ({"mass": torch.tensor([[1, 1], [1, 1 + 1e-5]])}, oa.AccuracyWarning, "nearly singular"),
@@ -453,6 +456,57 @@ def test_a_layer_trains_its_matrix():
     assert_near(as_vector([x.grad for x in layer.parameters()]), [math.exp(-1)])
 
 
+@pytest.mark.parametrize("keys", [(0, 1), ("to", "a.b")])
+def test_a_layer_owns_the_tensors_in_a_nested_mass_or_jump(keys):
+    def nested(*parts):
+        return parts if keys == (0, 1) else dict(zip(keys, parts, strict=True))
+
+    def make(value):
+        c, dose = (torch.nn.Parameter(torch.full(shape, value)) for shape in ((), (1, 1)))
+        jumps = oa.Jumps([0.5], add=nested(dose, torch.zeros(1, 1)))
+        mass = nested(c, torch.zeros(1, 1))
+        return oa.NeuralODE(lambda t, y: nested(-y[keys[1]], y[keys[0]] - y[keys[1]]), mass=mass, jumps=jumps, **LOOSE)
+
+    layer = make(5.0).double()
+    layer.load_state_dict(make(1.0).state_dict())
+    layer(nested(double([1.0]), double([1.0])))[keys[0]].sum().backward()
+    of_dose, of_mass = (x.grad for x in layer.parameters())
+    assert len(layer.state_dict()) == 2
+    assert_near(as_vector([of_dose, of_mass]), [math.exp(-0.5), math.exp(-1) + math.exp(-0.5) / 2], 1e-4)
+
+
+def test_a_layer_converts_a_constant_matrix():
+    layer = oa.NeuralODE(lambda t, y: -y, mass=2 * torch.eye(1), **STIFF).double()
+    assert_near(layer(double([1.0])), [math.exp(-0.5)])
+    assert not layer.state_dict()
+
+
+def test_the_drop_in_does_not_ignore_a_mass():
+    with pytest.raises(ValueError, match=r"Use solve\("):
+        oa.odeint(squared(), torch.ones(2), torch.tensor(TIMES), options={"mass": torch.eye(2)}, **STIFF)
+
+
+@pytest.mark.parametrize("small", [3e-12, 1e-12, 1e-14])
+def test_a_capacitance_that_rounding_has_lost_gives_a_warning(small):
+    def start(dtype):
+        incidence = torch.tensor([[1, 0], [-1, 1], [0, -1]], dtype=dtype)
+        mass = incidence * torch.tensor([1e-5, small], dtype=dtype) @ incidence.T
+        return oa.solve(lambda t, y: -y, torch.tensor([1, 2, 6], dtype=dtype), [0], mass=mass, **STIFF).ys[0]
+
+    with pytest.warns(oa.AccuracyWarning, match="small capacitance"):
+        start(torch.float32)
+    assert_near(start(torch.float64), [-2.0, -1.0, 3.0], 1e-5)
+
+
+@pytest.mark.parametrize("current", [1e-4, 1e-3, 3e-3, 1e-2])
+def test_a_diode_is_found_from_a_guess_of_zero_in_float32(current):
+    def f(t, y):
+        return -y[0], 1e-14 * torch.expm1(y[1] / 0.025) - current * y[0]
+
+    z = oa.solve(f, (torch.ones(1), torch.zeros(1)), [0], mass=(1, 0), **STIFF).ys[1]
+    assert z.item() == pytest.approx(0.025 * math.log1p(current / 1e-14), rel=1e-5)
+
+
 @pytest.mark.slow
 def test_the_audit_compares_with_the_same_equations():
     c = torch.tensor(2.0, requires_grad=True)
@@ -477,4 +531,5 @@ def test_the_rank_is_found_in_any_units(size, rank, dtype):
     left, right = (np.linalg.qr(random.normal(size=(100, size, size)))[0][:, :rank].astype(dtype) for _ in range(2))
     rows, columns = (10 ** random.uniform(-6, 6, shape) for shape in ((100, size, 1), (100, 1, size)))
     matrices = (rows * (left.swapaxes(1, 2) @ right) * columns).astype(dtype).astype(float)
-    assert (find_pivots(matrices, np.finfo(dtype).eps).rows.sum(axis=1) == rank).all()
+    pivots = find_pivots(matrices, np.finfo(dtype).eps)
+    assert (pivots.rows.sum(axis=1) == rank).all() and rank_misfit(matrices, pivots) < np.finfo(dtype).eps ** 0.5

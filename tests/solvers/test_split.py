@@ -427,3 +427,26 @@ def test_mistakes_are_named():
         solve(oa.Split(stiff=decay, nonstiff=decay), mass=torch.eye(3))
     with pytest.raises(Exception, match="only explicit steps are exported"):
         torch.export.export(oa.NeuralODE(oa.Split(stiff=Term(3, 3), nonstiff=Term(3, 3)), method="kencarp4"), (y0,))
+
+
+def cancelling(source):
+    """The second entry is made in one term and removed in the other, so only `source` times the third moves it."""
+    return oa.Split(
+        stiff=lambda t, y: torch.stack([-y[0], -10 * y[1] - y[0], 0 * y[2]]),
+        nonstiff=lambda t, y: torch.stack([0 * y[0], y[0] + source * y[2], 1e-7 + 0 * y[2]]),
+    )
+
+
+@pytest.mark.parametrize(("dtype", "atol"), [(torch.float32, 1e-7), (DOUBLE, 1e-10)])
+def test_an_entry_in_which_the_terms_cancel_gets_no_smaller_atol(batched, dtype, atol):
+    def solve(**options):
+        y0 = batched.tensor([1.0, 0.0, 1.0], dtype)
+        return batched.solve(cancelling(0.0), y0, [0, 0.1], method="kencarp4", **options)
+
+    found = solve()
+    assert found.stats.steps == solve(atol=atol).stats.steps and found.ys[-1, 1].abs() < 1e-6
+
+
+def test_a_small_entry_beside_terms_that_cancel_is_still_resolved():
+    y = oa.solve(cancelling(1.0), torch.tensor([1e-6, 0, 0]), [0, 1], method="kencarp4", engine="eager").ys[-1]
+    assert y[1].item() == pytest.approx(1e-9 * (9 + math.exp(-10)), rel=1e-4)

@@ -88,32 +88,37 @@ class _Iterate(NamedTuple):
 def project(field: StiffField, mass: Mass, t: Tensor, y: Tensor, tolerances: Tolerances, idle: Tensor) -> Projection:
     """Solve the algebraic equations by Newton's method from the guess `y`, in all rows but the `idle` ones.
 
-    A step is halved twice until the next correction is smaller (Deuflhard's natural monotonicity test).
+    A step is halved twice until the next correction is smaller (Deuflhard's natural monotonicity test). The next
+    one may then be twice as long, however much the correction has shrunk.
     """
     (rtol, atol), tiny = tolerances, torch.finfo(y.dtype).tiny
 
     def correction(inverse: Tensor, slope: Tensor) -> Tensor:
         return mass.algebraic_part(matrices.times(inverse, slope.where(mass.is_algebraic, 0.0)))
 
-    def evaluate(y: Tensor, damping: Tensor) -> tuple[_Iterate, Tensor]:
+    def evaluate(y: Tensor) -> tuple[_Iterate, Tensor]:
         slope, activations = field.linearize(t, y)
         inverse = mass.inverse(jacobian := linear.newton_jacobian(field, activations, y))
         change, rounding = correction(inverse, slope), mass.rounding(jacobian, inverse, y)
         change = change.masked_fill(_norm(change, rounding + tiny) <= 1, 0.0)  # so a consistent state stays as it is
         size = _norm(change, torch.addcmul(atol, rtol, y.abs()) * _SHARE + rounding + tiny)
-        return _Iterate(~(size > 1), y, jacobian, inverse, change, size, damping), slope
+        return _Iterate(~(size > 1), y, jacobian, inverse, change, size, torch.ones_like(size)), slope
 
     def iterate(now: _Iterate) -> _Iterate:
-        new, slope = evaluate(torch.addcmul(now.y, now.damping, now.correction), (now.damping * 2).clamp(max=1.0))
+        new, slope = evaluate(torch.addcmul(now.y, now.damping, now.correction))
         scale = torch.addcmul(atol, rtol, torch.maximum(now.y.abs(), new.y.abs())) + tiny
-        gains = (_norm(correction(now.inverse, slope), scale) < _norm(now.correction, scale)) & (new.size == new.size)
+        before, after = _norm(now.correction, scale), _norm(correction(now.inverse, slope), scale)
+        # Rounding can hide a gain, as at the foot of an exponential. The new Jacobian then shows it.
+        gains = ((after < before) & (new.size == new.size)) | ((after <= before) & (new.size < now.size))
+        shrinkage = (before / (_norm(new.correction, scale) + tiny)).clamp(min=1.0)
+        new = new._replace(damping=(now.damping * 2 * shrinkage).clamp(max=1.0))
         gives_up = (now.size <= _GOOD_ENOUGH) | (now.damping < _LEAST_DAMPING)
         old, takes = now._replace(done=now.done | gives_up, damping=now.damping / 4), gains & ~now.done
         return _Iterate(
             *(a.where(takes if a.ndim == 2 else takes[:, :, None], b) for a, b in zip(new, old, strict=True))
         )
 
-    first = evaluate(y, torch.ones_like(idle, dtype=y.dtype))[0]
+    first = evaluate(y)[0]
     last = repeat(iterate, first._replace(done=first.done | idle), _ITERATIONS, field.skips)
     converged = (last.size <= _GOOD_ENOUGH) & ~idle
     return Projection((last.y + last.correction).where(converged, y), last.jacobian, ~(converged | idle))
