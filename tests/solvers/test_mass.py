@@ -17,6 +17,8 @@ LOOSE = {"rtol": 1e-6, **STIFF}
 REGULAR = [[2.0, 1.0], [-0.5, 3.0]]
 SEMI_EXPLICIT = [[1.0, 0.0], [0.0, 0.0]]
 TIMES = [0.0, 0.3, 1.0]
+# A singular matrix that is itself a leaf could gain rank, which rightly gives a warning.
+TRAINS_ITS_ZEROS = pytest.mark.filterwarnings("ignore:mass is singular only at the present value")
 
 
 @pytest.fixture(autouse=True)
@@ -302,6 +304,7 @@ def test_jacobian(is_singular):
 
 
 @pytest.mark.parametrize("is_singular", [False, True])
+@TRAINS_ITS_ZEROS
 def test_a_plan_reads_the_matrix_at_each_call(rig, is_singular):
     mass, y0 = rig.leaf([[2.0, 0.0], [0.0, 0.0 if is_singular else 1.0]]), rig.tensor([1.0, 0.0])
     plan = oa.prepare(lambda t, y: -y, y0, TIMES, mass=mass, engine=rig.engine, **STIFF)
@@ -312,6 +315,7 @@ def test_a_plan_reads_the_matrix_at_each_call(rig, is_singular):
 
 
 @pytest.mark.parametrize("last", [0.0, 1.0])
+@TRAINS_ITS_ZEROS
 def test_a_repeated_solve_reads_the_matrix_and_repairs_its_start(fused, last):
     for c in (1.0, 2.0, 3.0, 4.0):
         mass, y0 = fused.leaf([[c, 0.0], [0.0, last]]), fused.tensor([1.0, 1.0])
@@ -322,6 +326,7 @@ def test_a_repeated_solve_reads_the_matrix_and_repairs_its_start(fused, last):
 
 
 @pytest.mark.slow
+@TRAINS_ITS_ZEROS
 def test_a_compiled_model_differentiates_the_matrix():
     mass, y0 = (2 * double(SEMI_EXPLICIT)).requires_grad_(), double([1.0, 0.0])
     plan = oa.prepare(squared(), y0, double(TIMES), mass=mass, engine="eager", **LOOSE)
