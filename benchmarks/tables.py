@@ -28,7 +28,7 @@ _ON_A_GPU = [
     _speed("robertson", "--seconds 0.5", "odeadjoint", "odeadjoint per_sample", "diffrax checkpoint"),
     "speed {device} sde sde_midpoint sde_reversible --seconds 0.5",
     "hybrid {device} --seconds 0.5",
-    "kuramoto {device} --seconds 0.2",
+    "kuramoto {device} --seconds 0.3 --rounds 1",
     "switches {device}",
     "floor {device} --seconds 0.2",
     "scaling {device}",

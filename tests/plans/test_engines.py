@@ -252,16 +252,21 @@ def test_inference_first_and_training_after(rig):
 
 
 def test_a_solve_frees_what_it_kept_without_the_collector(rig, adjoint):
+    def new_objects(*kinds):
+        return [x for x in gc.get_objects() if type(x).__name__ in kinds and id(x) not in older]
+
     gc.collect()
     gc.disable()
+    older = {}  # what other tests in this process have left
+    older.update((id(x), x) for x in new_objects("Outputs", "BatchedTape", "FusedTape"))
     try:
         y0 = rig.leaf([1.0])
         rig.solve(decay, y0, [0, 0.5, 1], adjoint=adjoint).ys.sum().backward()
-        assert [x for x in gc.get_objects() if type(x).__name__ == "Outputs"] == []
+        assert new_objects("Outputs") == []
         rig.solve(decay, y0, [0, 1], adjoint=adjoint).ys.sum().backward()
         loss = rig.solve(decay, y0, [0, 1], adjoint=adjoint).ys.sum()
         loss.backward()
-        tapes = [x for x in gc.get_objects() if type(x).__name__ in ("BatchedTape", "FusedTape")]
+        tapes = new_objects("BatchedTape", "FusedTape")
         assert all(x.problem.no_wait for x in tapes)  # which belong to recordings
     finally:
         gc.enable()
