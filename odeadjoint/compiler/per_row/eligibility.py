@@ -69,6 +69,8 @@ def require_worthwhile(program: RowProgram, job: Job, device_type: str) -> None:
     work, rows = program.work, program.geometry.rows
     keeps_step = job.fixed_steps is not None or program.geometry.shares_steps
     if device_type == "cpu":  # where a few rows leave most lanes of a vector idle
+        is_adaptive_and_stiff = job.scheme.stepper.is_stiff and job.fixed_steps is None  # which graphs can run too
+        work += is_adaptive_and_stiff * program.geometry.width**3 // 2  # a share of the step's inverses
         is_large = rows < _FEW_ROWS and work > _MOST_WORK_IN_FEW_ROWS
     elif device_type == "cuda":
         is_large = work > _MOST_WORK_ON_A_GPU or (
