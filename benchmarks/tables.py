@@ -24,7 +24,6 @@ _ON_A_GPU = [
     _speed("latent", "--seconds 0.3", *_OURS, "odeadjoint checkpoints=32", "diffrax checkpoint", _THEIR_ODEINT),
     _speed("cnf conv sample", "--seconds 0.3", *_OURS, "diffrax backsolve", "diffrax forward", _THEIR_ODEINT),
     _speed("lorenz", "--seconds 0.3", *_PER_SAMPLE, "diffrax checkpoint", _THEIR_ODEINT),
-    _speed("latent", "--seconds 0.3", *_DROP_IN, _THEIR_ODEINT, _THEIR_ADJOINT),
     _speed("robertson", "--seconds 0.5", "odeadjoint", "odeadjoint per_sample", "diffrax checkpoint"),
     "speed {device} sde sde_midpoint sde_reversible --seconds 0.5",
     "hybrid {device} --seconds 0.5",
