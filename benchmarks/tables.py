@@ -43,7 +43,7 @@ _ON_A_CPU = [
     _speed("robertson", "--rounds 10", "odeadjoint", "odeadjoint per_sample", "diffrax checkpoint"),
     "speed {device} sde sde_midpoint sde_reversible --rounds 3",
     "hybrid {device} --seconds 3 --rounds 10",
-    "kuramoto {device}",
+    "kuramoto {device} --seconds 3 --rounds 6",
     "stat5",
     "scaling {device}",
 ]
