@@ -8,7 +8,7 @@ import torch
 from scipy.integrate import solve_ivp
 from scipy.linalg import expm, expm_frechet
 from support.helpers import Network, as_vector, assert_near, loss_of, reference_solve, to_numpy
-from support.stiff_problems import D5, PROBLEMS, relaxation, tracking
+from support.stiff_problems import D5, PROBLEMS, assert_agrees_with_radau, relaxation, tracking
 
 import odeadjoint as oa
 from odeadjoint.auditing.engine_forecast import forecast_engine
@@ -33,14 +33,8 @@ def only_kernels(monkeypatch):
 )
 @pytest.mark.slow
 def test_classic_problems_agree_with_radau(any_target, only_kernels, name, dtype, rtol):
-    problem, atol = PROBLEMS[name], rtol * 1e-3
-    (expected, gradient), rates = problem.reference(), any_target.leaf(problem.rates, dtype)
-    y0 = any_target.tensor(problem.y0, dtype)
-    solution = any_target.solve(problem.torch_field, y0, problem.times, args=(rates,), rtol=rtol, atol=atol, **STIFF)
-    (solution.ys * any_target.tensor(problem.weights, dtype)).sum().backward()
-    np.testing.assert_allclose(to_numpy(solution.ys), expected, rtol=10 * rtol, atol=10 * atol)
-    np.testing.assert_allclose(to_numpy(rates.grad), gradient, rtol=20 * rtol)
-    assert solution.stats.f_evals > 7 * solution.stats.steps and solution.stats.gradient_error is not None
+    stats = assert_agrees_with_radau(any_target, PROBLEMS[name], dtype, rtol, atol=rtol * 1e-3)
+    assert stats.f_evals > 7 * stats.steps and stats.gradient_error is not None
 
 
 def wide_system(width):

@@ -7,7 +7,14 @@ import pytest
 import torch
 from scipy.integrate import solve_ivp
 from support.helpers import Network, as_vector, assert_near, loss_of, reference_solve, to_numpy
-from support.stiff_problems import D5, PROBLEMS, decay_with_a_numpy_backward, relaxation, tracking
+from support.stiff_problems import (
+    D5,
+    PROBLEMS,
+    assert_agrees_with_radau,
+    decay_with_a_numpy_backward,
+    relaxation,
+    tracking,
+)
 
 import odeadjoint as oa
 from odeadjoint.solvers.steppers.implicit import matrices
@@ -28,13 +35,8 @@ ROBERTSON = PROBLEMS["robertson"]
 @pytest.mark.slow
 def test_classic_problems_agree_with_radau_in_values_gradients_and_steps(eager, name, dtype, rtol):
     problem, atol = PROBLEMS[name], rtol * 1e-3
-    (expected, gradient), rates = problem.reference(), eager.leaf(problem.rates, dtype)
-    y0 = eager.tensor(problem.y0, dtype)
-    solution = eager.solve(problem.torch_field, y0, problem.times, args=(rates,), rtol=rtol, atol=atol, **STIFF)
-    (solution.ys * eager.tensor(problem.weights, dtype)).sum().backward()
-    np.testing.assert_allclose(to_numpy(solution.ys), expected, rtol=10 * rtol, atol=10 * atol)
-    np.testing.assert_allclose(to_numpy(rates.grad), gradient, rtol=20 * rtol)
-    assert solution.stats.steps + solution.stats.rejected <= 3 * problem.radau_steps(rtol, atol)
+    stats = assert_agrees_with_radau(eager, problem, dtype, rtol, atol)
+    assert stats.steps + stats.rejected <= 3 * problem.radau_steps(rtol, atol)
 
 
 @pytest.mark.slow

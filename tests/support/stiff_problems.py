@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from scipy.integrate import solve_ivp
 
+from support.helpers import to_numpy
+
 
 def robertson(y, k):
     slow, back, fast = k[0] * y[0], k[2] * y[1] * y[2], k[1] * y[1] * y[1]
@@ -76,6 +78,17 @@ PROBLEMS = {
     "van_der_pol": Problem(van_der_pol, (2.0, 0.0), (1000.0,), (0, 500, 1000, 1500, 2000)),
 }
 D5 = [0.71582707, 9.1855348e-6, 0.28416375]  # Robertson's state at t = 40
+
+
+def assert_agrees_with_radau(rig, problem, dtype, rtol, atol):
+    """Solves by kvaerno5, checks the values and the gradient of the rates, and returns the solution's `stats`."""
+    (expected, gradient), rates = problem.reference(), rig.leaf(problem.rates, dtype)
+    options = {"args": (rates,), "method": "kvaerno5", "rtol": rtol, "atol": atol}
+    solution = rig.solve(problem.torch_field, rig.tensor(problem.y0, dtype), problem.times, **options)
+    (solution.ys * rig.tensor(problem.weights, dtype)).sum().backward()
+    np.testing.assert_allclose(to_numpy(solution.ys), expected, rtol=10 * rtol, atol=10 * atol)
+    np.testing.assert_allclose(to_numpy(rates.grad), gradient, rtol=20 * rtol)
+    return solution.stats
 
 
 def tracking(rate, amplitude=1.0, speed=1.0):

@@ -17,6 +17,7 @@ from odeadjoint.api.steady.search import Equilibria
 from odeadjoint.core.errors import warn_accuracy
 from odeadjoint.core.frame import RIGHT_DERIVATIVES
 from odeadjoint.core.host import Array, select, upload
+from odeadjoint.solvers.steppers.implicit import matrices
 
 _MOST_ROUNDING = 1e-3  # the relative error of the inverse, beyond which a warning is due
 
@@ -55,18 +56,18 @@ def _iterated(field: HostField, equilibria: Equilibria, root: Tensor, y0: Tensor
     is_found, is_law = upload(found[:, None], y0), upload(laws.replaces, y0)
     y0 = select(is_found, y0, root)
     if not field.field.parameters:
-        return root + _times(inverse, _times(weights, y0 - y0.detach()))
+        return root + matrices.times(inverse, matrices.times(weights, y0 - y0.detach()))
 
     def variation(x: Tensor) -> Tensor:
         return select(is_found, x - x.detach(), 0.0)
 
     y = root.requires_grad_()  # `f` may differentiate with respect to it
     jvp = _jvp(field, root) if laws.replaces[found].any() else torch.zeros_like
-    c = _times(inverse, select(is_law, 0.0, (y - y0).detach()))
+    c = matrices.times(inverse, select(is_law, 0.0, (y - y0).detach()))
     for _ in range(RIGHT_DERIVATIVES):
         gap, slope = variation(y - y0 - jvp(c)), variation(field.field.under_autograd(field.time, y))
-        step = select(is_found, _times(inverse, select(is_law, _times(weights, gap), slope)), 0.0)
-        y, c = y - step, c + _times(inverse, select(is_law, 0.0, gap - step))
+        step = select(is_found, matrices.times(inverse, select(is_law, matrices.times(weights, gap), slope)), 0.0)
+        y, c = y - step, c + matrices.times(inverse, select(is_law, 0.0, gap - step))
     return y
 
 
@@ -88,8 +89,3 @@ def _jvp(field: HostField, root: Tensor) -> Callable[[Tensor], Tensor]:
             ) from error
 
     return jvp
-
-
-def _times(matrices: Tensor, vectors: Tensor) -> Tensor:
-    """The product avoids `matmul`, which TF32 would silently cut to three digits."""
-    return (matrices * vectors[:, None, :]).sum(dim=2)

@@ -222,7 +222,7 @@ def cuda_shape(program: RowProgram, stages: int) -> Shape:
         sum(x.work for x in part if x.expression != "{0}")
         for part in (program.forward + program.second_forward, program.map_forward)
     )
-    width, matrix = program.geometry.width, _stepper_sizes(program.stepper)["memory"]
+    width, matrix = program.geometry.width, program.stepper.sizes["memory"] if program.stepper else 0
     if (work + 4 * width + matrix * width // 2) * stages + of_map <= _MOST_FOR_A_THREAD:
         return Shape(*_CUDA_HEADERS, lanes=1, team=1, threads=64)
     widest = max(matrix // 4, *(x.results for x in (*program.forward, *program.map_forward)))

@@ -14,11 +14,11 @@ from odeadjoint.core.frame import Frame
 from odeadjoint.core.tolerances import Tolerances
 from odeadjoint.core.vector_field import StiffField
 from odeadjoint.solvers.steppers.implicit import linear, matrices
+from odeadjoint.solvers.steppers.implicit.newton import GOOD_ENOUGH, SHARE
 from odeadjoint.solvers.steppers.implicit.replay import with_derivatives
 from odeadjoint.solvers.steppers.primitives import repeat
 
 _ITERATIONS = 400  # far up an exponential, as a diode's, each gains only a factor of e
-_SHARE, _GOOD_ENOUGH = 0.01, 30.0  # as in `newton.py`
 _LEAST_DAMPING = 1e-30
 
 
@@ -101,7 +101,7 @@ def project(field: StiffField, mass: Mass, t: Tensor, y: Tensor, tolerances: Tol
         inverse = mass.inverse(jacobian := linear.newton_jacobian(field, activations, y))
         change, rounding = correction(inverse, slope), mass.rounding(jacobian, inverse, y)
         change = change.masked_fill(_norm(change, rounding + tiny) <= 1, 0.0)  # so a consistent state stays as it is
-        size = _norm(change, torch.addcmul(atol, rtol, y.abs()) * _SHARE + rounding + tiny)
+        size = _norm(change, torch.addcmul(atol, rtol, y.abs()) * SHARE + rounding + tiny)
         return _Iterate(~(size > 1), y, jacobian, inverse, change, size, torch.ones_like(size)), slope
 
     def iterate(now: _Iterate) -> _Iterate:
@@ -112,7 +112,7 @@ def project(field: StiffField, mass: Mass, t: Tensor, y: Tensor, tolerances: Tol
         gains = ((after < before) & (new.size == new.size)) | ((after <= before) & (new.size < now.size))
         shrinkage = (before / (_norm(new.correction, scale) + tiny)).clamp(min=1.0)
         new = new._replace(damping=(now.damping * 2 * shrinkage).clamp(max=1.0))
-        gives_up = (now.size <= _GOOD_ENOUGH) | (now.damping < _LEAST_DAMPING)
+        gives_up = (now.size <= GOOD_ENOUGH) | (now.damping < _LEAST_DAMPING)
         old, takes = now._replace(done=now.done | gives_up, damping=now.damping / 4), gains & ~now.done
         return _Iterate(
             *(a.where(takes if a.ndim == 2 else takes[:, :, None], b) for a, b in zip(new, old, strict=True))
@@ -120,7 +120,7 @@ def project(field: StiffField, mass: Mass, t: Tensor, y: Tensor, tolerances: Tol
 
     first = evaluate(y)[0]
     last = repeat(iterate, first._replace(done=first.done | idle), _ITERATIONS, field.skips)
-    converged = (last.size <= _GOOD_ENOUGH) & ~idle
+    converged = (last.size <= GOOD_ENOUGH) & ~idle
     return Projection((last.y + last.correction).where(converged, y), last.jacobian, ~(converged | idle))
 
 

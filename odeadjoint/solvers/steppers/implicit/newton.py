@@ -11,8 +11,8 @@ from odeadjoint.solvers.control import HUGE
 from odeadjoint.solvers.steppers.implicit.linear import Corrector
 from odeadjoint.solvers.steppers.primitives import repeat
 
-_SHARE = 0.01  # the fraction of the tolerance by which an iterate may be off
-_GOOD_ENOUGH = 30.0  # times `_SHARE`, for an iterate that stalls. Rounding in `f` sets such a floor.
+SHARE = 0.01  # the fraction of the tolerance by which an iterate may be off
+GOOD_ENOUGH = 30.0  # times `SHARE`, for an iterate that stalls. Rounding in `f` sets such a floor.
 _ROUNDING = 0.5  # units in the last place
 FAILED = 2e4  # the squared error for which the controller cuts a step to a third
 _NO_CORRECTION = HUGE / 4  # stands for the correction before the first
@@ -43,7 +43,7 @@ class Newton(NamedTuple):
     def solve(self, residual: Callable[[Tensor], Tensor], y: Tensor, guess: Tensor, idle: Tensor) -> Root:
         """Return the change of `y` at which `residual` vanishes, or zero in rows that are `idle` or fail."""
         (rtol, atol), rounding = self.tolerances, _ROUNDING * torch.finfo(y.dtype).eps * y.shape[1] ** 0.5
-        relative, absolute = rtol * _SHARE + rounding, atol * _SHARE + torch.finfo(y.dtype).tiny
+        relative, absolute = rtol * SHARE + rounding, atol * SHARE + torch.finfo(y.dtype).tiny
 
         def iterate(now: _Iterate) -> _Iterate:
             done, value, size, last = now
@@ -58,7 +58,7 @@ class Newton(NamedTuple):
         zero = torch.zeros_like(idle, dtype=y.dtype)
         first = _Iterate(idle, guess.masked_fill(idle, 0.0), zero, zero + _NO_CORRECTION)
         _, value, size, _ = repeat(iterate, first, self.most_iterations, self.skips)
-        converged = size <= _GOOD_ENOUGH**2
+        converged = size <= GOOD_ENOUGH**2
         penalty = torch.full_like(size, FAILED).where(size == size, HUGE).masked_fill(converged, 0.0)
         return Root(value.where(converged, 0.0), penalty)
 
